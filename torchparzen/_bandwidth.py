@@ -1,0 +1,213 @@
+"""The bandwidth as a value."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchparzen._inputs import (
+    ArrayLike,
+    as_tensor,
+    broadcast_batches,
+    common_format,
+    is_plain,
+    require,
+    require_one_per_row,
+    require_positive,
+)
+
+
+class Bandwidth:
+    """The size and shape of the window, as lengths in the data's units.
+
+    Sample ``i`` gets the window ``per_sample[i] * L``, where ``L`` is `scale_tril` or the
+    diagonal matrix of `scale`. Gradients flow to the tensors that it was built from.
+
+    Parameters
+    ----------
+    scale : float or array of shape (*batch, d), optional
+        One length, or one for each feature.
+    scale_tril : array of shape (*batch, d, d), optional
+        A lower triangular matrix with a positive diagonal. Excludes `scale`.
+    per_sample : array of shape (*batch, n), optional
+        A positive factor for each sample.
+
+    Examples
+    --------
+    >>> tp.Bandwidth.from_covariance([[4.0, 1.0], [1.0, 9.0]]).scale
+    tensor([2., 3.], dtype=torch.float64)
+    """
+
+    factor: Tensor  # the scale, or the matrix L if `is_matrix`
+    is_matrix: bool
+    is_plain: bool  # built from Python numbers, so it takes the data's dtype and device
+    per_sample: Tensor | None
+
+    def __init__(
+        self,
+        *,
+        scale: ArrayLike | None = None,
+        scale_tril: ArrayLike | None = None,
+        per_sample: ArrayLike | None = None,
+    ) -> None:
+        if scale is not None and scale_tril is not None:
+            raise ValueError("Give Bandwidth either scale or scale_tril, not both.")
+        if scale is None and scale_tril is None and per_sample is None:
+            raise ValueError("Give Bandwidth a scale, a scale_tril or per_sample factors.")
+        self.is_matrix = scale_tril is not None
+        name = "scale_tril" if self.is_matrix else "scale"
+        given = {name: scale_tril if self.is_matrix else 1.0 if scale is None else scale}
+        if per_sample is not None:
+            given["per_sample"] = per_sample
+        self.is_plain = all(is_plain(value) for value in given.values())
+        tensors = {key: as_tensor(value, f"bandwidth {key}") for key, value in given.items()}
+        self.factor, self.per_sample = tensors[name], None
+
+        if per_sample is not None:
+            dtype, device = common_format(given, tensors)
+            self.factor = self.factor.to(device, dtype)
+            self.per_sample = require_positive(
+                tensors["per_sample"].to(device, dtype), "per_sample"
+            )
+        if self.is_matrix:
+            self.factor = _checked_tril(self.factor)
+        elif not (isinstance(scale, int | float) and 0 < scale < math.inf):
+            self.factor = require_positive(self.factor, "bandwidth")
+
+    @classmethod
+    def from_covariance(cls, covariance: ArrayLike) -> "Bandwidth":
+        """The bandwidth whose ``L Lᵀ`` is this symmetric positive definite matrix."""
+        matrix = as_tensor(covariance, "covariance")
+        _require_square(matrix, "covariance")
+        lengths = matrix.detach().diagonal(dim1=-2, dim2=-1).abs().sqrt()
+        slack = 1e-4 * lengths[..., None] * lengths[..., None, :]
+        rule = "a bandwidth's covariance must be finite and symmetric"
+        matrix = require(matrix, (matrix - matrix.mT).abs() <= slack, "covariance", rule)
+        tril, failure = torch.linalg.cholesky_ex(matrix)
+        rule = "it must be zero: give a positive definite matrix"
+        require(
+            failure.to(tril.dtype), failure == 0, "The order of covariance's failing minor", rule
+        )
+        bandwidth = cls.unchecked(tril.where(failure[..., None, None] == 0, math.nan), True)
+        bandwidth.is_plain = is_plain(covariance)
+        return bandwidth
+
+    @classmethod
+    def unchecked(
+        cls, factor: Tensor, is_matrix: bool = False, per_sample: Tensor | None = None
+    ) -> "Bandwidth":
+        """Build without reading any value, from tensors known to be valid."""
+        bandwidth = object.__new__(cls)
+        bandwidth.factor, bandwidth.is_matrix, bandwidth.per_sample = factor, is_matrix, per_sample
+        bandwidth.is_plain = False
+        return bandwidth
+
+    @property
+    def scale(self) -> Tensor:
+        """The length along each feature: the root of the diagonal of ``L Lᵀ``."""
+        return torch.linalg.vector_norm(self.factor, dim=-1) if self.is_matrix else self.factor
+
+    @property
+    def scale_tril(self) -> Tensor:
+        """``L``. Like `scale` and `covariance`, it is 0-d for a bandwidth of one number."""
+        return self.factor if self.is_matrix or self.factor.ndim == 0 else self.factor.diag_embed()
+
+    @property
+    def covariance(self) -> Tensor:
+        """``L Lᵀ``."""
+        tril = self.scale_tril
+        return tril @ tril.mT if tril.ndim else tril.square()
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        factors = () if self.per_sample is None else self.per_sample.shape[:-1]
+        return broadcast_batches(
+            bandwidth=self.factor.shape[: -1 - self.is_matrix], per_sample=factors
+        )
+
+    def to(self, *args: Any, **kwargs: Any) -> "Bandwidth":
+        """The same bandwidth on another device or in another dtype, as `Tensor.to`."""
+        per_sample = None if self.per_sample is None else self.per_sample.to(*args, **kwargs)
+        return self.unchecked(self.factor.to(*args, **kwargs), self.is_matrix, per_sample)
+
+    def detach(self) -> "Bandwidth":
+        """The same bandwidth, cut off from autograd."""
+        per_sample = None if self.per_sample is None else self.per_sample.detach()
+        return self.unchecked(self.factor.detach(), self.is_matrix, per_sample)
+
+    def fitted_to(self, samples: Tensor) -> "Bandwidth":
+        """With the samples' dtype, device and d features, after checking that it suits them."""
+        n, d = samples.shape[-2:]
+        factor, per_sample = self.factor, self.per_sample
+        shared = factor.ndim == 0 or (
+            not self.is_matrix and factor.ndim > 1 and factor.shape[-1] == 1
+        )
+        if not shared and factor.shape[-1] != d:
+            raise ValueError(
+                f"bandwidth has shape {tuple(factor.shape)}, but samples has {d} features. Give one "
+                "number, one length for each feature, or Bandwidth(per_sample=...) for each sample."
+            )
+        if per_sample is not None:
+            require_one_per_row(per_sample, n, "per_sample")
+            per_sample = per_sample.to(samples)
+        if factor.dtype != samples.dtype or factor.device != samples.device:
+            factor = factor.to(samples.dtype)
+            if factor.ndim or not factor.is_cpu or factor.requires_grad or samples.is_cpu:
+                factor = factor.to(samples.device)
+            else:
+                factor = factor * samples.new_ones(())  # a copy would break a CUDA graph
+        return self.unchecked(
+            factor.expand(*factor.shape[:-1], d) if shared else factor, self.is_matrix, per_sample
+        )
+
+    def __repr__(self) -> str:
+        def show(tensor: Tensor) -> str:
+            if tensor.numel() > 16 or tensor.is_meta:
+                return f"<shape {tuple(tensor.shape)}>"
+            return (
+                f"{tensor.item():.4g}" if tensor.ndim == 0 else f"[{', '.join(map(show, tensor))}]"
+            )
+
+        text = f"{'scale_tril' if self.is_matrix else 'scale'}={show(self.factor)}"
+        if self.per_sample is not None:
+            text += f", per_sample={show(self.per_sample)}"
+        return f"Bandwidth({text})"
+
+
+def _require_square(matrix: Tensor, name: str) -> None:
+    if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
+        raise ValueError(f"{name} has shape {tuple(matrix.shape)}; expected (*batch, d, d).")
+
+
+def _checked_tril(matrix: Tensor) -> Tensor:
+    _require_square(matrix, "scale_tril")
+    diagonal = torch.eye(matrix.shape[-1], dtype=torch.bool, device=matrix.device)
+    valid = matrix.isfinite() & (matrix.triu(1) == 0) & ((matrix > 0) | ~diagonal)
+    rule = (
+        "a bandwidth's scale_tril must be finite and lower triangular with a positive diagonal; "
+        "for a covariance matrix use Bandwidth.from_covariance"
+    )
+    return require(matrix, valid, "scale_tril", rule).tril()
+
+
+BandwidthLike = str | Bandwidth | ArrayLike
+
+
+def as_bandwidth(value: Bandwidth | ArrayLike) -> Bandwidth:
+    if isinstance(value, Bandwidth):
+        return value
+    if value is None or isinstance(value, bool) or hasattr(value, "bandwidth"):
+        hint = (
+            "pass its .bandwidth"
+            if hasattr(value, "bandwidth")
+            else "give a length or a rule's name"
+        )
+        raise TypeError(f"bandwidth cannot be a {type(value).__name__}; {hint}.")
+    if not isinstance(value, int | float) and (tensor := as_tensor(value, "bandwidth")).ndim > 1:
+        raise ValueError(
+            f"bandwidth has shape {tuple(tensor.shape)}, which could mean several things. Say which: "
+            "Bandwidth(scale=...), Bandwidth(scale_tril=...), Bandwidth(per_sample=...) "
+            "or Bandwidth.from_covariance(...)."
+        )
+    return Bandwidth(scale=value)

@@ -1,0 +1,167 @@
+"""Bounded and periodic features.
+
+The bounded estimate is the distribution of an unbounded draw *folded* into the domain,
+by reflection or by wrapping. Its density at a point is therefore the unbounded density
+summed over the point's *images*: all the places that fold onto it.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchparzen._inputs import as_tensor, require, require_memory
+
+
+class Axis(NamedTuple):
+    """The limits of one feature."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    periodic: bool = False
+
+    @property
+    def length(self) -> float:
+        return self.high - self.low
+
+    @property
+    def is_open(self) -> bool:
+        return self.low == -math.inf and self.high == math.inf
+
+    def fold(self, x: Tensor) -> Tensor:
+        """Move values into the limits. Those inside keep their bits."""
+        if self.is_open:
+            return x
+        if self.length == math.inf:
+            folded = 2 * (self.low if self.high == math.inf else self.high) - x
+        elif self.periodic:
+            folded = self.low + (x - self.low) % self.length
+        else:
+            folded = self.high - ((x - self.low) % (2 * self.length) - self.length).abs()
+        return x.where(self.contains(x), folded.clamp(self.low, self.high))
+
+    def contains(self, x: Tensor) -> Tensor:
+        return (x >= self.low) & (x <= self.high)
+
+    def copies(self, rings: int) -> list[int]:
+        """The numbers of the copies of the interval, at most `rings` away, other than itself."""
+        if self.length == math.inf:
+            return [-1] * (self.low > -math.inf) + [1] * (self.high < math.inf)
+        return [copy for copy in range(-rings, rings + 1) if copy]
+
+    def images(self, x: Tensor, copies: list[int]) -> Tensor:
+        """The image of x in each of these copies of the interval, along a new last axis."""
+        signs, offsets = [], []
+        for copy in copies:
+            mirrored = copy % 2 == 1 and not self.periodic
+            lengths = copy - (1 if copy > 0 else -1) * mirrored
+            edge = 2 * (self.high if copy > 0 else self.low) if mirrored else 0.0
+            signs.append(-1.0 if mirrored else 1.0)
+            offsets.append(edge + (lengths * self.length if lengths else 0.0))
+        return x[..., None] * x.new_tensor(signs) + x.new_tensor(offsets)
+
+
+class Images(NamedTuple):
+    rows: Tensor  # (k,), the query that each image belongs to
+    points: Tensor  # (batch, k, d)
+
+
+@dataclass(frozen=True)
+class Domain:
+    axes: tuple[Axis, ...]
+
+    @property
+    def is_periodic(self) -> bool:
+        return any(axis.periodic for axis in self.axes)
+
+    def select(self, features: list[int]) -> "Domain | None":
+        axes = tuple(self.axes[feature] for feature in features)
+        return None if all(axis.is_open for axis in axes) else Domain(axes)
+
+    def fold(self, x: Tensor) -> Tensor:
+        return torch.stack([axis.fold(x[..., k]) for k, axis in enumerate(self.axes)], -1)
+
+    def admits(self, x: Tensor) -> Tensor:
+        """For each value, whether it is inside its bounds or can wrap there."""
+        inside = [axis.contains(x[..., k]) | axis.periodic for k, axis in enumerate(self.axes)]
+        return torch.stack(inside, -1)
+
+    def checked(self, samples: Tensor, name: str = "samples") -> Tensor:
+        rule = "it must lie within bounds; widen them, or drop or clip the row"
+        samples = require(samples, self.admits(samples), name, rule)
+        return self.fold(samples) if self.is_periodic else samples
+
+    def images(
+        self, x: Tensor, scale: Tensor, reach: Tensor, rings: list[int], round_: bool, prune: bool
+    ) -> Images:
+        """The images of queries (batch, m, d) that lie within `reach` (batch, m) of the domain.
+
+        Distances are in units of `scale` (batch, d): Euclidean if `round_`, else the largest
+        along any axis. Without `prune`, every image in the `rings` is returned.
+        """
+        m = x.shape[1]
+        rows, t = torch.arange(m, device=x.device), x.new_zeros(x.shape[:2])
+        for k, axis in enumerate(self.axes):
+            if not (copies := axis.copies(rings[k])):
+                continue
+            require_memory(
+                4 * t.numel() * len(copies), x, "A bandwidth this wide beside the bounds"
+            )
+            moved = axis.images(x[..., k], copies)
+            gap = (moved - moved.clamp(axis.low, axis.high)).detach() / scale[:, k, None, None]
+            far = t[..., None] + gap.square() if round_ else t[..., None].maximum(gap.square())
+            kept = torch.arange(far.shape[1] * len(copies), device=x.device)
+            if prune:
+                kept = (far <= reach[:, rows, None].square()).any(0).flatten().nonzero()[:, 0]
+            require_memory(8 * len(x) * len(kept) * x.shape[2], x, "Folding at this many bounds")
+            source = kept // len(copies)
+            added = x[:, source].select_scatter(moved.flatten(1)[:, kept], 2, k)
+            x, t = torch.cat([x, added], 1), torch.cat([t, far.flatten(1)[:, kept]], 1)
+            rows = torch.cat([rows, rows[source]])
+        return Images(rows[m:], x[:, m:])
+
+
+def _per_feature(value: Any, d: int, name: str) -> list[Any]:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise ValueError(f"{name} has no gradient; detach it.")
+    values = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(values, list | tuple):
+        return [values] * d
+    if len(values) != d:
+        raise ValueError(f"{name} has {len(values)} values, but samples has {d} features.")
+    return list(values)
+
+
+def _limits(value: Any, d: int, open_end: float) -> list[float]:
+    limits = [open_end if x is None else x for x in _per_feature(value, d, "A limit in bounds")]
+    return [
+        float(x) if isinstance(x, int | float) else as_tensor(x, "bounds").item() for x in limits
+    ]
+
+
+def as_domain(bounds: Any, periodic: Any, d: int) -> Domain | None:
+    if bounds is None and periodic is False:
+        return None
+    bounds = (None, None) if bounds is None else bounds
+    if not hasattr(bounds, "__len__") or len(bounds) != 2:
+        raise ValueError(
+            f"bounds={bounds!r} must be (low, high), each a number or one per feature."
+        )
+    flags = _per_feature(periodic, d, "periodic")
+    if not all(isinstance(flag, bool | np.bool_) for flag in flags):
+        raise TypeError(
+            f"periodic={periodic!r} must be True or False, or one of those per feature."
+        )
+    lows, highs = _limits(bounds[0], d, -math.inf), _limits(bounds[1], d, math.inf)
+    axes = tuple(
+        Axis(low, high, bool(flag)) for low, high, flag in zip(lows, highs, flags, strict=True)
+    )
+    for feature, axis in enumerate(axes):
+        if not axis.low < axis.high:
+            raise ValueError(f"bounds of feature {feature} are {axis[:2]}; low must be below high.")
+        if axis.periodic and axis.length == math.inf:
+            raise ValueError(f"periodic feature {feature} needs finite bounds, but has {axis[:2]}.")
+    return Domain(axes).select(list(range(d)))

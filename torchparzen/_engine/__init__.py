@@ -1,0 +1,1 @@
+"""The one reduction behind the library: plain tensors in, plain tensors out."""

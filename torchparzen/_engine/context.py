@@ -1,0 +1,32 @@
+"""What may be done with a tensor under torch's compilers and transforms."""
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+
+
+def readable(*tensors: Tensor | None) -> bool:
+    """Whether Python may branch on these values: not under compile, vmap or a CUDA graph."""
+    if torch.compiler.is_compiling():
+        return False
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        while _functorch.is_functorch_wrapped_tensor(tensor):
+            if _functorch.is_batchedtensor(tensor):
+                return False
+            tensor = _functorch.get_unwrapped(tensor)
+        if tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+    return True
+
+
+def transformed() -> bool:
+    """Whether a `torch.func` transform encloses this call."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def forward_mode_depth() -> int:
+    """How many `torch.func.jvp` calls enclose this one."""
+    stack = _functorch.get_interpreter_stack() or ()
+    return sum(level.key() == _functorch.TransformType.Jvp for level in stack)

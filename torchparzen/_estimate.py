@@ -1,0 +1,234 @@
+"""The Parzen estimate, which every function, distribution and module evaluates."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchparzen._bandwidth import Bandwidth, BandwidthLike, as_bandwidth
+from torchparzen._data import Data, read_data
+from torchparzen._engine import reduction
+from torchparzen._engine.context import readable
+from torchparzen._engine.planner import Plan, Settings
+from torchparzen._engine.problem import Pairs
+from torchparzen._folding import flatten_wide, folded_log_sum
+from torchparzen._groups import log_weight_outside, row_labels
+from torchparzen._inputs import (
+    ArrayLike,
+    all_finite,
+    as_tensor,
+    broadcast_batches,
+    common_format,
+    in_column_order,
+    is_plain,
+    require_memory,
+)
+from torchparzen._kernels import Kernel, get_kernel
+from torchparzen._rules import apply_rule
+from torchparzen._whitening import split_tril, whiten, whitened_log_sum
+
+
+def flatten_batch(tensor: Tensor, batch: tuple[int, ...], event_dims: int) -> Tensor:
+    """Broadcast a tensor's leading axes to `batch` and make them one."""
+    if not batch:
+        return tensor[None]
+    event = tensor.shape[tensor.ndim - event_dims :]
+    return tensor.expand(*batch, *event).reshape(math.prod(batch), *event)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Checked data, with a bandwidth in their dtype that has all d features."""
+
+    data: Data
+    bandwidth: Bandwidth
+    kernel: Kernel
+    settings: Settings
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return broadcast_batches(
+            samples=self.data.batch_shape, bandwidth=self.bandwidth.batch_shape
+        )
+
+    def log_density(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+        """At finite queries (*batch, m, d); with `labels`, at the samples from other groups.
+
+        p(x) = Σ_i w_i K(L_i⁻¹ (x - x_i)) / det L_i  /  Σ_i w_i
+        """
+        log_sum = self.log_sum(x, labels, labels)
+        log_weight = log_weight_outside(self.data, labels)
+        return log_sum - (log_weight + self.kernel.log_mass(x.shape[-1]))
+
+    def log_sum(self, x: Tensor, query_labels: Tensor | None, labels: Tensor | None) -> Tensor:
+        """log Σ_i w_i k(L_i⁻¹ (x - x_i)) / det L_i for the kernel's profile k."""
+        batch = broadcast_batches(
+            samples=self.batch_shape,
+            x=x.shape[:-2],
+            groups=() if labels is None else labels.shape[:-1],
+        )
+        pairs, shear = self._operands(batch, x, query_labels, labels)
+        if (domain := self.data.domain) is None:
+            total = whitened_log_sum(self.kernel, pairs, shear, self.settings)
+        else:
+            inside = domain.admits(pairs.queries).all(-1)
+            pairs = pairs._replace(queries=domain.fold(pairs.queries))
+            total = folded_log_sum(self.kernel, pairs, shear, self.settings, domain)
+            total = total.masked_fill(~inside, -math.inf)
+        total = (total - pairs.width.log().sum(1, keepdim=True)).reshape(*batch, x.shape[-2])
+
+        if not self._may_read(*pairs[1:5]):
+            total = total + _nan_if_invalid(pairs, shear).reshape(*batch, 1)
+        if self.data.dormant is not None:
+            total = total + self._gradient_of_zero_weights(x, query_labels, labels, total)
+        return total
+
+    def _operands(
+        self, batch: tuple[int, ...], x: Tensor, query_labels: Tensor | None, labels: Tensor | None
+    ) -> tuple[Pairs, Tensor | None]:
+        samples, log_weights = self.data.samples, self.data.log_weights
+        shear, width, stretch = None, self.bandwidth.factor, self.bandwidth.per_sample
+        if self.bandwidth.is_matrix:
+            shear, width = split_tril(width)
+            shear = flatten_batch(shear, batch, 2)
+        elif self.data.domain is not None and stretch is None:
+            width = flatten_wide(self.kernel, self.data.domain, width)
+        if stretch is not None:
+            shrink = -samples.shape[-1] * stretch.log()
+            log_weights = shrink if log_weights is None else log_weights + shrink
+        elements = math.prod(batch) * (x.shape[-2] + samples.shape[-2]) * (samples.shape[-1] + 3)
+        require_memory(elements, samples, "Broadcasting these queries and samples")
+        points = [flatten_batch(tensor, batch, 2) for tensor in (x, samples)]
+        rest = (width, log_weights, stretch, query_labels, labels)
+        return Pairs._make(
+            points + [t if t is None else flatten_batch(t, batch, 1) for t in rest]
+        ), shear
+
+    def _gradient_of_zero_weights(
+        self, x: Tensor, query_labels: Tensor | None, labels: Tensor | None, total: Tensor
+    ) -> Tensor:
+        """Zero, whose derivative by a zero weight is that sample's kernel over the total."""
+        data, bandwidth = self.data, self.bandwidth
+        assert data.dormant is not None and data.log_weights is not None
+        awake = data.dormant.masked_fill(data.log_weights > -math.inf, -math.inf)
+        fixed = replace(data, samples=data.samples.detach(), log_weights=awake, dormant=None)
+        others = replace(self, data=fixed, bandwidth=bandwidth.detach())
+        ratio = others.log_sum(x.detach(), query_labels, labels) - total.detach()
+        ratio = ratio.where(total > -math.inf, -math.inf)
+        ratio = (ratio - (ratio.detach() - 80).clamp_min(0)).exp()
+        return ratio - ratio.detach()
+
+    def _may_read(self, *tensors: Tensor | None) -> bool:
+        return (self.settings.may_sync or self.data.samples.is_cpu) and readable(*tensors)
+
+    def at(self, x: Tensor) -> Tensor:
+        """The log density at any queries (*batch, m, d): NaN and infinity stay in their rows."""
+        if x.is_cpu and self._may_read(x) and all_finite(x):
+            return self.log_density(x)
+        finite = x.isfinite().all(-1)
+        stand_in = self.data.samples.detach().flatten(0, -2)[:1].sum(0)
+        result = self.log_density(x.where(finite[..., None], stand_in))
+        return result.where(finite, torch.where(x.isnan().any(-1), math.nan, -math.inf))
+
+    def evaluate(self, x: ArrayLike) -> Tensor:
+        """The log density at queries as users give them, by the shape rules of `log_density`."""
+        estimate, queries = self.accept(x)
+        if self.batch_shape and queries.ndim > 1:
+            return estimate.at(queries)
+        result = estimate.at(queries.reshape(-1, queries.shape[-1]))
+        return result.reshape(result.shape[:-1] + queries.shape[:-1])
+
+    def accept(self, x: ArrayLike, name: str = "x") -> tuple[Self, Tensor]:
+        """This estimate and the points (..., d), in one dtype and on one device."""
+        data = self.data
+        queries = as_tensor(in_column_order(x, data.columns, name), name)
+        given = {"samples": data.samples, name: x}
+        dtype, device = common_format(given, given | {name: queries})
+        queries, d = queries.to(device, dtype), data.samples.shape[-1]
+        if data.is_scalar:
+            queries = queries[..., None]
+        elif queries.shape == (0,):
+            queries = queries.reshape(0, d)
+        elif queries.ndim == 0 or queries.shape[-1] != d:
+            raise ValueError(
+                f"{name} has shape {tuple(queries.shape)} and samples {tuple(data.samples.shape)}, but "
+                "their last axes must both be the features. Rows are points: transpose (d, n) data, "
+                "and give one feature as (n, 1) in both or as (n,) in both."
+            )
+        if dtype == data.samples.dtype:
+            return self, queries
+        data = data.map_rows(lambda tensor: tensor.to(dtype))
+        return replace(self, data=data, bandwidth=self.bandwidth.to(dtype)), queries
+
+    def leave_out(self, groups: ArrayLike | None = None) -> Tensor:
+        """Each sample's log density from the samples outside its group."""
+        return self.log_density(self.data.samples, row_labels(self.data, groups))
+
+    def plan(self, x: ArrayLike | None) -> Plan:
+        """How `evaluate` would run, or `leave_out` if there are no queries."""
+        estimate, queries = (self, self.data.samples) if x is None else self.accept(x)
+        labels = row_labels(self.data, None) if x is None else None
+        if not self.batch_shape or queries.ndim == 1:
+            queries = queries.reshape(-1, queries.shape[-1])
+        batch = broadcast_batches(samples=self.batch_shape, x=queries.shape[:-2])
+        pairs, shear = estimate._operands(batch, queries, labels, labels)
+        return reduction.plan(
+            self.kernel, whiten(self.kernel, pairs, shear, self.settings.may_sync), self.settings
+        )
+
+    def select(self, features: list[int]) -> Self:
+        """The estimate of some features, with their part of the bandwidth."""
+        bandwidth = self.bandwidth
+        if bandwidth.is_matrix:
+            rows = bandwidth.factor[..., features, :]
+            # QR, because forming L Lᵀ would square its condition number.
+            upper = torch.linalg.qr(rows.mT).R
+            factor = upper.mT * upper.diagonal(dim1=-2, dim2=-1).sign()[..., None, :]
+        else:
+            factor = bandwidth.factor[..., features]
+        bandwidth = Bandwidth.unchecked(factor, bandwidth.is_matrix, bandwidth.per_sample)
+        return replace(self, data=self.data.select(features), bandwidth=bandwidth)
+
+
+def _nan_if_invalid(pairs: Pairs, shear: Tensor | None) -> Tensor:
+    """For each problem NaN or zero: a kernel may pass over a bad value without a trace."""
+    logs = None if pairs.log_weights is None else pairs.log_weights.clamp_min(0)
+    operands = [
+        x.detach().flatten(1) for x in (pairs.samples, pairs.width, logs, shear) if x is not None
+    ]
+    return torch.stack([(x * 0).sum(1) for x in operands]).sum(0)
+
+
+def read_operands(
+    samples: ArrayLike, bandwidth: BandwidthLike, x: ArrayLike | None = None, **options: Any
+) -> tuple[Data, Bandwidth | str]:
+    """Check the samples and the bandwidth, and give them the dtype that they share with `x`."""
+    beside = {} if x is None or is_plain(x) else {"x": x}
+    if isinstance(bandwidth, str):
+        return read_data(samples, **options, beside=beside), bandwidth
+    bandwidth = as_bandwidth(bandwidth)
+    if not bandwidth.is_plain and bandwidth.factor.ndim:
+        beside["bandwidth"] = bandwidth.factor
+    data = read_data(samples, **options, beside=beside)
+    return data, bandwidth.fitted_to(data.samples)
+
+
+def make_estimate(
+    samples: ArrayLike,
+    bandwidth: BandwidthLike,
+    *,
+    x: ArrayLike | None = None,
+    structure: str = "diagonal",
+    kernel: str = "gaussian",
+    method: str = "auto",
+    backend: str = "auto",
+    **options: Any,
+) -> Estimate:
+    """An estimate from what users pass; `options` are those of `read_data`."""
+    profile, settings = get_kernel(kernel), Settings(method, backend)
+    data, given = read_operands(samples, bandwidth, x, **options)
+    data = data.normalised()
+    chosen = apply_rule(data, profile, given, structure) if isinstance(given, str) else given
+    return Estimate(data, chosen, profile, settings)

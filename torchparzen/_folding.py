@@ -1,0 +1,77 @@
+"""Sum an unbounded estimate over the images of its queries; see `_domain`."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchparzen._domain import Domain
+from torchparzen._engine.context import readable
+from torchparzen._engine.planner import Settings
+from torchparzen._engine.problem import Pairs, lowest_shift, take
+from torchparzen._engine.pruned import skipped_share
+from torchparzen._kernels import GAUSSIAN, Kernel
+from torchparzen._whitening import whitened_log_sum
+
+FLAT_FROM = 3  # a Gaussian this many intervals wide folds to a constant, to within 1e-19
+
+
+def flatten_wide(kernel: Kernel, domain: Domain, scale: Tensor) -> Tensor:
+    """The narrowest per-feature scale that folds to the same density."""
+    if kernel is not GAUSSIAN:
+        return scale
+    return scale.minimum(scale.new_tensor([FLAT_FROM * axis.length for axis in domain.axes]))
+
+
+def _add_by_row(base: Tensor, logs: Tensor, rows: Tensor) -> Tensor:
+    """Add each of logs (batch, k) into its row of base (batch, m), in log space."""
+    index = rows.expand_as(logs)
+    shift = base.detach().scatter_reduce(1, index, logs.detach(), "amax")
+    shift = shift.clamp_min(lowest_shift(base.dtype))
+    problems = torch.arange(len(base), device=base.device)[:, None]
+    # Unlike index_add, an accumulating index_put is deterministic on a GPU.
+    total = (base - shift).exp().index_put((problems, index), (logs - shift[:, rows]).exp(), True)
+    return (total.masked_fill(total == 0, 1).log() + shift).masked_fill(total == 0, -math.inf)
+
+
+def folded_log_sum(
+    kernel: Kernel, pairs: Pairs, shear: Tensor | None, settings: Settings, domain: Domain
+) -> Tensor:
+    """The reduction summed over each query's images. The queries lie inside the domain."""
+    base = whitened_log_sum(kernel, pairs, shear, settings)
+    if base.numel() == 0:
+        return base
+    n, d = pairs.samples.shape[1:]
+    scale = pairs.width.detach()
+    if shear is not None:
+        scale = torch.linalg.vector_norm(
+            shear.detach() * scale[:, None], 1 if kernel.box else 2, -1
+        )
+    if pairs.stretch is not None:
+        scale = scale * pairs.stretch.detach().amax(1, keepdim=True)
+    scale = scale / 2 if kernel.box else scale
+    in_lengths = scale / scale.new_tensor([axis.length for axis in domain.axes])
+
+    # An image is dropped if it would be negligible even with all the weight at the bound.
+    crowding = (1 + in_lengths).log().sum(1, keepdim=True)
+    depth = crowding - math.log(skipped_share(base.dtype))
+    weight = (
+        math.log(n) if pairs.log_weights is None else pairs.log_weights.detach().logsumexp(1, True)
+    )
+    reach = kernel.reach((depth + weight - base.detach()).where(base > -math.inf, depth))
+    # A product kernel's images are also negligible beside the same sample's nearest one.
+    span = kernel.reach(depth) if kernel.separable and shear is None else reach
+    rings_needed = span[..., None] * in_lengths[:, None]
+
+    exact = readable(rings_needed)
+    if exact:
+        rings = [int(count) + 1 for count in rings_needed.nan_to_num(0, 0).amax((0, 1)).tolist()]
+    else:
+        rings = [2 if sum(axis.length < math.inf for axis in domain.axes) <= 2 else 1] * d
+    round_ = shear is None and not kernel.box
+    rows, points = domain.images(pairs.queries, scale, reach, rings, round_, prune=exact)
+    images = pairs._replace(queries=points, query_groups=take(pairs.query_groups, rows))
+    logs = whitened_log_sum(kernel, images, shear, replace(settings, floor=base.detach()[:, rows]))
+    total = _add_by_row(base, logs, rows)
+    return total if exact else total.where((rings_needed <= rings[0]).all(-1), math.nan)

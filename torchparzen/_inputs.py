@@ -1,0 +1,233 @@
+"""Turn what users pass into tensors, and say what is wrong when that cannot be done."""
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchparzen._engine.context import readable
+
+ArrayLike = Any  # a tensor, a NumPy array, a pandas object, a number or nested lists
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is a Python number or list, which has no dtype or device of its own."""
+    if isinstance(value, list | tuple):
+        return not value or is_plain(value[0])
+    return isinstance(value, int | float | range)
+
+
+def _from_pandas(value: Any, name: str) -> np.ndarray:
+    dtypes = value.dtypes.items() if value.ndim == 2 else [(value.name, value.dtype)]
+    for column, dtype in dtypes:
+        if dtype.kind not in "biuf" and dtype != object:
+            raise TypeError(
+                f"{name} has a column {column!r} of dtype {dtype}; drop it or convert it to numbers."
+            )
+    return value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value.to_numpy()
+
+
+def _as_numpy(value: Any, name: str) -> np.ndarray:
+    if hasattr(value, "isna") and hasattr(value, "ndim"):
+        value = _from_pandas(value, name)
+    elif np.ma.is_masked(value):
+        value = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and array.ndim and not any(isinstance(x, str) for x in array.flat):
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biufc":
+        found = next(
+            (x for x in array.flat if isinstance(x, str)), array.dtype if array.ndim else value
+        )
+        raise TypeError(f"{name} must be a dense array of numbers, but holds {found!r}.")
+    dtype = np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
+    shareable = array.flags.writeable and all(
+        s >= 0 and s % array.itemsize == 0 for s in array.strides
+    )
+    return array.astype(dtype, copy=not shareable)
+
+
+def as_tensor(value: ArrayLike, name: str) -> Tensor:
+    """A floating tensor of the same values, in at least single precision. It may share memory."""
+    if isinstance(value, Tensor):
+        tensor = value
+    elif isinstance(value, int | float):
+        return torch.tensor(value, dtype=torch.float64)
+    elif isinstance(value, list | tuple) and any(isinstance(x, Tensor) for x in value):
+        return torch.stack(align(**{f"{name}[{i}]": x for i, x in enumerate(value)}))
+    elif torch.compiler.is_compiling() and is_plain(value):
+        return torch.tensor(value, dtype=torch.float64)
+    else:
+        tensor = torch.from_numpy(_as_numpy(value, name))
+
+    if tensor.is_complex():
+        raise TypeError(f"{name} is complex; pass its real and imaginary parts as two features.")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} is sparse; call .to_dense() on it.")
+    if tensor.dtype in (torch.float32, torch.float64):
+        return tensor
+    if tensor.element_size() <= 2:
+        return tensor.float()
+    floats = tensor.to(widest_float(tensor.device))
+    if (
+        readable(tensor)
+        and tensor.numel()
+        and floats.abs().max() >= 2 / torch.finfo(floats.dtype).eps
+    ):
+        if not torch.equal(floats.to(tensor.dtype), tensor):
+            raise ValueError(
+                f"{name} has integers near {floats.abs().max():.3g} that {floats.dtype} cannot hold; "
+                "subtract an offset, or convert them yourself."
+            )
+    return floats
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def common_format(
+    given: dict[str, Any], tensors: dict[str, Tensor]
+) -> tuple[torch.dtype, torch.device]:
+    """The dtype and the device of a call, from its arguments as `given` and as `tensors`."""
+    dtypes, owner, device = [], "", None
+    for name, tensor in tensors.items():
+        if is_plain(given[name]):
+            continue
+        dtypes.append(tensor.dtype)
+        if isinstance(given[name], Tensor | list | tuple) and (tensor.ndim or not tensor.is_cpu):
+            if device not in (None, tensor.device):
+                raise ValueError(
+                    f"{owner} is on {device} but {name} is on {tensor.device}; move them to one device."
+                )
+            owner, device = name, tensor.device
+    device = device or torch.device("cpu")
+    single = dtypes and torch.float64 not in dtypes
+    return torch.float32 if single else widest_float(device), device
+
+
+def align(**given: ArrayLike) -> list[Tensor]:
+    """The arguments as tensors of one dtype on one device."""
+    tensors = {name: as_tensor(value, name) for name, value in given.items()}
+    dtype, device = common_format(given, tensors)
+    return [tensor.to(device, dtype) for tensor in tensors.values()]
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """A sum is much faster than an elementwise test, which is needed only if it overflows."""
+    return math.isfinite(tensor.detach().sum().item()) or bool(tensor.isfinite().all())
+
+
+def require(tensor: Tensor, valid: Tensor, name: str, rule: str) -> Tensor:
+    """Raise unless `valid` holds everywhere; where values cannot be read, put NaN instead."""
+    if not readable(valid):
+        return tensor.where(valid, math.nan)
+    if not valid.all():
+        index = (~valid).nonzero()[0].tolist()
+        place = f"{name}{index}" if index else name
+        value = tensor.expand_as(valid)[tuple(index)].item()
+        raise ValueError(f"{place} is {value:g}, but {rule}.")
+    return tensor
+
+
+def require_finite_rows(rows: Tensor, name: str) -> None:
+    if readable(rows) and not all_finite(rows):
+        *batch, row, column = index = (~rows.isfinite()).nonzero()[0].tolist()
+        problem = f" of problem {batch}" if batch else ""
+        raise ValueError(
+            f"{name} must be finite, but row {row}{problem} holds {rows[tuple(index)].item()} "
+            f"in column {column}; drop or fill such rows."
+        )
+
+
+def require_positive(tensor: Tensor, name: str) -> Tensor:
+    valid = (tensor > 0) & (tensor < math.inf)
+    return require(tensor, valid, name, "a bandwidth must be positive and finite")
+
+
+def as_rows(tensor: Tensor, name: str) -> Tensor:
+    """Samples as (*batch, n, d)."""
+    if tensor.ndim == 0 or tensor.shape[-1] == 0 and tensor.ndim > 1:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}; expected (n,) or (*batch, n, d)."
+        )
+    return tensor[:, None] if tensor.ndim == 1 else tensor
+
+
+def require_one_per_row(tensor: Tensor, n: int, name: str) -> None:
+    if tensor.ndim == 0 or tensor.shape[-1] != n:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, but there are {n} samples; "
+            f"give one value for each, as (*batch, {n})."
+        )
+
+
+def as_labels(groups: ArrayLike, n: int, device: torch.device) -> Tensor:
+    """Group labels as int64."""
+    if not isinstance(groups, Tensor):
+        groups = torch.as_tensor(_as_numpy(groups, "groups"), device=device)
+    if groups.device != device:
+        raise ValueError(f"groups is on {groups.device} but samples is on {device}; move one.")
+    require_one_per_row(groups, n, "groups")
+    if groups.is_floating_point():
+        require(groups, groups % 1 == 0, "groups", "a group's label must be an integer")
+    return groups.long()
+
+
+def column_names(table: Any) -> tuple[Any, ...] | None:
+    return (
+        None if isinstance(table, Tensor) or not hasattr(table, "columns") else tuple(table.columns)
+    )
+
+
+def in_column_order(table: Any, columns: tuple[Any, ...] | None, name: str) -> Any:
+    """A data frame with its columns in the order of the samples' columns."""
+    found = column_names(table)
+    if columns is None or found is None or found == columns:
+        return table
+    if len(found) == len(columns) and set(found) == set(columns):
+        return table[list(columns)]
+    if all(isinstance(column, str) for column in (*found, *columns)):
+        raise ValueError(f"{name} has columns {list(found)}, but samples has {list(columns)}.")
+    return table
+
+
+def broadcast_batches(**shapes: Sequence[int]) -> tuple[int, ...]:
+    if not any(shapes.values()):
+        return ()
+    size = max(len(shape) for shape in shapes.values())
+    batch = [1] * size
+    for shape in shapes.values():
+        for axis, length in enumerate(shape, size - len(shape)):
+            if length != 1 and batch[axis] not in (1, length):
+                listed = ", ".join(f"{name} {tuple(s)}" for name, s in shapes.items() if s)
+                raise ValueError(f"These batch shapes do not broadcast: {listed}.")
+            batch[axis] = batch[axis] if length == 1 else length
+    return tuple(batch)
+
+
+@functools.cache
+def _memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return (
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else math.inf
+    )
+
+
+def require_memory(elements: float, like: Tensor, request: str) -> None:
+    """Refuse at once what would otherwise end with the process being killed."""
+    needed = elements * like.element_size()
+    if not torch.compiler.is_compiling() and needed > 2**30 and needed > _memory(like.device):
+        raise MemoryError(
+            f"{request} needs about {needed / 2**30:,.0f} GiB, more than {like.device} has; "
+            "ask for less at a time."
+        )

@@ -1,0 +1,247 @@
+"""The estimate as functions of tensors."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchparzen._bandwidth import Bandwidth, BandwidthLike
+from torchparzen._data import read_data
+from torchparzen._engine.planner import Plan
+from torchparzen._estimate import Estimate, make_estimate
+from torchparzen._inputs import ArrayLike, align, as_rows, broadcast_batches
+from torchparzen._kernels import get_kernel
+from torchparzen._rules import apply_rule
+from typing import TypedDict, Unpack
+
+
+class Options(TypedDict, total=False):
+    """The keywords that all estimates share; `log_density` describes them."""
+
+    kernel: str
+    weights: ArrayLike | None
+    log_weights: ArrayLike | None
+    bounds: Any
+    periodic: Any
+    method: str
+    backend: str
+
+
+def log_density(
+    x: ArrayLike,
+    samples: ArrayLike,
+    bandwidth: BandwidthLike = "scott",
+    *,
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    method: str = "auto",
+    backend: str = "auto",
+) -> Tensor:
+    """The logarithm of the Parzen-window estimate at `x`.
+
+    The estimate is ``p(x) = Σ_i w_i K(L_i⁻¹ (x - x_i)) / det L_i``, where the weights sum
+    to one and ``L_i`` is sample i's bandwidth. It is differentiable in the queries, the
+    samples, the weights and the bandwidth, and takes memory linear in their sizes.
+
+    Parameters
+    ----------
+    x : array of shape (*batch, m, d)
+        The queries. With unbatched samples any shape (..., d) will do, and with samples
+        of shape (n,) every element is a query.
+    samples : array of shape (*batch, n, d) or (n,)
+    bandwidth : str, float, array of shape (d,) or Bandwidth
+        A length in the data's units, one for each feature, or the name of a rule.
+    kernel : str
+        "gaussian", "exponential", "hypercube", "tophat", "linear", "epanechnikov",
+        "biweight", "triweight", "tricube" or "cosine".
+    weights, log_weights : array of shape (*batch, n), optional
+        Relative weights of the samples, or their logarithms.
+    bounds : (low, high), optional
+        Limits at which the estimate is reflected, each a number or one for each feature,
+        infinite where open.
+    periodic : bool or sequence of d bools
+        Features that wrap around at their bounds instead.
+    method : {"auto", "direct"}
+        "auto" skips work within the accuracy promise; "direct" sums every pair.
+    backend : {"auto", "torch", "numba", "triton"}
+
+    Returns
+    -------
+    Tensor of shape (*batch, m)
+
+    Examples
+    --------
+    >>> tp.log_density([0.0, 20.0], [0.0, 1.0], 1.0)
+    tensor([  -1.1380, -182.1121], dtype=torch.float64)
+    """
+    estimate = make_estimate(
+        samples, bandwidth, x=x, kernel=kernel, weights=weights, log_weights=log_weights,
+        bounds=bounds, periodic=periodic, method=method, backend=backend,
+    )  # fmt: skip
+    return estimate.evaluate(x)
+
+
+def density(
+    x: ArrayLike, samples: ArrayLike, bandwidth: BandwidthLike = "scott", **options: Unpack[Options]
+) -> Tensor:
+    """The Parzen-window estimate at `x`: the exponential of `log_density`.
+
+    Examples
+    --------
+    >>> tp.density([1.0], [0.0, 1.0, 2.0], 2.0, kernel="hypercube")
+    tensor([0.5000], dtype=torch.float64)
+    """
+    return log_density(x, samples, bandwidth, **options).exp()
+
+
+def loo_log_density(
+    samples: ArrayLike,
+    bandwidth: BandwidthLike = "scott",
+    *,
+    groups: ArrayLike | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Each sample's log density under the estimate from the other samples.
+
+    Parameters
+    ----------
+    groups : integer array of shape (*batch, n), optional
+        A row is scored from the rows outside its group. By default each row is a group.
+    samples, bandwidth, **options
+        As in `log_density`.
+
+    Returns
+    -------
+    Tensor of shape (*batch, n)
+
+    Examples
+    --------
+    >>> tp.loo_log_density([0.0, 1.0, 3.0], 1.0).mean()
+    tensor(-2.5126, dtype=torch.float64)
+    """
+    return make_estimate(samples, bandwidth, **options).leave_out(groups)
+
+
+def plan(
+    x: ArrayLike | None,
+    samples: ArrayLike,
+    bandwidth: BandwidthLike = "scott",
+    **options: Unpack[Options],
+) -> Plan:
+    """The back end and the method that `log_density` takes for these arguments.
+
+    With ``x=None`` the answer is for `loo_log_density`.
+
+    Examples
+    --------
+    >>> tp.plan(None, torch.randn(100_000, 2))
+    Plan(backend='numba', method='lattice')
+    """
+    return make_estimate(samples, bandwidth, x=x, **options).plan(x)
+
+
+def select_bandwidth(
+    samples: ArrayLike,
+    rule: str = "scott",
+    *,
+    structure: str = "diagonal",
+    h0: ArrayLike | None = None,
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+) -> Bandwidth:
+    """A bandwidth by a rule of thumb.
+
+    Parameters
+    ----------
+    rule : {"scott", "silverman", "sheather-jones", "root-n"}
+        ``σ n^(-1/(d+4))``; ``σ (n(d+2)/4)^(-1/(d+4))``; the solve-the-equation plug-in,
+        for one feature; or ``h0 / √n``. The first three are divided by the kernel's
+        standard deviation, so that they smooth equally with every kernel.
+    structure : {"scalar", "diagonal", "full", "covariance"}
+        σ is the features' root mean variance, each feature's own deviation, or (for the
+        last two) the Cholesky factor of the covariance.
+    h0 : float or array of shape (d,)
+        The bandwidth of "root-n" for one sample.
+    samples, kernel, weights, log_weights, bounds, periodic
+        As in `log_density`. With weights, n is ``(Σw)² / Σw²``.
+
+    Examples
+    --------
+    >>> tp.select_bandwidth([0, 1, 2, 4, 7, 11, 16, 40])
+    Bandwidth(scale=[8.734])
+    """
+    data = read_data(samples, weights, log_weights, bounds, periodic).normalised()
+    return apply_rule(data, get_kernel(kernel), rule, structure, h0)
+
+
+def _mean_over_rows(values: Tensor, estimate: Estimate) -> Tensor:
+    weights = estimate.data.weights()
+    if weights is None:
+        return values.mean(-1)
+    # A row of no weight is a missing row, even where its density is zero.
+    values = values.where((weights > 0) | values.isfinite(), 0)
+    return (values * weights.to(values)).sum(-1)
+
+
+def entropy(
+    samples: ArrayLike, bandwidth: BandwidthLike = "scott", **options: Unpack[Options]
+) -> Tensor:
+    """The differential entropy in nats: minus the mean of `loo_log_density`.
+
+    Returns
+    -------
+    Tensor of shape (*batch,)
+
+    Examples
+    --------
+    >>> normal = torch.special.ndtri(torch.linspace(0.001, 0.999, 500))
+    >>> round(tp.entropy(normal).item(), 1)
+    1.4
+    """
+    estimate = make_estimate(samples, bandwidth, **options)
+    return -_mean_over_rows(estimate.leave_out(), estimate)
+
+
+def mutual_information(
+    a: ArrayLike, b: ArrayLike, bandwidth: BandwidthLike = "scott", **options: Unpack[Options]
+) -> Tensor:
+    """The mutual information of paired samples in nats: ``H(a) + H(b) - H(a, b)``.
+
+    Each entropy is that of `entropy`, and the three share one bandwidth, so that their
+    biases largely cancel. For independent data the result may be slightly negative.
+
+    Parameters
+    ----------
+    a, b : arrays of shape (*batch, n, d_a) and (*batch, n, d_b), or (n,)
+    bandwidth, **options
+        As in `log_density`, for the features of `a` followed by those of `b`.
+
+    Returns
+    -------
+    Tensor of shape (*batch,)
+
+    Examples
+    --------
+    >>> a = torch.linspace(0, 1, 200)
+    >>> bool(tp.mutual_information(a, a**2) > tp.mutual_information(a, (97 * a) % 1))
+    True
+    """
+    first, second = (as_rows(x, name) for x, name in zip(align(a=a, b=b), "ab", strict=True))
+    if first.shape[-2] != second.shape[-2]:
+        raise ValueError(
+            f"a has {first.shape[-2]} rows and b {second.shape[-2]}, but they must be paired."
+        )
+    batch = broadcast_batches(a=first.shape[:-2], b=second.shape[:-2])
+    paired = torch.cat([x.expand(*batch, *x.shape[-2:]) for x in (first, second)], -1)
+    joint = make_estimate(paired, bandwidth, **options)
+    features, split = list(range(paired.shape[-1])), first.shape[-1]
+    together = joint.leave_out()
+    apart = joint.select(features[:split]).leave_out() + joint.select(features[split:]).leave_out()
+    return _mean_over_rows(together - apart.where(together > -math.inf, 0), joint)
