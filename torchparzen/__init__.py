@@ -11,3 +11,6 @@ from torchparzen.functional import (
     plan,
     select_bandwidth,
 )
+from torchparzen import nn
+from torchparzen._distribution.parzen import Parzen
+from torchparzen._learning.fit import BandwidthFit, learn_bandwidth

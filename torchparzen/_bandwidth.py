@@ -11,6 +11,7 @@ from torchparzen._inputs import (
     as_tensor,
     broadcast_batches,
     common_format,
+    exact_matmul,
     is_plain,
     require,
     require_one_per_row,
@@ -117,7 +118,7 @@ class Bandwidth:
     def covariance(self) -> Tensor:
         """``L Lᵀ``."""
         tril = self.scale_tril
-        return tril @ tril.mT if tril.ndim else tril.square()
+        return exact_matmul(tril, tril.mT) if tril.ndim else tril.square()
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

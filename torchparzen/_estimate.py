@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import torch
 from torch import Tensor
@@ -30,6 +30,18 @@ from torchparzen._rules import apply_rule
 from torchparzen._whitening import split_tril, whiten, whitened_log_sum
 
 
+class Options(TypedDict, total=False):
+    """The keywords that all estimates share; `log_density` describes them."""
+
+    kernel: str
+    weights: ArrayLike | None
+    log_weights: ArrayLike | None
+    bounds: Any
+    periodic: Any
+    method: str
+    backend: str
+
+
 def flatten_batch(tensor: Tensor, batch: tuple[int, ...], event_dims: int) -> Tensor:
     """Broadcast a tensor's leading axes to `batch` and make them one."""
     if not batch:
@@ -52,6 +64,12 @@ class Estimate:
         return broadcast_batches(
             samples=self.data.batch_shape, bandwidth=self.bandwidth.batch_shape
         )
+
+    @property
+    def requires_grad(self) -> bool:
+        data, bandwidth = self.data, self.bandwidth
+        tensors = (data.samples, data.log_weights, bandwidth.factor, bandwidth.per_sample)
+        return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
     def log_density(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
         """At finite queries (*batch, m, d); with `labels`, at the samples from other groups.
@@ -157,10 +175,13 @@ class Estimate:
                 "their last axes must both be the features. Rows are points: transpose (d, n) data, "
                 "and give one feature as (n, 1) in both or as (n,) in both."
             )
-        if dtype == data.samples.dtype:
-            return self, queries
-        data = data.map_rows(lambda tensor: tensor.to(dtype))
-        return replace(self, data=data, bandwidth=self.bandwidth.to(dtype)), queries
+        return self.to(dtype), queries
+
+    def to(self, dtype: torch.dtype) -> Self:
+        if dtype == self.data.samples.dtype:
+            return self
+        data = self.data.map_rows(lambda tensor: tensor.to(dtype))
+        return replace(self, data=data, bandwidth=self.bandwidth.to(dtype))
 
     def leave_out(self, groups: ArrayLike | None = None) -> Tensor:
         """Each sample's log density from the samples outside its group."""

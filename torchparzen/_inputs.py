@@ -94,6 +94,12 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def exact_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """A small matrix product that neither autocast nor TF32 can coarsen."""
+    wide = widest_float(left.device)
+    return (left.to(wide) @ right.to(wide)).to(left.dtype)
+
+
 def common_format(
     given: dict[str, Any], tensors: dict[str, Tensor]
 ) -> tuple[torch.dtype, torch.device]:

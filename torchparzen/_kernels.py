@@ -121,6 +121,12 @@ class Kernel(ABC):
     def tail(self, u: Tensor, integrated: bool = False) -> Tensor:
         """One-dimensional mass above ``u >= 0``, or that mass integrated from `u` upward."""
 
+    def survival(self, u: Tensor) -> Tensor:
+        """One-dimensional mass above any `u`, with small relative error."""
+        upper = u >= 0
+        tail = self.tail(u.where(upper, -u))
+        return tail.where(upper, 1 - tail)
+
     def reach(self, depth: Tensor) -> Tensor:
         """Distance beyond which the log profile is below minus `depth`."""
         return torch.ones_like(depth)
@@ -153,8 +159,11 @@ class Gaussian(Kernel):
         return out.normal_(generator=generator)
 
     def tail(self, u: Tensor, integrated: bool = False) -> Tensor:
-        mass = torch.erfc(u / math.sqrt(2)) / 2
+        mass = self.survival(u)
         return torch.exp(-u * u / 2) / math.sqrt(2 * math.pi) - u * mass if integrated else mass
+
+    def survival(self, u: Tensor) -> Tensor:
+        return torch.erfc(u * math.sqrt(0.5)) * 0.5
 
     def reach(self, depth: Tensor) -> Tensor:
         return (2 * depth).sqrt()

@@ -1,7 +1,7 @@
 """The estimate as functions of tensors."""
 
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -9,23 +9,10 @@ from torch import Tensor
 from torchparzen._bandwidth import Bandwidth, BandwidthLike
 from torchparzen._data import read_data
 from torchparzen._engine.planner import Plan
-from torchparzen._estimate import Estimate, make_estimate
+from torchparzen._estimate import Estimate, Options, make_estimate
 from torchparzen._inputs import ArrayLike, align, as_rows, broadcast_batches
 from torchparzen._kernels import get_kernel
 from torchparzen._rules import apply_rule
-from typing import TypedDict, Unpack
-
-
-class Options(TypedDict, total=False):
-    """The keywords that all estimates share; `log_density` describes them."""
-
-    kernel: str
-    weights: ArrayLike | None
-    log_weights: ArrayLike | None
-    bounds: Any
-    periodic: Any
-    method: str
-    backend: str
 
 
 def log_density(

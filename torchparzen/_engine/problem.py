@@ -92,6 +92,10 @@ class Tree(NamedTuple):
     home: Tensor  # int64, a leaf near each run of LEAF own points
     tolerance: float  # the largest share of a total that one skipped pair may hold
 
+    @property
+    def depth(self) -> int:
+        return len(self.peak).bit_length() - 2
+
 
 LEAF = 64  # points under one leaf of a tree
 
@@ -117,6 +121,15 @@ class Sweep(NamedTuple):
         """The own points' groups and the other points'."""
         queries, samples = self.pairs[-2:]
         return (queries, samples) if self.upstream is None else (samples, queries)
+
+    @property
+    def scale(self) -> Tensor:
+        """The width as fused kernels take it: inverted, or for a box halved."""
+        return self.pairs.width / 2 if self.kernel.box else self.pairs.width.reciprocal()
+
+    def fused_stretch(self, stretch: Tensor | None) -> Tensor | None:
+        """A stretch as fused kernels take it: a factor on squared distances, or on a box."""
+        return stretch if stretch is None or self.kernel.box else stretch.pow(-2)
 
     def take_queries(self, index: Tensor | slice) -> "Sweep":
         upstream = self.upstream and Upstream._make(take(x, index) for x in self.upstream)

@@ -50,9 +50,10 @@ def typical_values(samples: Tensor, log_weights: Tensor | None) -> Tensor:
     probes = 64
     if log_weights is None:
         return samples[..., :: -(-samples.shape[-2] // probes), :].sort(-2).values
-    mass = log_weights.softmax(-1).cumsum(-1)
-    levels = (torch.arange(probes, device=mass.device, dtype=mass.dtype) + 0.5) / probes
-    rows = torch.searchsorted(mass, levels * mass[..., -1:]).clamp_max(mass.shape[-1] - 1)
+    # Integers, because a GPU's floating cumulative sum differs from run to run.
+    mass = (log_weights.softmax(-1) * 2**40).long().cumsum(-1)
+    levels = torch.arange(1, 2 * probes, 2, device=mass.device) * mass[..., -1:] // (2 * probes)
+    rows = torch.searchsorted(mass, levels).clamp_max(mass.shape[-1] - 1)
     return samples.take_along_dim(rows[..., None], -2).sort(-2).values
 
 

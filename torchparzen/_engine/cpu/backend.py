@@ -91,17 +91,14 @@ def run(sweep: Sweep) -> Sums:
     tasks = panels * splits
     workers = max(1, min(torch.get_num_threads(), tasks, tasks * task_work // WORK_PER_THREAD))
 
-    def as_stretch(stretch: Tensor | None) -> Tensor | None:
-        return stretch if stretch is None or kernel.box else stretch.pow(-2)
-
     parts = sweep.empty_sums(splits)
     fields: dict[str, Any] = dict.fromkeys(source.Job._fields) | parts._asdict()
     fields.update(
         own=own,
         other=other,
-        scale=pairs.width / 2 if kernel.box else pairs.width.reciprocal(),
+        scale=sweep.scale,
         log_weights=None if pairs.log_weights is None else pairs.log_weights * BITS_PER_NAT,
-        stretch=as_stretch(pairs.stretch),
+        stretch=sweep.fused_stretch(pairs.stretch),
         own_groups=sweep.groups[0],
         other_groups=sweep.groups[1],
         scratch=own.new_empty(workers, source.POINTS + 2 * d, lanes),
@@ -120,8 +117,8 @@ def run(sweep: Sweep) -> Sums:
         fields.update(_product_fields(sweep))
     if tree is not None:
         fields.update(low=tree.low, high=tree.high, peak=tree.peak, home=tree.home)
-        fields.update(node_stretch=as_stretch(tree.stretch), tolerance=tree.tolerance)
-        fields.update(depth=len(tree.peak).bit_length() - 2)
+        fields.update(node_stretch=sweep.fused_stretch(tree.stretch), tolerance=tree.tolerance)
+        fields.update(depth=tree.depth)
     job = source.Job._make(x.contiguous() if isinstance(x, Tensor) else x for x in fields.values())
 
     features = d if d <= UNROLLED_UP_TO else 0

@@ -1,0 +1,108 @@
+"""Compile the Triton kernels ahead of time, with no GPU, and read their machine code.
+
+Run as a script, it reports the instructions that the inner loop spends on each pair.
+"""
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from torchparzen._engine.cuda.backend import prepare
+from torchparzen._engine.problem import Pairs, Sweep, Tree, Upstream
+from torchparzen._kernels import KERNELS
+
+
+class Variant(NamedTuple):
+    kernel: str = "gaussian"
+    d: int = 3
+    dtype: torch.dtype = torch.float32
+    first: bool = False
+    second: bool = False
+    backward: bool = False
+    extras: bool = False  # weights, per-sample factors and groups
+    pruned: bool = False
+
+    def launch(self, m=300, n=700, batch=1):
+        def ones(*shape):
+            return torch.ones(batch, *shape, dtype=self.dtype)
+
+        pairs = Pairs(ones(m, self.d), ones(n, self.d), ones(self.d))
+        if self.extras:
+            pairs = Pairs(*pairs[:3], ones(n), ones(n), ones(m).long(), ones(n).long())
+        upstream = Upstream(ones(m), ones(m)) if self.backward else None
+        box, column = ones(32, self.d)[0], ones(32)[0]
+        tree = Tree(box, box, column, column, column.long(), 1e-9) if self.pruned else None
+        return prepare(Sweep(KERNELS[self.kernel], pairs, self.first, self.second, upstream, tree))
+
+
+def specialise(launch, capability):
+    """What Triton's own launcher would compile for these arguments."""
+    kernel, target = launch.kernel, GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialisation, options = bind(**launch.arguments, **launch.options)
+    options, *source = kernel._pack_args(backend, launch.options, bound, specialisation, options)
+    return ASTSource(kernel, *source), target, options
+
+
+class Compiled(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    code: list[tuple[int, str]]  # address and instruction
+
+
+def compile_for(launch, capability):
+    source, target, options = specialise(launch, capability)
+    binary = triton.compile(source, target=target, options=options.__dict__)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
+    code = [(int(at, 16), op) for at, op in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", text)]
+    return Compiled(registers, stack, binary.metadata.shared, code)
+
+
+def instructions_per_pair(launch, compiled):
+    """The longest loop that holds no other, over the pairs that one thread does in it."""
+    jumps = [(re.search(r"BRA\b.*0x([0-9a-f]+)", op), at) for at, op in compiled.code]
+    loops = [(int(jump[1], 16), at) for jump, at in jumps if jump and int(jump[1], 16) < at]
+    inner = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
+    start, stop = max(inner, key=lambda loop: loop[1] - loop[0])
+    pairs = launch.arguments["OWN"] * launch.arguments["OTHERS"]
+    return (
+        sum(start <= at <= stop for at, _ in compiled.code)
+        * 32
+        * launch.options["num_warps"]
+        / pairs
+    )
+
+
+def main():
+    cases = {
+        **{f"Gaussian, d={d}": Variant(d=d) for d in (1, 2, 3, 8, 15)},
+        "Gaussian, d=3, with the queries' gradient": Variant(first=True),
+        "Gaussian, d=3, with the bandwidth's gradient": Variant(second=True),
+        "Gaussian, d=3, the samples' gradient": Variant(first=True, backward=True),
+        "Epanechnikov, d=3": Variant("epanechnikov"),
+        "exponential, d=3": Variant("exponential"),
+    }
+    print(f"Triton {triton.__version__}, sm_90, float32\n")
+    print("| Sweep | Instructions a pair | Registers |\n|---|---|---|")
+    for name, variant in cases.items():
+        launch = variant.launch()
+        compiled = compile_for(launch, 90)
+        print(f"| {name} | {instructions_per_pair(launch, compiled):.1f} | {compiled.registers} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,320 @@
+"""The public distribution: shapes and refusals. The mathematics is in its neighbours."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from torchparzen._bandwidth import Bandwidth, BandwidthLike
+from torchparzen._data import Data
+from torchparzen._distribution import intervals, sampling
+from torchparzen._distribution.moments import Moments
+from torchparzen._estimate import Estimate, Options, make_estimate
+from torchparzen._inputs import ArrayLike, align, broadcast_batches, exact_matmul, require
+from torchparzen._kernels import GAUSSIAN
+
+Features = int | Sequence[int]
+
+
+class Parzen(Distribution):
+    """A Parzen-window estimate as a distribution.
+
+    Values follow the `torch.distributions` rule, (*sample, *batch, d); samples of shape (n,)
+    give an empty event shape. Whatever has no exact answer for a kernel raises
+    `NotImplementedError`.
+
+    Parameters
+    ----------
+    samples, bandwidth, **options
+        As in `log_density`.
+    validate_args : bool, optional
+        Whether `log_prob` raises for a value outside the support. By default it gives
+        -inf there, and NaN for NaN.
+
+    Examples
+    --------
+    >>> parzen = tp.Parzen([0.0, 4.0], 1.0)
+    >>> parzen.mean.item(), parzen.variance.item(), parzen.cdf(2.0).item()
+    (2.0, 5.0, 0.5)
+    >>> parzen.sample((3,)).shape
+    torch.Size([3])
+    """
+
+    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
+
+    def __init__(
+        self,
+        samples: ArrayLike,
+        bandwidth: BandwidthLike = "scott",
+        *,
+        validate_args: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self._adopt(make_estimate(samples, bandwidth, **options), (), bool(validate_args))
+
+    def _adopt(self, estimate: Estimate, batch: Sequence[int], validate: bool) -> None:
+        self._estimate, data = estimate, estimate.data
+        batch = broadcast_batches(samples=estimate.batch_shape, requested=batch)
+        event = () if data.is_scalar else data.samples.shape[-1:]
+        super().__init__(torch.Size(batch), torch.Size(event), validate)
+
+    @classmethod
+    def _of(cls, estimate: Estimate, batch: Sequence[int] = (), validate: bool = False) -> "Parzen":
+        parzen = cls.__new__(cls)
+        parzen._adopt(estimate, batch, validate)
+        return parzen
+
+    @property
+    def samples(self) -> Tensor:
+        """The centres of the kernels, (*batch, n, d)."""
+        return self._estimate.data.samples
+
+    @property
+    def bandwidth(self) -> Bandwidth:
+        return self._estimate.bandwidth
+
+    def __repr__(self) -> str:
+        kernel = self._estimate.kernel.name
+        return f"Parzen(samples={tuple(self.samples.shape)}, {self.bandwidth}, kernel={kernel!r})"
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Parzen":
+        expanded = self._of(self._estimate, batch_shape, self._validate_args)
+        if expanded.batch_shape != tuple(batch_shape):
+            raise ValueError(
+                f"The batch shape {tuple(self.batch_shape)} cannot expand to {tuple(batch_shape)}."
+            )
+        return expanded
+
+    @property
+    def support(self) -> constraints.Constraint:
+        limits = []
+        for axis in intervals.axes_of(self._estimate):
+            if axis.length < math.inf:
+                limits.append(constraints.interval(axis.low, axis.high))
+            elif axis.low > -math.inf:
+                limits.append(constraints.greater_than_eq(axis.low))
+            else:
+                limits.append(
+                    constraints.real if axis.is_open else constraints.less_than(axis.high)
+                )
+        if not self.event_shape:
+            return limits[0]
+        is_open = self._estimate.data.domain is None
+        return (
+            constraints.real_vector
+            if is_open
+            else constraints.independent(constraints.stack(limits, -1), 1)
+        )
+
+    def _over_points(self, function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+        """Apply a function of (*batch, m, columns) to points (*sample, *batch, columns)."""
+        shape = broadcast_batches(distribution=self.batch_shape, value=points.shape[:-1])
+        split = len(shape) - len(self._estimate.batch_shape)
+        rows = points.expand(*shape, -1).reshape(
+            math.prod(shape[:split]), *shape[split:], points.shape[-1]
+        )
+        return function(rows.movedim(0, -2)).movedim(-1, 0).reshape(shape)
+
+    def log_prob(self, value: ArrayLike) -> Tensor:
+        estimate, points = self._estimate.accept(value, "value")
+        if self._validate_args:
+            self._validate_sample(points if self.event_shape else points[..., 0])
+        return self._over_points(estimate.at, points)
+
+    def sample(
+        self, sample_shape: Sequence[int] = (), *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """Draws of shape (*sample_shape, *batch, d), from `generator` or torch's own."""
+        with torch.no_grad():
+            return self._draw(sample_shape, generator)
+
+    @property
+    def has_rsample(self) -> bool:  # type: ignore[override]
+        data = self._estimate.data
+        learned_weights = data.log_weights is not None and data.log_weights.requires_grad
+        return not learned_weights and not (data.domain is not None and data.domain.is_periodic)
+
+    def rsample(
+        self, sample_shape: Sequence[int] = (), *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """Draws that are differentiable in the samples and the bandwidth."""
+        if not self.has_rsample:
+            raise NotImplementedError(
+                "rsample's gradient would miss the choice of a weighted sample, or the jump where a "
+                "periodic feature wraps. Use sample with log_prob, or in one dimension icdf."
+            )
+        return self._draw(sample_shape, generator)
+
+    def _draw(self, sample_shape: Sequence[int], generator: torch.Generator | None) -> Tensor:
+        if not isinstance(sample_shape, Sequence) or any(size < 0 for size in sample_shape):
+            raise ValueError(
+                f"sample_shape={sample_shape!r} must be a tuple of sizes, such as (100,)."
+            )
+        draws = sampling.draw(self._estimate, self.batch_shape, math.prod(sample_shape), generator)
+        return draws.reshape((*sample_shape, *self.batch_shape, *self.event_shape))
+
+    def _require_product(self, what: str, gaussian_suffices: bool = False) -> None:
+        """Raise unless each kernel is a product over features, or a Gaussian if that will do."""
+        kernel = self._estimate.kernel
+        if self.samples.shape[-1] == 1 or (gaussian_suffices and kernel is GAUSSIAN):
+            return
+        if not kernel.separable or self.bandwidth.is_matrix:
+            form = " and a full bandwidth matrix" if kernel.separable else ""
+            raise NotImplementedError(
+                f"{what} has no closed form with the {kernel.name} kernel{form} in several dimensions; "
+                "use the gaussian or hypercube kernel with a bandwidth for each feature."
+            )
+
+    def _moment(
+        self, moment: Callable[[Moments], Tensor], event: Sequence[int], joint: bool = False
+    ) -> Tensor:
+        if self._estimate.data.domain is not None:
+            self._require_product("A moment of a bounded estimate", gaussian_suffices=not joint)
+        value = moment(Moments(self._estimate)).to(self.samples.dtype)
+        return (value if event else value[..., 0]).expand((*self.batch_shape, *event))
+
+    @property
+    def mean(self) -> Tensor:
+        """For a periodic feature, the ordinary mean of values between its bounds."""
+        return self._moment(Moments.mean, self.event_shape)
+
+    @property
+    def variance(self) -> Tensor:
+        return self._moment(Moments.variance, self.event_shape)
+
+    @property
+    def covariance_matrix(self) -> Tensor:
+        """Of shape (*batch, d, d)."""
+        return self._moment(Moments.covariance, (self.samples.shape[-1],) * 2, joint=True)
+
+    def _require_one_feature(self, what: str) -> None:
+        if (d := self.samples.shape[-1]) != 1:
+            raise NotImplementedError(
+                f"{what} needs one feature, not {d}; use marginal or box_prob."
+            )
+
+    def cdf(self, value: ArrayLike) -> Tensor:
+        """The probability of a draw at most `value`, in one dimension."""
+        self._require_one_feature("cdf")
+        estimate, points = self._estimate.accept(value, "value")
+        below = points.new_ones((), dtype=torch.bool)
+        return self._over_points(lambda x: intervals.side_probability(estimate, x, below), points)
+
+    def icdf(self, value: ArrayLike) -> Tensor:
+        """The differentiable inverse of `cdf`. It is NaN for a level outside [0, 1]."""
+        self._require_one_feature("icdf")
+        scalar = replace(self._estimate, data=replace(self._estimate.data, is_scalar=True))
+        estimate, levels = scalar.accept(value, "value")
+        found = self._over_points(lambda p: intervals.quantile(estimate, p)[..., 0], levels)
+        return found[..., None] if self.event_shape else found
+
+    def box_prob(self, low: ArrayLike, high: ArrayLike) -> Tensor:
+        """The probability that a draw lies between `low` and `high` in every feature.
+
+        Limits may be infinite. Along a periodic feature, a box that runs across the cut
+        has a limit beyond the bounds, such as (-10, 10) in degrees.
+        """
+        self._require_product("box_prob")
+        d = self.samples.shape[-1]
+        low, high = (
+            [x] * d if self.event_shape and isinstance(x, int | float) else x for x in (low, high)
+        )
+        estimate, low = self._estimate.accept(low, "low")
+        estimate, high = estimate.accept(high, "high")
+        broadcast_batches(low=low.shape[:-1], high=high.shape[:-1])
+        low, high = torch.broadcast_tensors(*align(low=low, high=high))
+        low = require(low, ~(low > high), "low", "it must not be above high")
+        return self._over_points(
+            lambda corners: intervals.box_probability(estimate, *corners.split(d, -1)),
+            torch.cat([low, high], -1),
+        )
+
+    def _indices(self, features: Features) -> list[int]:
+        d = self.samples.shape[-1]
+        chosen = [operator.index(k) for k in (features if _is_several(features) else [features])]  # type: ignore[union-attr, list-item]
+        if (
+            not chosen
+            or not all(-d <= k < d for k in chosen)
+            or len({k % d for k in chosen}) < len(chosen)
+        ):
+            raise ValueError(f"features={features!r} must be distinct indices below {d}.")
+        return [k % d for k in chosen]
+
+    def marginal(self, features: Features) -> "Parzen":
+        """The distribution of some features. A single index gives an empty event shape."""
+        self._require_product("A marginal", gaussian_suffices=True)
+        estimate = self._estimate.select(self._indices(features))
+        data = replace(estimate.data, is_scalar=not _is_several(features))
+        return self._of(replace(estimate, data=data), self.batch_shape, self._validate_args)
+
+    def condition(self, features: Features, values: ArrayLike) -> "Parzen":
+        """The distribution of the other features, given the `values` of these.
+
+        `values` has shape (..., len(features)), or (...) for a single index; its leading axes
+        become batch axes. The result's `mean` is the Nadaraya-Watson regression.
+        """
+        estimate, given = self._estimate, self._indices(features)
+        rest = [k for k in range(self.samples.shape[-1]) if k not in given]
+        if not rest:
+            raise ValueError(f"features={features!r} leaves no feature to describe; use log_prob.")
+        self._require_product(
+            "A conditional",
+            gaussian_suffices=estimate.data.domain is None
+            or not estimate.data.domain.select(given),
+        )
+        estimate, values = self.marginal(features)._estimate.accept(values, "values")
+        log_weights = _log_kernels(estimate, values)
+        log_weights = require(
+            log_weights, ~log_weights.isnan(), "The log density of values", "values must not be NaN"
+        )
+        top = log_weights.amax(-1)
+        require(
+            top,
+            top > -math.inf,
+            "The log density of values",
+            "nothing can be conditioned on zero density",
+        )
+        if estimate.data.log_weights is not None:
+            log_weights = log_weights + estimate.data.log_weights
+
+        joint, count = self._estimate.to(values.dtype).select(given + rest), len(given)
+        samples, factor = joint.data.samples[..., count:], joint.bandwidth.factor[..., count:]
+        if self.bandwidth.is_matrix:
+            tril, factor = joint.bandwidth.factor[..., :count], factor[..., count:, :]
+            slope = torch.linalg.solve_triangular(
+                tril[..., :count, :], tril[..., count:, :], upper=False, left=False
+            )
+            samples = samples + exact_matmul(
+                values[..., None, :] - joint.data.samples[..., :count], slope.mT
+            )
+        domain = self._estimate.data.select(rest).domain
+        samples = samples if domain is None else domain.fold(samples)
+        data = Data(samples, log_weights, domain=domain).normalised()
+        bandwidth = Bandwidth.unchecked(
+            factor, self.bandwidth.is_matrix, joint.bandwidth.per_sample
+        )
+        return self._of(
+            replace(joint, data=data, bandwidth=bandwidth), self.batch_shape, self._validate_args
+        )
+
+
+def _is_several(features: Any) -> bool:
+    return isinstance(features, Sequence) or getattr(features, "ndim", 0) > 0
+
+
+def _log_kernels(estimate: Estimate, points: Tensor) -> Tensor:
+    """Each sample's own log density at points (..., d), as (..., n): n estimates of one sample."""
+    data, bandwidth = estimate.data, estimate.bandwidth
+    factor = bandwidth.factor.unsqueeze(-2 - bandwidth.is_matrix)
+    factors = None if bandwidth.per_sample is None else bandwidth.per_sample[..., None]
+    singles = replace(
+        estimate,
+        data=Data(data.samples[..., None, :], domain=data.domain),
+        bandwidth=Bandwidth.unchecked(factor, bandwidth.is_matrix, factors),
+    )
+    return Parzen._of(singles).log_prob(points[..., None, :])

@@ -1,0 +1,1 @@
+"""Learning a bandwidth by maximising the held-out log-likelihood."""

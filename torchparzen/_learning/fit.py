@@ -1,0 +1,188 @@
+"""`learn_bandwidth` and its result."""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from torchparzen._bandwidth import Bandwidth
+from torchparzen._estimate import Estimate, Options, make_estimate
+from torchparzen._inputs import ArrayLike, as_labels, broadcast_batches, require_finite_rows
+from torchparzen._rules import require_structure
+
+QUIET_SECONDS = 2.0  # a fit shorter than this shows no progress bar
+
+
+@dataclass(frozen=True, eq=False)
+class BandwidthFit:
+    """What `learn_bandwidth` found.
+
+    Attributes
+    ----------
+    bandwidth : Bandwidth
+    log_likelihood : Tensor of shape (*batch,)
+        The mean held-out log density at `bandwidth`, over the rows that were scored.
+    history : Tensor of shape (steps, *batch)
+        That mean after each improvement.
+    converged : bool
+        Whether every problem of the batch reached a maximum.
+    notes : tuple of str
+        What was done about ties, copies, outliers and constant or collinear columns.
+    """
+
+    bandwidth: Bandwidth
+    log_likelihood: Tensor
+    history: Tensor
+    converged: bool
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        state = "converged" if self.converged else "NOT converged"
+        lines = [
+            f"BandwidthFit, {state} after {len(self.history)} steps",
+            str(self.bandwidth),
+            f"held-out log-likelihood {self.log_likelihood.mean():.4f}, from {self.history[0].mean():.4f}",
+        ]
+        return "\n  ".join([*lines, *self.notes])
+
+
+@contextmanager
+def learning(progress: bool) -> Iterator[Any]:
+    """Autograd whatever the caller's mode, and a function that advances the progress bar."""
+    from tqdm import tqdm
+
+    bar = tqdm(
+        desc="Learning the bandwidth",
+        unit=" passes",
+        delay=QUIET_SECONDS,
+        leave=False,
+        disable=not progress,
+    )
+    with torch.inference_mode(False), torch.enable_grad(), bar:
+        yield bar.update
+
+
+def _stacked(tensors: list[Any], batch: tuple[int, ...]) -> Any:
+    return None if tensors[0] is None else torch.stack(tensors).reshape(batch + tensors[0].shape)
+
+
+def learn(
+    estimate: Estimate,
+    held_out: ArrayLike | None,
+    groups: ArrayLike | None,
+    structure: str,
+    adaptive: bool,
+    robust: bool,
+    progress: bool,
+) -> BandwidthFit:
+    """Fit each problem of an estimate whose bandwidth is ignored."""
+    from torchparzen._learning.single import Request, learn_one  # SciPy is slow to import
+
+    require_structure(structure)
+    if held_out is not None and groups is not None:
+        raise ValueError("Give held_out or groups, not both.")
+    samples, shapes = estimate.data.samples, {"samples": estimate.data.batch_shape}
+    if groups is not None:
+        groups = as_labels(groups, samples.shape[-2], samples.device)
+        shapes["groups"] = groups.shape[:-1]
+    if held_out is not None:
+        held_out = _checked_held_out(estimate, held_out)
+        shapes["held_out"] = held_out.shape[:-2]
+    batch, outcomes, notes = broadcast_batches(**shapes), [], []
+    if 0 in batch:
+        raise ValueError(f"The batch shape {batch} holds no problem to learn from.")
+
+    with learning(progress) as advance:
+        request = Request(structure, adaptive, robust, advance)
+        for index in itertools.product(*map(range, batch)):
+            # Copies, which are free of the caller's graph and of inference mode.
+            data = (
+                replace(estimate.data, dormant=None)
+                .problem(batch, index)
+                .map_rows(lambda x: x.detach().clone())
+            )
+            rows = (
+                None
+                if held_out is None
+                else held_out.expand(*batch, -1, -1)[index].detach().clone()
+            )
+            labels = None if groups is None else groups.expand(*batch, -1)[index].clone()
+            outcomes.append(
+                outcome := learn_one(replace(estimate, data=data), rows, labels, request)
+            )
+            found = outcome.notes + ["the likelihood has no maximum, or none was reached"] * (
+                not outcome.converged
+            )
+            notes += [f"problem {list(index)}: {note}" if batch else note for note in found]
+
+        steps = max(len(outcome.history) for outcome in outcomes)
+        padded = [x.history + x.history[-1:] * (steps - len(x.history)) for x in outcomes]
+        history = torch.tensor(padded, dtype=samples.dtype, device=samples.device).T.reshape(
+            steps, *batch
+        )
+        factor, per_sample = (
+            _stacked([getattr(x.bandwidth, name) for x in outcomes], batch)
+            for name in ("factor", "per_sample")
+        )
+    bandwidth = Bandwidth.unchecked(factor, outcomes[0].bandwidth.is_matrix, per_sample)
+    converged = all(outcome.converged for outcome in outcomes)
+    if not converged:
+        hint = "" if robust else " With ties or repeated rows, use robust=True."
+        warnings.warn(f"learn_bandwidth did not converge.{hint}", RuntimeWarning, stacklevel=3)
+    return BandwidthFit(bandwidth, history[-1], history, converged, tuple(notes))
+
+
+def _checked_held_out(estimate: Estimate, held_out: ArrayLike) -> Tensor:
+    rows = estimate.accept(held_out, "held_out")[1]
+    rows = rows if estimate.data.batch_shape and rows.ndim > 1 else rows.reshape(-1, rows.shape[-1])
+    if estimate.data.shards.count(rows.shape[-2], rows.device)[1] == 0:
+        raise ValueError("held_out is empty; give it rows, or None to leave one out.")
+    require_finite_rows(rows, "held_out")
+    return rows if estimate.data.domain is None else estimate.data.domain.checked(rows, "held_out")
+
+
+def learn_bandwidth(
+    samples: ArrayLike,
+    held_out: ArrayLike | None = None,
+    *,
+    structure: str = "diagonal",
+    adaptive: bool = False,
+    groups: ArrayLike | None = None,
+    robust: bool = True,
+    progress: bool = True,
+    **options: Unpack[Options],
+) -> BandwidthFit:
+    """The bandwidth that maximises the held-out log-likelihood.
+
+    Parameters
+    ----------
+    samples : array of shape (*batch, n, d) or (n,)
+        Each problem of a batch gets a bandwidth of its own.
+    held_out : array of shape (*batch, m, d), optional
+        The rows to score. By default each sample is scored from the others.
+    structure : {"scalar", "diagonal", "full", "covariance"}
+        One length, one for each feature, any matrix, or a multiple of the data's covariance.
+    adaptive : bool
+        Widen each sample's window by Abramson's factor, the inverse root of the density.
+    groups : integer array of shape (*batch, n), optional
+        Score each sample from the samples outside its group.
+    robust : bool
+        Guard against rounded values, repeated rows and gross outliers. False gives the
+        plain maximiser.
+    progress : bool
+        Show a progress bar once a fit has run for two seconds.
+    **options
+        As in `log_density`.
+
+    Examples
+    --------
+    >>> tp.learn_bandwidth([0, 1, 3, 4.5, 7, 10]).bandwidth
+    Bandwidth(scale=[3.623])
+    """
+    estimate = make_estimate(samples, 1.0, x=held_out, **options)
+    return learn(estimate, held_out, groups, structure, adaptive, robust, progress)

@@ -1,0 +1,5 @@
+"""Modules: they own tensors, and evaluate an estimate of them at each call."""
+
+from torchparzen.nn.density import ParzenDensity
+
+__all__ = ["ParzenDensity"]
