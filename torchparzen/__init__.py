@@ -1,7 +1,14 @@
 """Parzen-window (kernel) density estimation on PyTorch."""
 
+import importlib
+from types import ModuleType
+
+from torchparzen import nn
 from torchparzen._bandwidth import Bandwidth
+from torchparzen._distribution.parzen import Parzen
 from torchparzen._engine.planner import Plan
+from torchparzen._knn import knn_log_density
+from torchparzen._learning.fit import BandwidthFit, learn_bandwidth
 from torchparzen.functional import (
     density,
     entropy,
@@ -11,6 +18,27 @@ from torchparzen.functional import (
     plan,
     select_bandwidth,
 )
-from torchparzen import nn
-from torchparzen._distribution.parzen import Parzen
-from torchparzen._learning.fit import BandwidthFit, learn_bandwidth
+
+__all__ = [
+    "Bandwidth",
+    "BandwidthFit",
+    "Parzen",
+    "Plan",
+    "density",
+    "entropy",
+    "knn_log_density",
+    "learn_bandwidth",
+    "log_density",
+    "loo_log_density",
+    "mutual_information",
+    "nn",
+    "plan",
+    "select_bandwidth",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The adapters are imported on first use, as two of them need an extra."""
+    if name in ("distributed", "plot", "sklearn"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -67,6 +67,12 @@ class Data:
             weights = weights + self.dormant
         return weights / self.shards.spread(self.shards.total(weights.sum(-1, keepdim=True)))
 
+    def average(self, values: Tensor) -> Tensor:
+        """The weighted mean of values (*batch, n). A row of no weight may hold an infinity."""
+        if (weights := self.weights()) is None:
+            return values.mean(-1)
+        return (values.where((weights > 0) | values.isfinite(), 0) * weights.to(values)).sum(-1)
+
     def map_rows(self, function: Callable[[Tensor], Tensor]) -> "Data":
         """Apply a function of (*batch, n, columns) to everything that has a value for each row."""
         log_weights, dormant = (

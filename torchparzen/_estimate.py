@@ -1,6 +1,7 @@
 """The Parzen estimate, which every function, distribution and module evaluates."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypedDict
 
@@ -28,6 +29,8 @@ from torchparzen._inputs import (
 from torchparzen._kernels import Kernel, get_kernel
 from torchparzen._rules import apply_rule
 from torchparzen._whitening import split_tril, whiten, whitened_log_sum
+
+Formula = Callable[[Tensor], Tensor]  # a log density at finite queries (*batch, m, d)
 
 
 class Options(TypedDict, total=False):
@@ -77,11 +80,37 @@ class Estimate:
         p(x) = Σ_i w_i K(L_i⁻¹ (x - x_i)) / det L_i  /  Σ_i w_i
         """
         log_sum = self.log_sum(x, labels, labels)
-        log_weight = log_weight_outside(self.data, labels)
+        log_weight = log_weight_outside(self.data, labels, self.settings.may_sync)
         return log_sum - (log_weight + self.kernel.log_mass(x.shape[-1]))
 
     def log_sum(self, x: Tensor, query_labels: Tensor | None, labels: Tensor | None) -> Tensor:
         """log Σ_i w_i k(L_i⁻¹ (x - x_i)) / det L_i for the kernel's profile k."""
+        data, bandwidth = self.data, self.bandwidth
+        if data.shards.size == 1:
+            total = self._log_sum_here(x, query_labels, labels)
+        else:
+            own = (x, query_labels, data.shards.spread(bandwidth.factor))
+            shard = (data.samples, data.log_weights, bandwidth.per_sample, labels)
+            total = data.shards.log_sum(self._log_sum_of_shard, own, shard)
+        if data.dormant is not None:
+            total = total + self._gradient_of_zero_weights(x, query_labels, labels, total)
+        return total
+
+    def _log_sum_of_shard(
+        self, x: Tensor, query_labels: Any, factor: Tensor, *shard: Any
+    ) -> Tensor:
+        samples, log_weights, per_sample, labels = shard
+        if labels is not None and (
+            labels.min() > query_labels.max() or labels.max() < query_labels.min()
+        ):
+            labels = query_labels = None  # nothing to exclude, so the lattice may serve
+        data = Data(samples, log_weights, domain=self.data.domain)
+        bandwidth = Bandwidth.unchecked(factor, self.bandwidth.is_matrix, per_sample)
+        return replace(self, data=data, bandwidth=bandwidth)._log_sum_here(x, query_labels, labels)
+
+    def _log_sum_here(
+        self, x: Tensor, query_labels: Tensor | None, labels: Tensor | None
+    ) -> Tensor:
         batch = broadcast_batches(
             samples=self.batch_shape,
             x=x.shape[:-2],
@@ -99,8 +128,6 @@ class Estimate:
 
         if not self._may_read(*pairs[1:5]):
             total = total + _nan_if_invalid(pairs, shear).reshape(*batch, 1)
-        if self.data.dormant is not None:
-            total = total + self._gradient_of_zero_weights(x, query_labels, labels, total)
         return total
 
     def _operands(
@@ -141,21 +168,22 @@ class Estimate:
     def _may_read(self, *tensors: Tensor | None) -> bool:
         return (self.settings.may_sync or self.data.samples.is_cpu) and readable(*tensors)
 
-    def at(self, x: Tensor) -> Tensor:
+    def at(self, x: Tensor, formula: Formula | None = None) -> Tensor:
         """The log density at any queries (*batch, m, d): NaN and infinity stay in their rows."""
-        if x.is_cpu and self._may_read(x) and all_finite(x):
-            return self.log_density(x)
+        formula = formula or self.log_density
+        if x.is_cpu and readable(x) and all_finite(x):
+            return formula(x)
         finite = x.isfinite().all(-1)
         stand_in = self.data.samples.detach().flatten(0, -2)[:1].sum(0)
-        result = self.log_density(x.where(finite[..., None], stand_in))
+        result = formula(x.where(finite[..., None], stand_in))
         return result.where(finite, torch.where(x.isnan().any(-1), math.nan, -math.inf))
 
-    def evaluate(self, x: ArrayLike) -> Tensor:
+    def evaluate(self, x: ArrayLike, formula: Formula | None = None) -> Tensor:
         """The log density at queries as users give them, by the shape rules of `log_density`."""
         estimate, queries = self.accept(x)
-        if self.batch_shape and queries.ndim > 1:
-            return estimate.at(queries)
-        result = estimate.at(queries.reshape(-1, queries.shape[-1]))
+        if queries.ndim == 2 or (self.batch_shape and queries.ndim > 2):
+            return estimate.at(queries, formula)
+        result = estimate.at(queries.reshape(-1, queries.shape[-1]), formula)
         return result.reshape(result.shape[:-1] + queries.shape[:-1])
 
     def accept(self, x: ArrayLike, name: str = "x") -> tuple[Self, Tensor]:

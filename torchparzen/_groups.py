@@ -33,7 +33,7 @@ def _log_total(data: Data) -> Tensor | float:
     return data.shards.spread(data.shards.total(weights.sum(-1, keepdim=True))).log()
 
 
-def sum_outside(log_weights: Tensor, labels: Tensor, wanted: Tensor) -> Tensor:
+def _sum_outside(wanted: Tensor, log_weights: Tensor, labels: Tensor) -> Tensor:
     """For each wanted label, the log of the weight that has another label.
 
     It is summed from both ends of the labels' order. Subtracting a group from the total
@@ -49,24 +49,30 @@ def sum_outside(log_weights: Tensor, labels: Tensor, wanted: Tensor) -> Tensor:
     return before.gather(-1, first).logaddexp(after.gather(-1, last))
 
 
-def require_others(log_weight: Tensor) -> Tensor:
-    rule = "every row needs weight outside its group; give at least two groups some weight"
-    valid = log_weight > _NOTHING / 2
-    return require(log_weight.where(valid, -math.inf), valid, "The log weight outside groups", rule)
+def _are_distinct(labels: Tensor, data: Data) -> bool:
+    """A quick test, which may miss, for the labels of leave-one-out."""
+    if data.shards.size > 1 or not labels.is_cpu or not readable(labels):
+        return False
+    return labels.shape[-1] > 1 and bool((labels[..., 1:] > labels[..., :-1]).all())
 
 
-def log_weight_outside(data: Data, labels: Tensor | None) -> Tensor | float:
+def log_weight_outside(data: Data, labels: Tensor | None, may_sync: bool) -> Tensor | float:
     """The log of the weight that scores each row: all of it if there are no labels."""
     if labels is None:
         return _log_total(data)
-    samples = data.samples
+    samples, shards = data.samples, data.shards
     n, wide = samples.shape[-2], widest_float(samples.device)
-    if data.log_weights is None and n > 1 and samples.is_cpu and readable(labels):
-        if bool((labels[..., 1:] > labels[..., :-1]).all()):
-            return math.log(n - 1)
+    if data.log_weights is None and _are_distinct(labels, data):
+        return math.log(n - 1)
+
     logs = samples.new_zeros(n) if data.log_weights is None else data.log_weights
-    outside = require_others(sum_outside(logs.to(wide), labels, labels))
+    outside = shards.log_sum(_sum_outside, [labels], [logs.to(wide), labels])
+    outside = outside.where(~(outside < _NOTHING / 2), math.nan)
+    if may_sync or samples.is_cpu:
+        alone = shards.largest(outside.isnan().to(wide))
+        rule = "it must be zero: give weight to at least two groups"
+        require(alone, alone != 1, "The number of groups that hold all the weight", rule)
     if data.dormant is not None:
-        woken = sum_outside(data.dormant.to(wide), labels, labels).exp()
+        woken = shards.log_sum(_sum_outside, [labels], [data.dormant.to(wide), labels]).exp()
         outside = outside + (woken - woken.detach()) / outside.detach().exp()
     return outside.to(samples.dtype)

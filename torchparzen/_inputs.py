@@ -161,7 +161,7 @@ def require_positive(tensor: Tensor, name: str) -> Tensor:
 
 def as_rows(tensor: Tensor, name: str) -> Tensor:
     """Samples as (*batch, n, d)."""
-    if tensor.ndim == 0 or tensor.shape[-1] == 0 and tensor.ndim > 1:
+    if tensor.ndim == 0 or (tensor.shape[-1] == 0 and tensor.ndim > 1):
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}; expected (n,) or (*batch, n, d)."
         )

@@ -1,15 +1,17 @@
 """Access to data whose rows may be divided among processes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+
+Operands = Sequence[Tensor | None]
 
 
 class Shards:
     """The collective operations that rules and learning need, here for a single process.
 
-    `torchparzen.distributed` overrides the first three; the rest follow from them.
+    `torchparzen.distributed` overrides the first five; the rest follow from them.
     """
 
     rank = 0
@@ -27,9 +29,17 @@ class Shards:
         """Mark a tensor that all processes hold alike as about to be used differently by each."""
         return tensor
 
+    def log_sum(self, function: Callable[..., Tensor], own: Operands, shard: Operands) -> Tensor:
+        """``log Σ exp(function(*own, *shard))`` over every process's `shard`, differentiably.
+
+        The tensors of `shard` run along their first axis, and so does the result along the
+        first tensor of `own`.
+        """
+        return function(*own, *shard)
+
     def stacked(self, tensor: Tensor) -> Tensor:
         """Every process's small tensor, along a new first axis."""
-        return tensor[None] if self.size == 1 else torch.cat(list(self.each(tensor[None])))
+        return tensor[None]
 
     def largest(self, values: Tensor) -> Tensor:
         """The maximum over the last axis and over processes; -inf if there is no value."""

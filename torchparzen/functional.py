@@ -9,7 +9,7 @@ from torch import Tensor
 from torchparzen._bandwidth import Bandwidth, BandwidthLike
 from torchparzen._data import read_data
 from torchparzen._engine.planner import Plan
-from torchparzen._estimate import Estimate, Options, make_estimate
+from torchparzen._estimate import Options, make_estimate
 from torchparzen._inputs import ArrayLike, align, as_rows, broadcast_batches
 from torchparzen._kernels import get_kernel
 from torchparzen._rules import apply_rule
@@ -168,15 +168,6 @@ def select_bandwidth(
     return apply_rule(data, get_kernel(kernel), rule, structure, h0)
 
 
-def _mean_over_rows(values: Tensor, estimate: Estimate) -> Tensor:
-    weights = estimate.data.weights()
-    if weights is None:
-        return values.mean(-1)
-    # A row of no weight is a missing row, even where its density is zero.
-    values = values.where((weights > 0) | values.isfinite(), 0)
-    return (values * weights.to(values)).sum(-1)
-
-
 def entropy(
     samples: ArrayLike, bandwidth: BandwidthLike = "scott", **options: Unpack[Options]
 ) -> Tensor:
@@ -193,7 +184,7 @@ def entropy(
     1.4
     """
     estimate = make_estimate(samples, bandwidth, **options)
-    return -_mean_over_rows(estimate.leave_out(), estimate)
+    return -estimate.data.average(estimate.leave_out())
 
 
 def mutual_information(
@@ -231,4 +222,4 @@ def mutual_information(
     features, split = list(range(paired.shape[-1])), first.shape[-1]
     together = joint.leave_out()
     apart = joint.select(features[:split]).leave_out() + joint.select(features[split:]).leave_out()
-    return _mean_over_rows(together - apart.where(together > -math.inf, 0), joint)
+    return joint.data.average(together - apart.where(together > -math.inf, 0))

@@ -92,7 +92,7 @@ class Parzen(Distribution):
 
     @property
     def support(self) -> constraints.Constraint:
-        limits = []
+        limits: list[constraints.Constraint] = []
         for axis in intervals.axes_of(self._estimate):
             if axis.length < math.inf:
                 limits.append(constraints.interval(axis.low, axis.high))
@@ -234,9 +234,9 @@ class Parzen(Distribution):
             torch.cat([low, high], -1),
         )
 
-    def _indices(self, features: Features) -> list[int]:
+    def _indices(self, features: Any) -> list[int]:
         d = self.samples.shape[-1]
-        chosen = [operator.index(k) for k in (features if _is_several(features) else [features])]  # type: ignore[union-attr, list-item]
+        chosen = [operator.index(k) for k in (features if _is_several(features) else [features])]
         if (
             not chosen
             or not all(-d <= k < d for k in chosen)

@@ -41,15 +41,15 @@ class _Gradient(Rowwise):
 
     @staticmethod
     def forward(task: _GradientMap, *tensors: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
-        pairs, (gradient, shift, total, first, second) = (
-            Pairs(*tensors[:OPERANDS]),
-            tensors[OPERANDS:],
-        )
+        first: Any
+        second: Any
+        pairs = Pairs(*tensors[:OPERANDS])
+        gradient, shift, total, first, second = tensors[OPERANDS:]
         kernel, run = task.call.kernel, task.call.run
         wanted = set(task.wanted) & {LOG_WEIGHTS} if kernel.flat else set(task.wanted)
         gain = (gradient / total).masked_fill_(total == 0, 0)
         width = pairs.width[:, None]
-        found = {}
+        found: dict[int, Tensor] = {}
 
         if (QUERIES in wanted and first is None) or (WIDTH in wanted and second is None):
             _, _, first, second = run(Sweep(kernel, pairs, True, True))

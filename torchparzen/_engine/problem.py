@@ -127,7 +127,7 @@ class Sweep(NamedTuple):
         """The width as fused kernels take it: inverted, or for a box halved."""
         return self.pairs.width / 2 if self.kernel.box else self.pairs.width.reciprocal()
 
-    def fused_stretch(self, stretch: Tensor | None) -> Tensor | None:
+    def fused_stretch(self, stretch: Tensor | None) -> Any:
         """A stretch as fused kernels take it: a factor on squared distances, or on a box."""
         return stretch if stretch is None or self.kernel.box else stretch.pow(-2)
 

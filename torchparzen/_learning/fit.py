@@ -91,7 +91,9 @@ def learn(
         groups = as_labels(groups, samples.shape[-2], samples.device)
         shapes["groups"] = groups.shape[:-1]
     if held_out is not None:
-        held_out = _checked_held_out(estimate, held_out)
+        held_out = read_held_out(estimate, held_out)
+        if estimate.data.shards.count(held_out.shape[-2], held_out.device)[1] == 0:
+            raise ValueError("held_out is empty; give it rows, or None to leave one out.")
         shapes["held_out"] = held_out.shape[:-2]
     batch, outcomes, notes = broadcast_batches(**shapes), [], []
     if 0 in batch:
@@ -137,11 +139,9 @@ def learn(
     return BandwidthFit(bandwidth, history[-1], history, converged, tuple(notes))
 
 
-def _checked_held_out(estimate: Estimate, held_out: ArrayLike) -> Tensor:
+def read_held_out(estimate: Estimate, held_out: ArrayLike) -> Tensor:
     rows = estimate.accept(held_out, "held_out")[1]
     rows = rows if estimate.data.batch_shape and rows.ndim > 1 else rows.reshape(-1, rows.shape[-1])
-    if estimate.data.shards.count(rows.shape[-2], rows.device)[1] == 0:
-        raise ValueError("held_out is empty; give it rows, or None to leave one out.")
     require_finite_rows(rows, "held_out")
     return rows if estimate.data.domain is None else estimate.data.domain.checked(rows, "held_out")
 

@@ -12,6 +12,7 @@ from torchparzen._bandwidth import Bandwidth
 from torchparzen._estimate import Estimate
 from torchparzen._inputs import widest_float
 from torchparzen._parametrisation import bandwidth_factor, is_matrix, zero_parameters
+from torchparzen._shards import WHOLE, Shards
 
 LOG_RANGE = 25.0  # a bandwidth that moves this many e-folds from its start has no optimum
 
@@ -46,6 +47,7 @@ class Family:
     ceiling: Tensor  # (d,), the greatest; finite only between two bounds
     stiffness: float = 0.0  # how strongly a full matrix is held to the shape of the start
     per_sample: Tensor | None = None
+    shards: Shards = WHOLE  # where the per-sample factors are
 
     def zero(self) -> np.ndarray:
         return zero_parameters(self.structure, self.start).cpu().numpy().astype(float).ravel()
@@ -63,7 +65,7 @@ class Family:
         low, high = ((limit / scale).log().cpu().numpy() for limit in (self.floor, self.ceiling))
         if self.structure != "diagonal":
             # A matrix meets its floor in `bandwidth`.
-            low, high = -np.inf if is_matrix(self.structure) else low.max(), high.min()
+            low, high = np.array(-np.inf) if is_matrix(self.structure) else low.max(), high.min()
         lengths, low = self.lengths() > 0, np.maximum(low, -LOG_RANGE)
         return np.where(lengths, low, -np.inf), np.where(
             lengths, np.clip(high, low, LOG_RANGE), np.inf
@@ -84,7 +86,9 @@ class Family:
             factor = unit * torch.linalg.cholesky(padded)
         bandwidth = Bandwidth.unchecked(factor, is_matrix(self.structure))
         if per_sample is not None:
-            bandwidth.per_sample = per_sample.maximum((self.floor / bandwidth.scale).max())
+            bandwidth.per_sample = per_sample.maximum(
+                self.shards.spread((self.floor / bandwidth.scale).max())
+            )
         return bandwidth
 
     def penalty(self, parameters: Tensor) -> Tensor | float:

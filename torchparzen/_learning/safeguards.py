@@ -54,7 +54,7 @@ def describe_column(values: Tensor, deviation: float, shards: Shards) -> Column:
         )
         return _count(shards, near) - n
 
-    if shards.size == 1 and bool((ordered.diff() > 0).all()) or (tied := pairs_within(0)) == 0:
+    if (shards.size == 1 and bool((ordered.diff() > 0).all())) or (tied := pairs_within(0)) == 0:
         return Column(centre, spread, 0.0, 0.0, False)
     gaps = _gaps_to_other_values(ordered, shards)
     smallest, typical = shards.quantiles(gaps, [0, 0.5])
@@ -79,28 +79,26 @@ def _fingerprints(rows: Tensor) -> Tensor:
 
 
 class Copies(NamedTuple):
-    count: Tensor  # for each row, how many rows equal it, itself included
+    multiplicity: Tensor  # for each row, how many rows equal it, itself included
     earlier: Tensor  # and how many of those come before it
 
     @classmethod
-    def of(cls, rows: Tensor, shards: Shards) -> "Copies":
-        ordered, order = _fingerprints(rows.contiguous()).sort(stable=True)
+    def of(cls, rows: Tensor, last: Tensor, shards: Shards) -> "Copies":
+        """Rows marked `last` count as coming after their other copies."""
+        keys, order = (_fingerprints(rows.contiguous()) & ~1 | last).sort(stable=True)
+        first_key, last_key = keys & ~1, keys | 1
         count = torch.zeros_like(order)
-        earlier = torch.arange(len(order), device=order.device) - torch.searchsorted(
-            ordered, ordered
-        )
-        for rank, shard in enumerate(shards.each(ordered)):
-            equal = torch.searchsorted(shard, ordered, right=True) - torch.searchsorted(
-                shard, ordered
-            )
-            count += equal
-            earlier += equal * (rank < shards.rank)
+        earlier = torch.arange(len(order), device=order.device) - torch.searchsorted(keys, keys)
+        for rank, shard in enumerate(shards.each(keys)):
+            start = torch.searchsorted(shard, first_key)
+            count += torch.searchsorted(shard, last_key, right=True) - start
+            earlier += torch.searchsorted(shard, keys, right=rank < shards.rank) - start
         return cls(*(torch.empty_like(order).scatter_(0, order, x) for x in (count, earlier)))
 
     def repetitions(self, shards: Shards) -> int:
         """How many times the whole data set is repeated."""
-        local = int(np.gcd.reduce(self.count.unique().cpu().numpy(), initial=0))
-        return math.gcd(*shards.stacked(self.count.new_tensor(local)).tolist())
+        local = int(np.gcd.reduce(self.multiplicity.unique().cpu().numpy(), initial=0))
+        return math.gcd(*shards.stacked(self.multiplicity.new_tensor(local)).tolist())
 
 
 def _gaussian(estimate: Estimate, scale: list[float]) -> Estimate:
@@ -122,7 +120,7 @@ def are_true_copies(estimate: Estimate, columns: list[Column], copies: Copies) -
     pilot = _gaussian(estimate, [column.spread * factor for column in columns])
     log_cell = sum(math.log(column.cell) for column in columns)
     explained = (n - 1) * shards.total((pilot.at(pilot.data.samples) + log_cell).exp().sum())
-    return _count(shards, copies.count - 1) > UNEXPLAINED_COPIES * float(explained)
+    return _count(shards, copies.multiplicity - 1) > UNEXPLAINED_COPIES * float(explained)
 
 
 def find_outliers(estimate: Estimate, columns: list[Column]) -> Tensor:

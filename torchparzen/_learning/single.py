@@ -45,12 +45,12 @@ class Rows(NamedTuple):
     data: Data
     is_held_out: Tensor
     labels: Tensor | None
-    index: Tensor  # each row's place before any was set aside
+    places: Tensor  # each row's place before any was set aside
 
     def where(self, keep: Tensor) -> "Rows":
         labels = None if self.labels is None else self.labels[keep]
         return Rows(
-            self.data.map_rows(lambda x: x[keep]), self.is_held_out[keep], labels, self.index[keep]
+            self.data.map_rows(lambda x: x[keep]), self.is_held_out[keep], labels, self.places[keep]
         )
 
     def total(self, flags: Tensor) -> int:
@@ -82,7 +82,7 @@ def _merge_copies(
     rows: Rows, template: Estimate, notes: list[str]
 ) -> tuple[Rows, list[safeguards.Column]]:
     shards, before = rows.data.shards, rows.data.count
-    copies = safeguards.Copies.of(rows.data.samples, shards)
+    copies = safeguards.Copies.of(rows.data.samples, rows.is_held_out, shards)
     if (repetitions := copies.repetitions(shards)) > 1:
         keep = copies.earlier % repetitions == 0
         rows, copies = (
@@ -179,7 +179,12 @@ def _adapt(fixed: Objective, points: Tensor, index: Tensor) -> tuple[Objective, 
     factors = ((typical - logs) / 2).exp().clamp(1 / LARGEST_FACTOR, LARGEST_FACTOR)
     structure = "covariance" if bandwidth.is_matrix else "scalar"
     scaled = Family(
-        structure, bandwidth.factor, family.floor, family.ceiling, per_sample=factors[index]
+        structure,
+        bandwidth.factor,
+        family.floor,
+        family.ceiling,
+        per_sample=factors[index],
+        shards=data.shards,
     )
     return Objective(likelihood, scaled), factors
 
@@ -240,7 +245,7 @@ def learn_one(
 
     if request.adaptive:
         objective, factors = _adapt(
-            objective, whole.data.samples[:, varying], rows.index[~rows.is_held_out]
+            objective, whole.data.samples[:, varying], rows.places[~rows.is_held_out]
         )
         converged = _maximise(objective) and converged
         bandwidth = replace(objective.family, per_sample=factors).bandwidth(
@@ -256,15 +261,15 @@ def learn_one(
     bandwidth = _with_constant_columns(bandwidth, varying, d).to(whole.data.samples.dtype)
     if len(varying) < d:
         restored = _likelihood(
-            rows._replace(data=pooled.map_rows(lambda x: x[rows.index])), outliers, whole, request
+            rows._replace(data=pooled.map_rows(lambda x: x[rows.places])), outliers, whole, request
         )
-        factors = (
+        kept = (
             None
             if bandwidth.per_sample is None
-            else bandwidth.per_sample[rows.index[~rows.is_held_out]]
+            else bandwidth.per_sample[rows.places[~rows.is_held_out]]
         )
         gain = (
-            restored(Bandwidth.unchecked(bandwidth.factor, bandwidth.is_matrix, factors)).item()
+            restored(Bandwidth.unchecked(bandwidth.factor, bandwidth.is_matrix, kept)).item()
             - history[-1]
         )
         history = [value + gain for value in history]

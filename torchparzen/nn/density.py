@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
-from torchparzen._bandwidth import Bandwidth, BandwidthLike
+from torchparzen._bandwidth import Bandwidth, BandwidthLike, as_bandwidth
 from torchparzen._data import Data
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._domain import Axis, Domain
@@ -34,15 +34,12 @@ def decode(tensor: Tensor) -> Any:
     return json.loads(bytes(tensor.to(torch.uint8).tolist()))
 
 
-def _structure_of(bandwidth: Any) -> str:
-    factor = bandwidth.factor if isinstance(bandwidth, Bandwidth) else None
-    if isinstance(bandwidth, Bandwidth) and bandwidth.is_matrix:
-        return "full"
-    return (
-        "diagonal"
-        if (as_tensor(bandwidth, "bandwidth") if factor is None else factor).ndim
-        else "scalar"
-    )
+def structure_of(bandwidth: BandwidthLike) -> str:
+    """The structure that the form of a bandwidth implies."""
+    if isinstance(bandwidth, str):
+        return "diagonal"
+    given = as_bandwidth(bandwidth)
+    return "full" if given.is_matrix else "diagonal" if given.factor.ndim else "scalar"
 
 
 class ParzenDensity(nn.Module):
@@ -90,16 +87,28 @@ class ParzenDensity(nn.Module):
         learn_weights: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__()
         with torch.no_grad():
-            detached = samples.detach() if isinstance(samples, Tensor) else samples
-            estimate = make_estimate(
-                detached, bandwidth, structure=structure or "diagonal", **options
-            )
-        self.structure = structure or (
-            "diagonal" if isinstance(bandwidth, str) else _structure_of(bandwidth)
-        )
-        require_structure(self.structure)
+            structure = structure or structure_of(bandwidth)
+            estimate = make_estimate(samples, bandwidth, structure=structure, **options)
+        self._adopt(estimate, structure, learn_bandwidth, learn_samples, learn_weights)
+
+    @classmethod
+    def _of(cls, estimate: Estimate, structure: str, learn_bandwidth: bool) -> "ParzenDensity":
+        module = cls.__new__(cls)
+        module._adopt(estimate, structure, learn_bandwidth, False, False)
+        return module
+
+    def _adopt(
+        self,
+        estimate: Estimate,
+        structure: str,
+        learn_bandwidth: bool,
+        learn_samples: bool,
+        learn_weights: bool,
+    ) -> None:
+        super().__init__()
+        require_structure(structure)
+        self.structure = structure
         data, start = estimate.data, estimate.bandwidth
         if start.is_matrix and not is_matrix(self.structure):
             raise ValueError(
@@ -138,7 +147,7 @@ class ParzenDensity(nn.Module):
         tensor = (
             None if tensor is None else tensor.detach().clone(memory_format=torch.contiguous_format)
         )
-        setattr(self, name, nn.Parameter(tensor) if learned else tensor)
+        setattr(self, name, nn.Parameter(tensor) if learned and tensor is not None else tensor)
 
     def _fixed_tensors(self) -> dict[str, Tensor]:
         fixed = {name: getattr(self, name) for name in _TENSORS if name not in self._parameters}

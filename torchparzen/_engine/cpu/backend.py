@@ -1,17 +1,19 @@
 """Turn a sweep into a job for the compiled CPU kernel."""
 
 from functools import cache
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchparzen._engine import product_form
+from torchparzen._engine.cpu import nearest
 from torchparzen._engine.cpu import sweep as source
 from torchparzen._engine.cpu.compiler import compile_work, launch
 from torchparzen._engine.cpu.lanes import register_file
-from torchparzen._engine.problem import BITS_PER_NAT, Sums, Sweep, lowest_shift, merge
-from torchparzen._kernels import Kernel, support_edge
+from torchparzen._engine.problem import BITS_PER_NAT, Pairs, Sums, Sweep, lowest_shift, merge
+from torchparzen._kernels import KERNELS, Kernel, support_edge
 
 UNROLLED_UP_TO = 3
 PRODUCT_FROM = 10  # features from which matrix products beat differences
@@ -20,26 +22,31 @@ WORK_PER_LAUNCH = 10**10  # Python sees Ctrl-C only between launches
 LEAST_TASKS = 64  # fixed, so that results do not depend on the number of threads
 
 
+class Variant(NamedTuple):
+    """What a compiled routine is specialised for."""
+
+    kernel: Kernel
+    dtype: torch.dtype
+    lanes: int
+    features: int
+    backward: bool
+    product: bool
+    pruned: bool
+
+
 @cache
-def _routine(
-    kernel: Kernel,
-    dtype: torch.dtype,
-    lanes: int,
-    features: int,
-    backward: bool,
-    product: bool,
-    pruned: bool,
-) -> Any:
+def _routine(modules: tuple[ModuleType, ...], variant: Variant) -> Any:
+    kernel, dtype = variant[:2]
     error, margin, slack = product_form.trust(kernel, dtype)
     return compile_work(
-        source,
+        modules,
         dtype,
-        lanes,
+        variant.lanes,
         formula=kernel.formula,
-        FEATURES=features,
-        BACKWARD=backward,
-        PRODUCT=product,
-        PRUNED=pruned,
+        FEATURES=variant.features,
+        BACKWARD=variant.backward,
+        PRODUCT=variant.product,
+        PRUNED=variant.pruned,
         COMPACT=kernel.compact,
         BOX=kernel.box,
         EDGE=support_edge(dtype),
@@ -50,11 +57,26 @@ def _routine(
     )
 
 
+def _variant(sweep: Sweep) -> Variant:
+    own, other = sweep.sides
+    (_, own_count, d), other_count = own.shape, other.shape[1]
+    register_bytes, registers = register_file()
+    lanes = register_bytes // own.element_size()
+    if own_count > 2 * lanes or other_count < 10_000:
+        lanes *= registers
+    # The choice is the same in both directions, which must measure the same distances.
+    product = d >= PRODUCT_FROM and min(own_count, other_count) > 64 and not sweep.kernel.box
+    features, backward = d if d <= UNROLLED_UP_TO else 0, sweep.upstream is not None
+    return Variant(
+        sweep.kernel, own.dtype, lanes, features, backward, product, sweep.tree is not None
+    )
+
+
 def _in_safe_units(sweep: Sweep) -> Sweep:
     """Rescale by exact powers of two if squared differences could leave the dtype's range."""
     queries, samples, width = sweep.pairs[:3]
     least, greatest = width.aminmax()
-    if 1e-9 < least.item() and greatest.item() < 1e9:
+    if least.item() > 1e-9 and greatest.item() < 1e9:
         return sweep
     unit = width.log2().round().exp2()[:, None]
     pairs = sweep.pairs._replace(queries=queries / unit, samples=samples / unit)
@@ -73,26 +95,39 @@ def _product_fields(sweep: Sweep) -> dict[str, Tensor | None]:
 
 
 def run(sweep: Sweep) -> Sums:
-    sweep = _in_safe_units(sweep)
-    kernel, pairs, upstream, tree = sweep.kernel, sweep.pairs, sweep.upstream, sweep.tree
+    own, other = sweep.sides
+    panels = len(own) * -(-own.shape[1] // _variant(sweep).lanes)
+    splits = max(1, min(LEAST_TASKS // panels, other.shape[1] // 4096))
+    parts = sweep.empty_sums(splits)
+    _execute(sweep, (source,), splits, parts._asdict())
+    return merge(parts)
+
+
+def kth_nearest(pairs: Pairs, k: int) -> Tensor:
+    """The index of each query's k-th nearest sample."""
+    rows = torch.empty_like(
+        pairs.queries[..., 0], dtype=torch.int64, memory_format=torch.contiguous_format
+    )
+    # The exponential kernel's distances are trusted only to a small relative error.
+    sweep = Sweep(KERNELS["exponential"], pairs)
+    heaps = (torch.get_num_threads(), k, _variant(sweep).lanes)
+    outputs = {"heap": pairs.queries.new_empty(heaps), "heap_rows": rows.new_empty(heaps)}
+    _execute(sweep, (source, nearest), 1, outputs | {"kth_rows": rows, "k": k})
+    return rows
+
+
+def _execute(
+    sweep: Sweep, modules: tuple[ModuleType, ...], splits: int, outputs: dict[str, Any]
+) -> None:
+    sweep, variant = _in_safe_units(sweep), _variant(sweep)
+    pairs, upstream, tree, lanes = sweep.pairs, sweep.upstream, sweep.tree, variant.lanes
     own, other = sweep.sides
     (batch, own_count, d), other_count = own.shape, other.shape[1]
-
-    register_bytes, registers = register_file()
-    lanes = register_bytes // own.element_size()
-    if own_count > 2 * lanes or other_count < 10_000:
-        lanes *= registers
-    # The choice is the same in both directions, which must measure the same distances.
-    product = d >= PRODUCT_FROM and min(own_count, other_count) > 64 and not kernel.box
-
-    panels = batch * -(-own_count // lanes)
-    splits = max(1, min(LEAST_TASKS // panels, other_count // 4096))
     task_work = lanes * -(-other_count // splits) * (d + 4)
-    tasks = panels * splits
+    tasks = batch * -(-own_count // lanes) * splits
     workers = max(1, min(torch.get_num_threads(), tasks, tasks * task_work // WORK_PER_THREAD))
 
-    parts = sweep.empty_sums(splits)
-    fields: dict[str, Any] = dict.fromkeys(source.Job._fields) | parts._asdict()
+    fields: dict[str, Any] = dict.fromkeys(source.Job._fields) | outputs
     fields.update(
         own=own,
         other=other,
@@ -113,7 +148,7 @@ def run(sweep: Sweep) -> Sums:
     )
     if upstream is not None:
         fields.update(query_shift=upstream.shift, query_gain=upstream.gain)
-    if product:
+    if variant.product:
         fields.update(_product_fields(sweep))
     if tree is not None:
         fields.update(low=tree.low, high=tree.high, peak=tree.peak, home=tree.home)
@@ -121,12 +156,8 @@ def run(sweep: Sweep) -> Sums:
         fields.update(depth=tree.depth)
     job = source.Job._make(x.contiguous() if isinstance(x, Tensor) else x for x in fields.values())
 
-    features = d if d <= UNROLLED_UP_TO else 0
-    routine = _routine(
-        kernel, own.dtype, lanes, features, upstream is not None, product, tree is not None
-    )
+    routine = _routine(modules, variant)
     step = workers * max(1, WORK_PER_LAUNCH // task_work)
     for task in range(0, tasks, step):
         job.counter.fill_(task)
         launch(routine, job._replace(stop=min(task + step, tasks)), workers)
-    return merge(parts)

@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numba
 import torch
@@ -23,17 +23,17 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.ccallback import CFunc
-from numba.extending import intrinsic
 
 from torchparzen._engine.cpu import lanes
+from torchparzen._engine.cpu.lanes import intrinsic
 from torchparzen._engine.rebind import rebind
 
-if TYPE_CHECKING:
-    Reals = Doubles = Integers = Any
-else:
-    Reals = object  # a pointer to the variant's dtype
-    Doubles = types.CPointer(types.float64)
-    Integers = types.CPointer(types.int64)
+PER_VARIANT: Any = None  # the value of a kernel module's global until it is compiled
+
+# A job's pointers: tensors or None in Python, and indexable in a kernel.
+Reals: TypeAlias = Annotated[Any, "the variant's dtype"]
+Doubles: TypeAlias = Annotated[Any, "float64"]
+Integers: TypeAlias = Annotated[Any, "int64"]
 
 _NUMBA_TYPES = {torch.float32: types.float32, torch.float64: types.float64}
 _INLINED = {"_nrt": False, "error_model": "numpy", "forceinline": True}
@@ -73,8 +73,10 @@ def _call_routine(typing: Any, routine: Any, job: Any, worker: Any) -> Any:
 
 def _job_reader(job_class: Any, real: types.Type) -> Any:
     """An intrinsic that reads a job from the eight-byte slots that `launch` fills."""
-    kinds = {Reals: types.CPointer(real), int: types.int64, float: types.float64}
-    fields = [kinds.get(kind, kind) for kind in job_class.__annotations__.values()]
+    pointers: dict[Any, Any] = {Reals: real, Doubles: types.float64, Integers: types.int64}
+    kinds = {name: types.CPointer(element) for name, element in pointers.items()}
+    kinds |= {int: types.int64, float: types.float64}
+    fields = [kinds[kind] for kind in job_class.__annotations__.values()]
     job_type = types.NamedTuple(fields, job_class)
 
     @intrinsic
@@ -107,29 +109,32 @@ def _entry(address: int, worker: int) -> None:
 
 
 def compile_work(
-    module: ModuleType,
+    modules: tuple[ModuleType, ...],
     dtype: torch.dtype,
     count: int,
     lane_dtype: torch.dtype | None = None,
     **names: Any,
 ) -> CFunc:
-    """The `work` function of `module` on `count` lanes, with `names` as its globals."""
-    real = _NUMBA_TYPES[dtype]
-    namespace = (
-        vars(module) | lanes.vector_operations(_NUMBA_TYPES[lane_dtype or dtype], count) | names
-    )
-    namespace |= {"LANES": count, "read_job": _job_reader(namespace["Job"], real)}
+    """The `work` function on `count` lanes. Later modules, then `names`, override globals."""
+    namespace = {name: value for module in modules for name, value in vars(module).items()}
+    namespace |= lanes.vector_operations(_NUMBA_TYPES[lane_dtype or dtype], count) | names
+    namespace |= {"LANES": count, "read_job": _job_reader(namespace["Job"], _NUMBA_TYPES[dtype])}
+
+    # Each variant has symbols, and so a cache file, of its own: processes cannot collide.
+    labels = {name: getattr(value, "__name__", value) for name, value in names.items()}
+    variant = repr((modules[-1].__name__, dtype, count, labels)).encode()
+    suffix = hashlib.sha256(_source_digest() + variant).hexdigest()[:16]
+
+    def specialised(function: Any) -> Any:
+        copy = rebind(function, namespace)
+        copy.__qualname__ = f"{function.__name__}_{suffix}"
+        return copy
+
     for name, value in list(namespace.items()):
         if inspect.isfunction(value) and value.__module__ != lanes.__name__:
-            namespace[name] = numba.njit(**_INLINED, **_NO_WRAPPERS)(rebind(value, namespace))
-
-    # Each variant has a name, and so a cache file, of its own: processes cannot collide.
-    labels = {name: getattr(value, "__name__", value) for name, value in names.items()}
-    variant = repr((module.__name__, dtype, count, labels)).encode()
-    entry = rebind(_entry, namespace)
-    entry.__qualname__ = "work_" + hashlib.sha256(_source_digest() + variant).hexdigest()[:16]
+            namespace[name] = numba.njit(**_INLINED, **_NO_WRAPPERS)(specialised(value))
     signature = ((types.int64, types.int64), types.none)
-    routine = _cached(CFunc(entry, signature, locals={}, options={"_nrt": False}))
+    routine = _cached(CFunc(specialised(_entry), signature, locals={}, options={"_nrt": False}))
     routine.compile()
     return routine
 

@@ -8,28 +8,27 @@ level cache: measure the squared distances, weigh them by the kernel, add the mo
 import math
 from typing import Any, NamedTuple
 
-from torchparzen._engine.cpu.compiler import Doubles, Integers, Reals, at, claim, given
+from torchparzen._engine.cpu.compiler import PER_VARIANT, Doubles, Integers, Reals, at, claim, given
 from torchparzen._engine.cpu.lanes import any_lane, exp2, maximum, minimum, root, where, widen
 from torchparzen._engine.problem import BITS_PER_NAT, LEAF
 from torchparzen._engine.product_form import FEATURE_BLOCK, is_doubtful
 
-# Set for each variant.
-LANES: int
-FEATURES: int  # d where a loop over it is worth unrolling, else zero
-BACKWARD: bool  # the lanes hold samples, not queries
-PRODUCT: bool  # distances come from matrix products
-PRUNED: bool  # tiles come from a walk over a tree
-COMPACT: bool
-BOX: bool
-EDGE: float
-LOWEST: float
-ERROR: float
-MARGIN: float
-SLACK: float
-formula: Any
-fill: Any
-load: Any
-store: Any
+LANES: int = PER_VARIANT
+FEATURES: int = PER_VARIANT  # d where a loop over it is worth unrolling, else zero
+BACKWARD: bool = PER_VARIANT  # the lanes hold samples, not queries
+PRODUCT: bool = PER_VARIANT  # distances come from matrix products
+PRUNED: bool = PER_VARIANT  # tiles come from a walk over a tree
+COMPACT: bool = PER_VARIANT
+BOX: bool = PER_VARIANT
+EDGE: float = PER_VARIANT
+LOWEST: float = PER_VARIANT
+ERROR: float = PER_VARIANT
+MARGIN: float = PER_VARIANT
+SLACK: float = PER_VARIANT
+formula: Any = PER_VARIANT
+fill: Any = PER_VARIANT
+load: Any = PER_VARIANT
+store: Any = PER_VARIANT
 
 INF = math.inf
 TILE = LEAF
@@ -65,6 +64,10 @@ class Job(NamedTuple):
     total: Reals
     first: Reals
     second: Reals
+    heap: Reals  # this and the next three serve `nearest`; (workers, k, LANES)
+    heap_rows: Integers
+    kth_rows: Integers
+    k: int
     scratch: Reals  # (workers, POINTS + 2 d, LANES)
     sums: Doubles  # (workers, 1 + 2 d, LANES): the total, the first and second moments
     labels: Integers  # (workers, LANES)
@@ -80,6 +83,7 @@ class Job(NamedTuple):
 class Panel(NamedTuple):
     """One worker's memory, and the problem that it is working on."""
 
+    worker: int
     scratch: Reals
     sums: Doubles
     labels: Integers
@@ -100,13 +104,15 @@ def pack(source: Any, target: Any, start: int, count: int, d: int) -> None:
             target[k * LANES + lane] = source[row + k]
 
 
+def coordinate(panel: Panel, k: int) -> Any:
+    return load(panel.scratch, (POINTS + k) * LANES)
+
+
 def distance(job: Job, panel: Panel, row: int, low: int, high: int) -> Any:
     """Squared distances to one other point over a range of features."""
     t = fill(-0.0)  # adding to minus zero compiles to nothing
     for k in range(low, high):
-        u = (load(panel.scratch, (POINTS + k) * LANES) - job.other[row * job.d + k]) * panel.scale[
-            k
-        ]
+        u = (coordinate(panel, k) - job.other[row * job.d + k]) * panel.scale[k]
         t = t + u * u
     return t
 
@@ -139,7 +145,7 @@ def measure_box(job: Job, panel: Panel, start: int, count: int) -> None:
     for j in range(count):
         row, excess = start + j, fill(0.0)
         for k in range(job.d):
-            gap = abs(load(panel.scratch, (POINTS + k) * LANES) - job.other[row * job.d + k])
+            gap = abs(coordinate(panel, k) - job.other[row * job.d + k])
             if given(job.stretch):
                 # `maximum` rounds the product, which a fused subtraction would not.
                 gap = gap - maximum(steepness(job, panel, row) * panel.scale[k], 0.0)
@@ -268,7 +274,7 @@ def accumulate(panel: Panel, row: int, value: Any) -> None:
 def add_moments_directly(job: Job, panel: Panel, start: int, count: int) -> None:
     d = job.d
     for k in range(d):
-        own, other = load(panel.scratch, (POINTS + k) * LANES), at(job.other, start * d + k)
+        own, other = coordinate(panel, k), at(job.other, start * d + k)
         first = second = fill(0.0)
         for j in range(count):
             gap = own - other[j * d]
@@ -304,7 +310,8 @@ def add_expanded(job: Job, panel: Panel, k: int, mass: Any, linear: Any, square:
             accumulate(panel, 1 + job.d + k, own * (first - linear) + square)
 
 
-def add_tile(job: Job, panel: Panel, start: int, count: int) -> None:
+def measure(job: Job, panel: Panel, start: int, count: int) -> bool:
+    """Fill the buffer with squared distances. Returns whether some pair may be close."""
     close = True
     if BOX:
         measure_box(job, panel, start, count)
@@ -312,6 +319,11 @@ def add_tile(job: Job, panel: Panel, start: int, count: int) -> None:
         close = measure_by_product(job, panel, start, count)
     else:
         measure_directly(job, panel, start, count)
+    return close
+
+
+def add_tile(job: Job, panel: Panel, start: int, count: int) -> None:
+    close = measure(job, panel, start, count)
     if given(job.own_groups):
         exclude_own_group(job, panel, start, count)
     if not BACKWARD and (given(job.log_weights) or not COMPACT):
@@ -335,7 +347,7 @@ def matters(job: Job, panel: Panel, node: int) -> bool:
             load(panel.scratch, STEEPNESS * LANES) if BACKWARD else fill(job.node_stretch[node])
         )
     for k in range(job.d):
-        own, corner = load(panel.scratch, (POINTS + k) * LANES), node * job.d + k
+        own, corner = coordinate(panel, k), node * job.d + k
         gap = maximum(maximum(job.low[corner] - own, own - job.high[corner]), 0.0)
         if BOX:
             t = where(gap > stretch * panel.scale[k], INF, t)
@@ -399,7 +411,7 @@ def open_panel(job: Job, worker: int, problem: int, start: int, count: int) -> P
         for lane in range(LANES):
             label = labels[lane] = job.own_groups[start + min(lane, count - 1)]
             least, greatest = min(least, label), max(greatest, label)
-    return Panel(scratch, sums, labels, at(job.scale, problem * d), least, greatest)
+    return Panel(worker, scratch, sums, labels, at(job.scale, problem * d), least, greatest)
 
 
 def close_panel(job: Job, panel: Panel, start: int, count: int) -> None:

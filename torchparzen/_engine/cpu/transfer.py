@@ -24,7 +24,7 @@ def _lanes(dtype: torch.dtype) -> int:
 def _routine(dtype: torch.dtype, d: int, moments: bool) -> Any:
     spacing, window, _ = PRECISION[dtype]
     constants = {"D": d, "WINDOW": window, "SPACING": spacing, "MOMENTS": moments}
-    return compile_work(windows, dtype, _lanes(dtype), lane_dtype=torch.float64, **constants)
+    return compile_work((windows,), dtype, _lanes(dtype), lane_dtype=torch.float64, **constants)
 
 
 def _workers(points: Tensor) -> int:

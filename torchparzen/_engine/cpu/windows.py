@@ -7,19 +7,18 @@ fewer than three dimensions has a single row along each axis that it lacks.
 
 from typing import Any, NamedTuple
 
-from torchparzen._engine.cpu.compiler import Doubles, Integers, Reals, at, given
+from torchparzen._engine.cpu.compiler import PER_VARIANT, Doubles, Integers, Reals, at, given
 from torchparzen._engine.cpu.lanes import exp2, lane_sum
 from torchparzen._engine.problem import BITS_PER_NAT
 
-# Set for each variant.
-LANES: int
-D: int
-WINDOW: int
-SPACING: float
-MOMENTS: bool
-fill: Any
-load: Any
-store: Any
+LANES: int = PER_VARIANT
+D: int = PER_VARIANT
+WINDOW: int = PER_VARIANT
+SPACING: float = PER_VARIANT
+MOMENTS: bool = PER_VARIANT
+fill: Any = PER_VARIANT
+load: Any = PER_VARIANT
+store: Any = PER_VARIANT
 
 
 class Job(NamedTuple):

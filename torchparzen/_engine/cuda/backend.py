@@ -190,7 +190,7 @@ def run(sweep: Sweep) -> Sums:
         launch = prepare(sweep)
         launch.kernel[(launch.programs,)](**launch.arguments, **launch.options)
 
-    def unpack(name: str, power: int = 0) -> Tensor | None:
+    def unpack(name: str, power: int = 0) -> Any:
         if (out := launch.arguments[name]) is None:
             return None
         if power:

@@ -1,0 +1,66 @@
+"""A bandwidth for each class, borrowing from the pooled data what a class cannot tell."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchparzen._bandwidth import Bandwidth
+from torchparzen._estimate import Estimate
+from torchparzen._learning.fit import learning
+from torchparzen._rules import apply_rule
+
+
+def _constant_columns(estimate: Estimate) -> Tensor:
+    return (estimate.data.samples == estimate.data.samples[0]).all(0)
+
+
+def _with_lengths(bandwidth: Bandwidth, columns: Tensor, lengths: Tensor) -> Bandwidth:
+    """Replace the lengths of constant columns, which are correlated with no other."""
+    if not bandwidth.is_matrix:
+        return Bandwidth.unchecked(lengths.where(columns, bandwidth.factor))
+    return Bandwidth.unchecked(lengths.diag().where(columns.diag(), bandwidth.factor), True)
+
+
+def class_bandwidths(
+    pooled: Estimate, members: list[Estimate], name: str, structure: str
+) -> list[Bandwidth]:
+    """By learning, or by the rule of this name."""
+    from torchparzen._learning.single import Request, describe_columns, learn_one
+
+    kernel, constant = pooled.kernel, _constant_columns(pooled)
+    fallback = apply_rule(pooled.data, kernel, "scott", structure)
+    with learning(progress=True) as advance:
+        # Rounding is judged from all rows: one class may show a single value of a column.
+        varying, steps = (~constant).nonzero()[:, 0].tolist(), [0.0] * len(constant)
+        for k, column in zip(varying, describe_columns(pooled.data.select(varying)), strict=True):
+            steps[k] = column.step
+        request = Request(structure, False, True, advance, steps)
+
+        def choose(member: Estimate) -> Bandwidth:
+            data = member.data.map_rows(Tensor.clone).normalised()
+            if name != "learn":
+                return apply_rule(data, kernel, name, structure)
+            return learn_one(replace(member, data=data), None, None, request).bandwidth
+
+        found = [None if _constant_columns(member).all() else choose(member) for member in members]
+
+    if informed := [bandwidth.scale for bandwidth in found if bandwidth is not None]:
+        # A class of one point is taken to be as wide as the others.
+        ratio = torch.stack(informed).log().mean(0).exp() / fallback.scale
+        typical = fallback.factor * (ratio[:, None] if fallback.is_matrix else ratio)
+    else:
+        typical = fallback.factor
+    bandwidths = [
+        bandwidth or Bandwidth.unchecked(typical, fallback.is_matrix) for bandwidth in found
+    ]
+    if structure == "scalar":
+        return bandwidths
+    # A column that is constant in a class gets a length that all such classes share.
+    floor = fallback.scale.new_tensor(steps) / (2 * math.sqrt(kernel.variance(len(steps))))
+    shared = floor.where(floor > 0, fallback.scale)
+    return [
+        _with_lengths(bandwidth, _constant_columns(member) if own else constant, shared)
+        for bandwidth, member, own in zip(bandwidths, members, found, strict=True)
+    ]
