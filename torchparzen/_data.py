@@ -24,12 +24,16 @@ from torchparzen._inputs import (
 )
 from torchparzen._shards import WHOLE, Shards
 
+# Log weight, relative to the largest, below which a gradient taken through the logarithm
+# underflows. At a weight of zero it is lost altogether.
+FAINT = -45.0
+
 
 @dataclass(frozen=True)
 class Data:
     samples: Tensor  # (*batch, n, d)
     log_weights: Tensor | None = None  # (*batch, n); once `normalised`, the largest is zero
-    # The zero weights themselves, kept because their logarithm has lost their gradient.
+    # Once `normalised`: zeros that carry the gradient of the faint weights. Before: the weights.
     dormant: Tensor | None = None
     domain: Domain | None = None
     is_scalar: bool = False  # the samples came as (n,)
@@ -55,8 +59,15 @@ class Data:
         top = self.shards.largest(self.log_weights)
         rule = "weights must not all be zero; give some row a positive weight"
         top = require(top, top > -math.inf, "The largest log weight", rule)[..., None]
-        dormant = None if self.dormant is None else (self.dormant / top.exp()).to(self.samples)
-        return replace(self, log_weights=(self.log_weights - top).to(self.samples), dormant=dormant)
+        logs, dormant = self.log_weights - top, None
+        if self.dormant is not None:
+            faint = logs < FAINT
+            if not readable(faint) or self.shards.total(faint.sum()) > 0:
+                logs = logs.where(~faint, logs.detach())
+                dormant = ((self.dormant - self.dormant.detach()) * faint / top.exp()).to(
+                    self.samples
+                )
+        return replace(self, log_weights=logs.to(self.samples), dormant=dormant)
 
     def weights(self) -> Tensor | None:
         """The weights in the widest dtype, summing to one."""
@@ -113,7 +124,7 @@ def _log_weights(weights: Tensor) -> tuple[Tensor, Tensor | None]:
     zero = weights == 0
     logs = weights.masked_fill(zero, 1).log().masked_fill(zero, -math.inf)
     tracked = weights.requires_grad and torch.is_grad_enabled()
-    return logs, weights * zero if tracked and (not readable(zero) or zero.any()) else None
+    return logs, weights if tracked else None
 
 
 def read_data(

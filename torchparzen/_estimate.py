@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth import Bandwidth, BandwidthLike, as_bandwidth
-from torchparzen._data import Data, read_data
+from torchparzen._data import FAINT, Data, read_data
 from torchparzen._engine import reduction
 from torchparzen._engine.context import readable
 from torchparzen._engine.planner import Plan, Settings
@@ -81,7 +81,11 @@ class Estimate:
         """
         log_sum = self.log_sum(x, labels, labels)
         log_weight = log_weight_outside(self.data, labels, self.settings.may_sync)
-        return log_sum - (log_weight + self.kernel.log_mass(x.shape[-1]))
+        result = log_sum - (log_weight + self.kernel.log_mass(x.shape[-1]))
+        # A zero density stays zero whatever the normaliser does.
+        return (
+            result.masked_fill(result == -math.inf, -math.inf) if result.requires_grad else result
+        )
 
     def log_sum(self, x: Tensor, query_labels: Tensor | None, labels: Tensor | None) -> Tensor:
         """log Σ_i w_i k(L_i⁻¹ (x - x_i)) / det L_i for the kernel's profile k."""
@@ -93,7 +97,7 @@ class Estimate:
             shard = (data.samples, data.log_weights, bandwidth.per_sample, labels)
             total = data.shards.log_sum(self._log_sum_of_shard, own, shard)
         if data.dormant is not None:
-            total = total + self._gradient_of_zero_weights(x, query_labels, labels, total)
+            total = total + self._gradient_of_faint_weights(x, query_labels, labels, total)
         return total
 
     def _log_sum_of_shard(
@@ -151,13 +155,13 @@ class Estimate:
             points + [t if t is None else flatten_batch(t, batch, 1) for t in rest]
         ), shear
 
-    def _gradient_of_zero_weights(
+    def _gradient_of_faint_weights(
         self, x: Tensor, query_labels: Tensor | None, labels: Tensor | None, total: Tensor
     ) -> Tensor:
-        """Zero, whose derivative by a zero weight is that sample's kernel over the total."""
+        """Zero, whose derivative by a faint weight is that sample's kernel over the total."""
         data, bandwidth = self.data, self.bandwidth
         assert data.dormant is not None and data.log_weights is not None
-        awake = data.dormant.masked_fill(data.log_weights > -math.inf, -math.inf)
+        awake = data.dormant.masked_fill(data.log_weights >= FAINT, -math.inf)
         fixed = replace(data, samples=data.samples.detach(), log_weights=awake, dormant=None)
         others = replace(self, data=fixed, bandwidth=bandwidth.detach())
         ratio = others.log_sum(x.detach(), query_labels, labels) - total.detach()

@@ -25,7 +25,7 @@ def is_plain(value: Any) -> bool:
 def _from_pandas(value: Any, name: str) -> np.ndarray:
     dtypes = value.dtypes.items() if value.ndim == 2 else [(value.name, value.dtype)]
     for column, dtype in dtypes:
-        if dtype.kind not in "biuf" and dtype != object:
+        if dtype.kind not in "biuf" and str(dtype) != "object":
             raise TypeError(
                 f"{name} has a column {column!r} of dtype {dtype}; drop it or convert it to numbers."
             )
@@ -77,16 +77,11 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
     if tensor.element_size() <= 2:
         return tensor.float()
     floats = tensor.to(widest_float(tensor.device))
-    if (
-        readable(tensor)
-        and tensor.numel()
-        and floats.abs().max() >= 2 / torch.finfo(floats.dtype).eps
-    ):
-        if not torch.equal(floats.to(tensor.dtype), tensor):
-            raise ValueError(
-                f"{name} has integers near {floats.abs().max():.3g} that {floats.dtype} cannot hold; "
-                "subtract an offset, or convert them yourself."
-            )
+    if readable(tensor) and not torch.equal(floats.to(tensor.dtype), tensor):
+        raise ValueError(
+            f"{name} has integers near {floats.abs().max():.3g} that {floats.dtype} cannot hold; "
+            "subtract an offset, or convert them yourself."
+        )
     return floats
 
 

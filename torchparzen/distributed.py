@@ -71,7 +71,7 @@ def _read_shard(
         "bounds": data.domain,
         "bandwidth": (rule or f"value {digest}", role(given.factor), role(given.per_sample)),
         "samples": role(data.samples),
-        "weights": role(data.log_weights),
+        "weights": (role(data.log_weights), role(data.dormant)),
         "groups": role(labels),
         "the queries": role(queries),
     }
@@ -93,22 +93,15 @@ def _estimate(
     except Exception as error:
         shards.gather_objects(f"{type(error).__name__}: {error}")
         raise
-    reports = shards.gather_objects((facts | choices, local.data.dormant is not None))
+    reports = shards.gather_objects(facts | choices)
     for rank, report in enumerate(reports):
         if isinstance(report, str):
             raise ValueError(f"Rank {rank} has bad input. {report}")
-    for name in reports[0][0]:
-        if len(set(values := [report[0].get(name) for report in reports])) > 1:
+    for name in reports[0]:
+        if len(set(values := [report.get(name) for report in reports])) > 1:
             raise ValueError(f"All ranks must agree on {name}, but they have {values}.")
 
-    data = replace(local.data, shards=shards)
-    if (
-        data.dormant is None
-        and data.log_weights is not None
-        and any(report[1] for report in reports)
-    ):
-        data = replace(data, dormant=data.log_weights * 0)  # the graphs must match
-    data = data.normalised()
+    data = replace(local.data, shards=shards).normalised()
     chosen = (
         apply_rule(data, local.kernel, bandwidth) if isinstance(bandwidth, str) else local.bandwidth
     )

@@ -158,6 +158,6 @@ class LatticeRoute:
         if self._exact is not None:
             rest = self._exact(sweep.take_queries(self._unserved))
             for whole, piece in zip(sums, rest, strict=True):
-                if whole is not None:
+                if whole is not None and piece is not None:
                     whole += piece
         return sums

@@ -48,7 +48,7 @@ QUERY_FIELDS = ("queries", "query_groups")
 SAMPLE_FIELDS = ("samples", "log_weights", "stretch", "sample_groups")
 
 
-def take(tensor: Tensor | None, index: Tensor | slice) -> Tensor | None:
+def take(tensor: Tensor | None, index: Tensor | slice) -> Any:
     """Select points along axis 1."""
     if tensor is None:
         return None

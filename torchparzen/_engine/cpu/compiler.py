@@ -35,9 +35,9 @@ Reals: TypeAlias = Annotated[Any, "the variant's dtype"]
 Doubles: TypeAlias = Annotated[Any, "float64"]
 Integers: TypeAlias = Annotated[Any, "int64"]
 
-_NUMBA_TYPES = {torch.float32: types.float32, torch.float64: types.float64}
-_INLINED = {"_nrt": False, "error_model": "numpy", "forceinline": True}
-_NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_NUMBA_TYPES: dict[torch.dtype, Any] = {torch.float32: types.float32, torch.float64: types.float64}
+_INLINED: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "forceinline": True}
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 @intrinsic
@@ -74,7 +74,7 @@ def _call_routine(typing: Any, routine: Any, job: Any, worker: Any) -> Any:
 def _job_reader(job_class: Any, real: types.Type) -> Any:
     """An intrinsic that reads a job from the eight-byte slots that `launch` fills."""
     pointers: dict[Any, Any] = {Reals: real, Doubles: types.float64, Integers: types.int64}
-    kinds = {name: types.CPointer(element) for name, element in pointers.items()}
+    kinds: dict[Any, Any] = {name: types.CPointer(element) for name, element in pointers.items()}
     kinds |= {int: types.int64, float: types.float64}
     fields = [kinds[kind] for kind in job_class.__annotations__.values()]
     job_type = types.NamedTuple(fields, job_class)
@@ -183,7 +183,7 @@ def _slot(field: Any) -> int:
     return field or 0
 
 
-def launch(routine: CFunc, job: NamedTuple, workers: int) -> None:
+def launch(routine: Any, job: NamedTuple, workers: int) -> None:
     """Call ``work(job, worker)`` once for each worker. The tensors must be contiguous."""
     slots = (ctypes.c_int64 * len(job))(*map(_slot, job))
     if workers > 1 and _Pool.usable and _Pool.lock.acquire(blocking=False):

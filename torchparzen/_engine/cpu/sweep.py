@@ -330,11 +330,9 @@ def add_tile(job: Job, panel: Panel, start: int, count: int) -> None:
         raise_shift(job, panel, start, count)
     moments = given(job.first) or given(job.second)
     accumulate(panel, 0, weigh(job, panel, start, count, moments))
-    if moments:
-        if PRODUCT:
-            if not close:
-                add_moments_by_product(job, panel, start, count)
-                return
+    if PRODUCT and moments and not close:
+        add_moments_by_product(job, panel, start, count)
+    elif moments:
         add_moments_directly(job, panel, start, count)
 
 
@@ -357,7 +355,9 @@ def matters(job: Job, panel: Panel, node: int) -> bool:
     if COMPACT:
         return any_lane(t * stretch < EDGE)
     if BACKWARD:
-        bound = log_term(t * stretch, load(panel.scratch, BIAS * LANES)) + job.peak[node]
+        # A small weight does not make the derivative by that weight small.
+        bias = maximum(load(panel.scratch, BIAS * LANES), 0.0)
+        bound = log_term(t * stretch, bias) + job.peak[node]
         return any_lane(exp2(minimum(bound, 0.0)) > job.tolerance)
     bound = log_term(t * stretch, fill(job.peak[node])) - load(panel.scratch, SHIFT * LANES)
     return any_lane(widen(exp2(minimum(bound, 1.0))) > load(panel.sums, 0) * job.tolerance)

@@ -55,7 +55,7 @@ def _run(
             ramp=torch.arange(lanes, dtype=masses.dtype, device=masses.device),
             scratch=masses.new_zeros(workers, 4, lanes),
             padded_nodes=masses.shape[-1],
-            count=len(points[part]),
+            length=len(points[part]),
             workers=workers,
         )
         launch(routine, job, workers)

@@ -32,7 +32,7 @@ class Job(NamedTuple):
     ramp: Doubles  # 0, 1, … for each lane
     scratch: Doubles  # (workers, 4, LANES): weights and offsets along the two outer axes
     padded_nodes: int
-    count: int
+    length: int
     workers: int
 
 
@@ -114,7 +114,9 @@ def gather(job: Job, scratch: Any, masses: Any, point: int, out: Any) -> None:
 
 def work(job: Job, worker: int) -> None:
     scratch, columns = at(job.scratch, worker * 4 * LANES), 1 + 2 * D * MOMENTS
-    for point in range(job.count * worker // job.workers, job.count * (worker + 1) // job.workers):
+    for point in range(
+        job.length * worker // job.workers, job.length * (worker + 1) // job.workers
+    ):
         first = corner(job, point)
         if first >= 0:
             outer_windows(job, scratch, point)

@@ -123,7 +123,7 @@ def sweep(
                 below, above = tl.load(low + node * D + k), tl.load(high + node * D + k)
                 gap = tl.maximum(tl.maximum(below - points[k], points[k] - above), 0.0)
                 nearest = _add_feature(nearest, gap, scales[k], reach, BOX)
-            top = own_bias if BACKWARD else tl.load(peak + node)
+            top = tl.maximum(own_bias, 0.0) if BACKWARD else tl.load(peak + node)
             bound = (
                 top - nearest
                 if PRESCALED

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+import torch
+
+import torchparzen
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # idle OpenMP threads spin, and would starve the other workers
+
+
+@pytest.fixture(autouse=True)
+def _seeded_with_names_for_doctests(doctest_namespace):
+    torch.manual_seed(0)
+    doctest_namespace.update(torch=torch, tp=torchparzen)

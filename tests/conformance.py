@@ -1,0 +1,301 @@
+"""One suite for every back end and device. It needs only torch and NumPy.
+
+pytest runs it on the CPU, with Triton interpreted; ``benchmarks/gpu.py`` runs it on CUDA.
+"""
+
+import contextlib
+import importlib
+import itertools
+import math
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+import torchparzen as tp
+from tests import oracle
+from torchparzen._engine import backends, planner
+from torchparzen._engine.grid import fit_grid
+
+MODULES = {"torch": "plain", "numba": "cpu.backend", "triton": "cuda.backend"}
+DTYPES = [torch.float32, torch.float64]
+FORMS = ["scalar", "diagonal", "full", "per_sample"]
+
+
+@contextlib.contextmanager
+def watching(backend):
+    """The sweeps that a back end runs. Small problems are made to take its sweep too."""
+    module = importlib.import_module(f"torchparzen._engine.{MODULES[backend]}")
+    with (
+        mock.patch.object(backends, "SMALL", 0),
+        mock.patch.object(module, "run", wraps=module.run) as run,
+    ):
+        yield run
+
+
+@contextlib.contextmanager
+def forcing(method):
+    """Take a route that the cost model would keep for larger problems."""
+
+    def choose(sweep, backend, may_read, exact=False):
+        if method == "pruned" or exact or not planner._suits_lattice(sweep):
+            return "pruned"
+        return fit_grid(sweep.pairs.samples[0], sweep.pairs.width[0], 2**21) or "pruned"
+
+    def may_plan(sweep, backend, settings):
+        return settings.method == "auto"
+
+    with mock.patch.multiple(planner, choose=choose, may_plan=may_plan):
+        yield
+
+
+def evaluate(tensors, kernel, groups=None, **options):
+    form = {
+        name: tensors[name] for name in ("scale", "scale_tril", "per_sample") if name in tensors
+    }
+    options |= {"kernel": kernel, "weights": tensors.get("weights")}
+    if "x" in tensors:
+        return tp.log_density(tensors["x"], tensors["samples"], tp.Bandwidth(**form), **options)
+    return tp.loo_log_density(tensors["samples"], tp.Bandwidth(**form), groups=groups, **options)
+
+
+def reference(tensors, kernel, groups=None):
+    if "x" not in tensors:
+        groups = torch.arange(tensors["samples"].shape[-2]) if groups is None else groups
+    return oracle.log_density(**{"x": tensors["samples"]} | tensors, kernel=kernel, groups=groups)
+
+
+def _log_peak(tensors, kernel):
+    form = {
+        name: tensors[name] for name in ("scale", "scale_tril", "per_sample") if name in tensors
+    }
+    origin = torch.zeros_like(tensors["samples"])
+    return oracle.log_kernels(origin[..., :1, :], origin, kernel, **form).amax(-1)
+
+
+def _effect_of_two_ulps(exact, kernel, groups, expected, dtype, centred):
+    """What the promise allows for the inputs' last places."""
+    eps, effect = 2 * torch.finfo(dtype).eps, torch.zeros_like(expected)
+    name = "scale" if "scale" in exact else "scale_tril"
+    trials = [exact | {name: exact[name] * (1 + sign * eps)} for sign in (1, -1)]
+    if centred:
+        x, origin = (
+            exact.get("x", exact["samples"]),
+            exact["samples"].median(-2, keepdim=True).values,
+        )
+        x = x.clone().requires_grad_()
+        labels = None if "x" in exact else torch.arange(x.shape[-2]) if groups is None else groups
+        logs = oracle.log_density(**exact | {"x": x}, kernel=kernel, groups=labels)
+        (slope,) = torch.autograd.grad(logs.nan_to_num(neginf=0).sum(), x)
+        effect += (2 * eps * (slope * (x - origin)).abs().sum(-1)).detach()
+    for trial in trials:
+        effect += (reference(trial, kernel, groups) - expected).abs().nan_to_num(0, 0) / 2
+    return effect
+
+
+def check(
+    tensors, kernel, dtype, device="cpu", groups=None, gradients=True, centred=False, **options
+):
+    """Hold values and gradients to the accuracy promise.
+
+    With `centred`, allow for rounding after centring too, which only some paths do.
+    """
+    exact = {name: x.to(dtype).double() for name, x in tensors.items()}
+    ours = {
+        name: x.to(device, dtype, copy=True).requires_grad_(gradients) for name, x in exact.items()
+    }
+    result = evaluate(ours, kernel, None if groups is None else groups.to(device), **options)
+    leaves = {name: x.clone().requires_grad_(gradients) for name, x in exact.items()}
+    expected = reference(leaves, kernel, groups)
+    assert (result.dtype, result.shape) == (dtype, expected.shape)
+
+    found, finite = result.detach().cpu().double(), expected.isfinite()
+    assert torch.equal(found == -math.inf, ~finite), "the densities are zero in different places"
+    allowed = oracle.allowance(expected.detach(), dtype, _log_peak(exact, kernel))
+    allowed += _effect_of_two_ulps(exact, kernel, groups, expected.detach(), dtype, centred)
+    excess = ((found - expected.detach()).abs() / allowed)[finite]
+    assert (excess <= 1).all(), f"the error is {excess.max():.2f} times the promise"
+    if not gradients:
+        return result
+
+    upstream = torch.randn(expected.shape, generator=torch.Generator().manual_seed(1)).double()
+    wanted = torch.autograd.grad(expected, list(leaves.values()), upstream * finite)
+    actual = torch.autograd.grad(result, list(ours.values()), upstream.to(result))
+    for name, want, got in zip(leaves, wanted, actual, strict=True):
+        error = (got.cpu() - want).norm()
+        assert error <= (1e-3 if dtype == torch.float32 else 1e-8) * want.norm(), (
+            f"{name}: {error / want.norm():.2e}"
+        )
+    return result
+
+
+class Case(NamedTuple):
+    kernel: str
+    form: str
+    dtype: torch.dtype
+    d: int = 4
+    m: int = 67
+    n: int = 133
+    batch: tuple = ()
+    weighted: bool = False
+    scoring: str = "queries"  # or "loo", or "groups"
+    method: str = "direct"
+
+    def __str__(self):
+        return "-".join(str(field).removeprefix("torch.") for field in self).replace(" ", "")
+
+    def tensors(self):
+        generator = torch.Generator().manual_seed(self.d + self.n)
+
+        def uniform(*shape):
+            return torch.rand(*self.batch, *shape, generator=generator, dtype=torch.float64)
+
+        d = self.d
+        # Wide enough that most queries have samples inside a compact kernel.
+        size = (
+            1.4
+            if self.kernel == "hypercube"
+            else 0.42 * d**0.5
+            if self.kernel in oracle.PROFILES
+            else 0.3
+        )
+        size /= 1 if self.method == "direct" else 8
+        tensors = {"samples": uniform(self.n, d) + 3}
+        if self.scoring == "queries":
+            tensors["x"] = 1.1 * uniform(self.m, d) + 3
+        if self.form == "scalar":
+            tensors["scale"] = torch.tensor(size)
+        elif self.form == "full":
+            tensors["scale_tril"] = size * (torch.eye(d) + (uniform(d, d) - 0.5).tril() / d)
+        else:
+            tensors["scale"] = size * (0.8 + 0.4 * uniform(d))
+        if self.form == "per_sample":
+            tensors["per_sample"] = 0.7 + 0.6 * uniform(self.n)
+        if self.weighted:
+            tensors["weights"] = (8 * uniform(self.n)).exp()
+        return tensors
+
+    def run(self, backend, device="cpu"):
+        groups = torch.arange(self.n) * 7 % 5 if self.scoring == "groups" else None
+        route = contextlib.nullcontext() if self.method == "direct" else forcing(self.method)
+        with route, watching(backend) as sweeps:
+            check(
+                self.tensors(),
+                self.kernel,
+                self.dtype,
+                device,
+                groups,
+                centred=self.form == "full",
+                backend=backend,
+            )
+        ran = [call.args[0] for call in sweeps.call_args_list]
+        if self.method != "lattice":
+            assert {sweep.upstream is None for sweep in ran} == {True, False}, (
+                "a pass took another back end"
+            )
+            assert all((sweep.tree is not None) == (self.method == "pruned") for sweep in ran)
+
+
+def _direct_cases():
+    for kernel, form, dtype in itertools.product(oracle.KERNELS, FORMS, DTYPES):
+        yield Case(kernel, form, dtype, weighted=form in ("diagonal", "per_sample"))
+    for kernel, dtype in itertools.product(["gaussian", "hypercube", "epanechnikov"], DTYPES):
+        yield Case(kernel, "per_sample", dtype, m=4, n=4, batch=(4,), weighted=True)
+        yield Case(kernel, "full", dtype, batch=(2, 2), m=5, n=70)
+        yield Case(kernel, "diagonal", dtype, scoring="loo")
+        yield Case(kernel, "per_sample", dtype, scoring="groups", weighted=True)
+        yield Case(kernel, "diagonal", dtype, d=17, m=66, n=70)
+    for kernel in ("gaussian", "exponential", "epanechnikov"):
+        yield Case(kernel, "per_sample", torch.float32, d=70, n=70, scoring="groups", weighted=True)
+    for d in (1, 2, 3, 13, 300):
+        yield Case("gaussian", "diagonal", torch.float32, d=d, m=65, n=70)
+    yield Case("gaussian", "scalar", torch.float32, m=3, n=10_007, weighted=True)
+    yield Case("gaussian", "scalar", torch.float32, m=1, n=1)
+
+
+def _routed_cases():
+    sizes = {"d": 2, "m": 150, "n": 600}
+    for kernel in ("gaussian", "exponential", "hypercube", "epanechnikov"):
+        yield Case(kernel, "diagonal", torch.float32, **sizes, method="pruned")
+        yield Case(
+            kernel,
+            "per_sample",
+            torch.float32,
+            **sizes,
+            weighted=True,
+            scoring="groups",
+            method="pruned",
+        )
+    yield Case("gaussian", "full", torch.float64, **sizes, batch=(2,), method="pruned")
+    for dtype in DTYPES:
+        yield Case("gaussian", "diagonal", dtype, 1, 150, 300, weighted=True, method="lattice")
+        yield Case("gaussian", "scalar", dtype, 1, 150, 300, scoring="loo", method="lattice")
+
+
+def cases(backend):
+    return [*_direct_cases(), *(_routed_cases() if backend != "torch" else ())]
+
+
+def hard_inputs():
+    """Problems on which the usual shortcuts fail, as (name, kernel, tensors)."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape):
+        return torch.randn(*shape, generator=generator, dtype=torch.float64)
+
+    one = torch.tensor(1.0)
+    for d in (4, 20):
+        samples, x = normal(80, d), normal(70, d)
+        sides = torch.where(torch.arange(80) % 2 == 0, 300.0, -300.0)[:, None]
+        wide = {"scale": one, "weights": 10 ** (-30 * torch.rand(80, generator=generator)).double()}
+        yield f"far tail, d={d}", "gaussian", {"x": 1000 * x, "samples": samples, "scale": one}
+        yield (
+            f"far from the origin, d={d}",
+            "gaussian",
+            {"x": x + 1e5, "samples": samples + 1e5, "scale": one},
+        )
+        yield (
+            f"far clusters, d={d}",
+            "gaussian",
+            {"x": x + sides[:70], "samples": samples + sides, "scale": one},
+        )
+        yield (
+            f"tiny units, d={d}",
+            "gaussian",
+            {"x": x * 1e-22, "samples": samples * 1e-22, "scale": one * 1e-22},
+        )
+        yield (
+            f"huge units, d={d}",
+            "gaussian",
+            {"x": x * 1e22, "samples": samples * 1e22, "scale": one * 1e22},
+        )
+        yield f"wide weights, d={d}", "gaussian", {"x": x, "samples": samples, **wide}
+        outlier = torch.cat([samples, torch.full((1, d), 1e9)])
+        yield f"one outlier, d={d}", "gaussian", {"x": x, "samples": outlier, "scale": one}
+        yield (
+            f"at the samples, d={d}",
+            "exponential",
+            {"x": samples, "samples": samples, "scale": one},
+        )
+    grid = torch.cartesian_prod(*[torch.arange(4.0)] * 4)
+    yield (
+        "faces on a grid",
+        "hypercube",
+        {"x": grid[::3] * 49, "samples": grid * 49, "scale": one * 98},
+    )
+    yield (
+        "faces on decimals",
+        "hypercube",
+        {"x": grid[::3] / 10, "samples": grid / 10 - 0.1, "scale": one / 5},
+    )
+    yield (
+        "spheres on a grid",
+        "tophat",
+        {"x": grid[::3] * 7, "samples": grid * 7, "scale": one * 14},
+    )
+
+
+def run_hard_input(kernel, tensors, dtype, backend, device="cpu"):
+    with watching(backend) as sweeps:
+        check(tensors, kernel, dtype, device, centred=backend == "triton", backend=backend)
+    assert sweeps.called

@@ -1,0 +1,94 @@
+"""The Parzen estimate by the book, in dense float64. It imports nothing from the package."""
+
+import functools
+import itertools
+import math
+
+import numpy as np
+import torch
+
+PROFILES = {
+    "tophat": lambda r: 1 + 0 * r,
+    "linear": lambda r: 1 - r,
+    "epanechnikov": lambda r: 1 - r**2,
+    "biweight": lambda r: (1 - r**2) ** 2,
+    "triweight": lambda r: (1 - r**2) ** 3,
+    "tricube": lambda r: (1 - r**3) ** 3,
+    "cosine": lambda r: torch.cos(math.pi / 2 * r),
+}
+KERNELS = ["gaussian", "exponential", "hypercube", *PROFILES]
+FLAT = ["hypercube", "tophat"]
+SMOOTH = [kernel for kernel in KERNELS if kernel not in FLAT]
+
+
+@functools.cache
+def log_peak(kernel, d):
+    """The log of the unit kernel's value at its centre."""
+    log_sphere = math.log(2) + d / 2 * math.log(math.pi) - math.lgamma(d / 2)
+    if kernel in ("gaussian", "hypercube"):
+        return -d / 2 * math.log(2 * math.pi) * (kernel == "gaussian")
+    if kernel == "exponential":
+        return -log_sphere - math.lgamma(d)
+    nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(min(d + 30, 600)))
+    r = (nodes + 1) / 2
+    return -log_sphere - (weights / 2 * r ** (d - 1) * PROFILES[kernel](r)).sum().log().item()
+
+
+def log_kernels(x, samples, kernel="gaussian", scale=None, scale_tril=None, per_sample=None):
+    """Each sample's kernel at each query, as (*batch, m, n)."""
+    d = samples.shape[-1]
+    differences = x[..., :, None, :] - samples[..., None, :, :]
+    factors = torch.ones(samples.shape[-2], dtype=x.dtype) if per_sample is None else per_sample
+    if scale_tril is None:
+        lengths = scale.expand(*scale.shape[:-1], d)
+        u = differences / lengths[..., None, None, :]
+    else:
+        lengths = scale_tril.diagonal(dim1=-2, dim2=-1)
+        u = differences @ torch.linalg.inv(scale_tril.tril()).mT[..., None, :, :]
+    u = u / factors[..., None, :, None]
+    t = u.square().sum(-1)
+    r = t.where(t > 0, 1).sqrt().where(t > 0, 0)
+    if kernel == "gaussian":
+        logs = -t / 2
+    elif kernel == "exponential":
+        logs = -r
+    elif kernel == "hypercube":
+        logs = (0 * t).where(u.abs().amax(-1) <= 0.5, -math.inf)
+    else:
+        logs = PROFILES[kernel](r.where(r < 1, 0)).log().where(r < 1, -math.inf)
+    log_volume = lengths.log().sum(-1)[..., None] + d * factors.log()
+    return logs + log_peak(kernel, d) - log_volume[..., None, :]
+
+
+def log_density(x, samples, kernel="gaussian", weights=None, groups=None, **bandwidth):
+    logs = log_kernels(x, samples, kernel, **bandwidth)
+    shares = torch.ones(samples.shape[-2], dtype=x.dtype) if weights is None else weights
+    shares = shares[..., None, :]
+    if groups is not None:
+        shares = shares * (groups[..., :, None] != groups[..., None, :])
+    shares = shares / shares.sum(-1, keepdim=True)
+    logs = logs + shares.where(shares > 0, 1).log().where(shares > 0, -math.inf)
+    empty = (logs == -math.inf).all(-1)
+    return logs.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, -math.inf)
+
+
+def folded_log_density(x, samples, low, high, periodic, rings=6, **options):
+    """The sum over every image of x within `rings` copies of the domain."""
+    choices = []
+    for column, a, b, wraps in zip(x.unbind(-1), low, high, periodic, strict=True):
+        if math.isinf(b - a):
+            choices.append([column] + [2 * edge - column for edge in (a, b) if math.isfinite(edge)])
+        else:
+            period, bases = (b - a, [column]) if wraps else (2 * (b - a), [column, 2 * a - column])
+            choices.append([y + k * period for y in bases for k in range(-rings, rings + 1)])
+    images = (torch.stack(image, -1) for image in itertools.product(*choices))
+    logs = torch.stack([log_density(image, samples, **options) for image in images])
+    empty = (logs == -math.inf).all(0)
+    return logs.masked_fill(empty, 0).logsumexp(0).masked_fill(empty, -math.inf)
+
+
+def allowance(expected, dtype, peak):
+    """The accuracy promise, with the rounding of the result."""
+    depth = (peak - expected).clamp_min(0)
+    promise = 1e-4 + 1e-5 * depth if dtype == torch.float32 else 1e-10 * (1 + depth)
+    return promise + torch.finfo(dtype).eps * expected.abs()

@@ -1,0 +1,153 @@
+"""How the library lives in a process: imports, threads, forks, memory and signals."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import warnings
+
+import pytest
+import torch
+
+import torchparzen as tp
+from torchparzen._engine import backends, plain
+from torchparzen._engine.problem import Pairs, Sweep
+from torchparzen._kernels import GAUSSIAN
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's rusage")
+
+
+def run(script, **environment):
+    source = "import sys, torch, torchparzen as tp\n" + textwrap.dedent(script)
+    done = subprocess.run(
+        [sys.executable, "-c", source],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_importing_and_a_small_call_load_no_compiler():
+    script = """
+        x = torch.randn(100, 2, requires_grad=True)
+        tp.log_density(x, x).sum().backward()
+        print({"numba", "triton", "sklearn", "matplotlib", "scipy", "torch._dynamo"} & set(sys.modules))
+    """
+    assert run(script) == "set()"
+
+
+def test_a_missing_extra_names_the_command():
+    script = """
+        sys.modules["sklearn"] = sys.modules["matplotlib"] = None
+        for name in ("sklearn", "plot"):
+            try:
+                getattr(tp, name)
+            except ImportError as error:
+                print(error)
+    """
+    assert [line.split("run: ")[1] for line in run(script).splitlines()] == [
+        'pip install ".[sklearn]"',
+        'pip install ".[plot]"',
+    ]
+
+
+@linux_only
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
+def test_forks_and_threads_after_a_parallel_call(layer):
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        torch.set_num_threads(3)
+        x = torch.randn(3000, 4)
+        state = torch.get_rng_state()
+        expected = tp.log_density(x, x, 0.5)
+        assert torch.get_num_threads() == 3 and torch.equal(state, torch.get_rng_state())
+
+        def same(_):
+            return torch.equal(tp.log_density(x, x, 0.5), expected)
+
+        loader = torch.utils.data.DataLoader(
+            range(2), num_workers=2, collate_fn=same, multiprocessing_context="fork", timeout=100
+        )
+        print(all(loader), all(ThreadPoolExecutor(4).map(same, range(24))))
+    """
+    assert run(script, NUMBA_THREADING_LAYER=layer) == "True True"
+
+
+@linux_only
+def test_memory_is_linear_in_both_derivatives_and_flat_over_steps():
+    script = """
+        import gc, resource
+
+        def step(n, backend, order):
+            x = torch.randn(n, 4, requires_grad=True)
+            (slope,) = torch.autograd.grad(tp.log_density(x, x.detach() + 1, 0.5, backend=backend).sum(), x, create_graph=order == 2)
+            if order == 2:
+                slope.square().sum().backward()
+
+        def live_tensors():
+            return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+
+        step(300, "numba", 2)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        step(10_000, "numba", 2), step(10_000, "torch", 1)  # the pairs alone would take 400 MB
+        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) < 100_000)
+        gc.disable()
+        before = live_tensors()
+        for _ in range(50):
+            step(300, "numba", 1)
+        print(live_tensors() == before)
+    """
+    assert run(script).split() == ["True", "True"]
+
+
+@linux_only
+def test_ctrl_c_stops_a_call_that_would_take_hours():
+    script = """
+        import os, signal, threading
+        x = torch.randn(8_000_000, 4)
+        tp.log_density(x[:3000], x[:3000], 1.0)
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            tp.log_density(x, x, 1.0, method="direct")
+        except KeyboardInterrupt:
+            print(tp.log_density(x[:3000], x[:3000], 1.0).isfinite().all().item())
+    """
+    assert run(script) == "True"
+
+
+def test_no_writable_cache_folder():
+    script = """
+        from numba.core import caching
+
+        def refuse(self):
+            raise PermissionError
+
+        caching._CacheLocator.ensure_cache_path = refuse
+        x = torch.zeros(2000, 1)
+        print(round(tp.density(x, x, 1.0).mean().item(), 4))
+    """
+    assert run(script) == "0.3989"
+
+
+def test_auto_gives_way_to_torch_once_but_a_named_back_end_raises(monkeypatch):
+    def broken(sweep):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(backends, "_run_triton", broken)
+    monkeypatch.setattr(backends, "_triton_failed", False)
+    sweep = Sweep(GAUSSIAN, Pairs(torch.rand(1, 3, 2), torch.rand(1, 4, 2), torch.ones(1, 2)))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert torch.equal(
+                backends.runner("triton", "auto")(sweep).total, plain.run(sweep).total
+            )
+    assert ["no compiler" in str(warning.message) for warning in caught] == [True]
+    with pytest.raises(RuntimeError, match="no compiler"):
+        backends.runner("triton", "triton")(sweep)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ValueError, match="needs cuda tensors"):
+        tp.log_density([0], [0], 1, backend="triton")
