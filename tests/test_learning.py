@@ -33,7 +33,7 @@ def test_clean_data_gets_the_plain_optimum(structure, scoring):
     groups = torch.arange(150) % 5 if scoring == "groups" else None
     factor = torch.linalg.cholesky(samples.T.cov(aweights=weights))
     trils = {
-        "scalar": lambda p: p[0].exp() * torch.eye(2),
+        "scalar": lambda p: p[0].exp() * torch.eye(2).double(),
         "diagonal": lambda p: p[:2].exp().diag(),
         "full": lambda p: torch.tensor([[p[0].exp(), 0], [p[2], p[1].exp()]]),
         "covariance": lambda p: p[0].exp() * factor,
@@ -174,13 +174,11 @@ def test_bounds_and_periods():
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_it_learns_where_autograd_is_off(mode):
-    samples = cloud(40).float()
+    samples, held_out = cloud(40).float(), cloud(30).float()
     with mode():
-        inside = scale_of(
-            samples.clone(), samples[:9] + 0.3, weights=torch.ones(40), structure="full"
-        )
+        inside = scale_of(samples.clone(), held_out, weights=torch.ones(40), structure="full")
         classifier = tp.nn.ParzenClassifier(samples.clone(), torch.arange(40) % 2)
-    assert_close(inside, scale_of(samples, samples[:9] + 0.3, structure="full"), rtol=1e-2, atol=0)
+    assert_close(inside, scale_of(samples, held_out, structure="full"), rtol=1e-2, atol=0)
     assert classifier.classes == [0, 1]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchparzen._engine.context import readable
 from torchparzen._inputs import (
     ArrayLike,
     as_tensor,
@@ -152,12 +153,11 @@ class Bandwidth:
         if per_sample is not None:
             require_one_per_row(per_sample, n, "per_sample")
             per_sample = per_sample.to(samples)
-        if factor.dtype != samples.dtype or factor.device != samples.device:
-            factor = factor.to(samples.dtype)
-            if factor.ndim or not factor.is_cpu or factor.requires_grad or samples.is_cpu:
-                factor = factor.to(samples.device)
-            else:
-                factor = factor * samples.new_ones(())  # a copy would break a CUDA graph
+        if factor.dtype != samples.dtype:
+            factor = _narrowed(factor, samples.dtype, self.is_matrix)
+        if factor.device != samples.device:
+            # A number travels as a kernel's argument: a copy would break a CUDA graph.
+            factor = factor.to(samples.device) if factor.ndim else factor * samples.new_ones(())
         return self.unchecked(
             factor.expand(*factor.shape[:-1], d) if shared else factor, self.is_matrix, per_sample
         )
@@ -174,6 +174,15 @@ class Bandwidth:
         if self.per_sample is not None:
             text += f", per_sample={show(self.per_sample)}"
         return f"Bandwidth({text})"
+
+
+def _narrowed(factor: Tensor, dtype: torch.dtype, is_matrix: bool) -> Tensor:
+    factor = factor.to(dtype)
+    if readable(factor) and factor.is_cpu:
+        lengths = factor.diagonal(dim1=-2, dim2=-1) if is_matrix else factor
+        if lengths.ndim or not 0 < lengths.item() < math.inf:
+            require_positive(lengths, f"In {dtype}, bandwidth")
+    return factor
 
 
 def _require_square(matrix: Tensor, name: str) -> None:

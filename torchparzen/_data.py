@@ -38,7 +38,11 @@ class Data:
     domain: Domain | None = None
     is_scalar: bool = False  # the samples came as (n,)
     columns: tuple[Any, ...] | None = None
-    shards: Shards = WHOLE
+    divided: Shards | None = None  # given if other processes hold more rows
+
+    @property
+    def shards(self) -> Shards:
+        return WHOLE if self.divided is None else self.divided
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

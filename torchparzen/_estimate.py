@@ -82,10 +82,10 @@ class Estimate:
         log_sum = self.log_sum(x, labels, labels)
         log_weight = log_weight_outside(self.data, labels, self.settings.may_sync)
         result = log_sum - (log_weight + self.kernel.log_mass(x.shape[-1]))
-        # A zero density stays zero whatever the normaliser does.
-        return (
-            result.masked_fill(result == -math.inf, -math.inf) if result.requires_grad else result
-        )
+        if not self.kernel.compact and self.data.domain is None:
+            return result
+        # A zero density stays zero whatever the normaliser does, so it has no gradient.
+        return result.masked_fill(result == -math.inf, -math.inf)
 
     def log_sum(self, x: Tensor, query_labels: Tensor | None, labels: Tensor | None) -> Tensor:
         """log Σ_i w_i k(L_i⁻¹ (x - x_i)) / det L_i for the kernel's profile k."""

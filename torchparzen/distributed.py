@@ -101,7 +101,7 @@ def _estimate(
         if len(set(values := [report.get(name) for report in reports])) > 1:
             raise ValueError(f"All ranks must agree on {name}, but they have {values}.")
 
-    data = replace(local.data, shards=shards).normalised()
+    data = replace(local.data, divided=shards).normalised()
     chosen = (
         apply_rule(data, local.kernel, bandwidth) if isinstance(bandwidth, str) else local.bandwidth
     )

@@ -45,4 +45,4 @@ def draw(
         draws = picked(samples).addcmul(noise, flatten_batch(bandwidth.factor, batch, 1)[:, None])
     if estimate.data.domain is not None:
         draws = estimate.data.domain.fold(draws)
-    return draws.transpose(0, 1).reshape(count, *batch, d)
+    return draws.transpose(0, 1).contiguous().view(count, *batch, d)

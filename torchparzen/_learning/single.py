@@ -233,9 +233,8 @@ def learn_one(
     if request.least_steps is not None:
         steps = [max(step, request.least_steps[k]) for step, k in zip(steps, varying, strict=True)]
 
-    inliers = rows.where(~outliers).data
-    if rows.total(outliers) and not _varies(inliers):
-        inliers = rows.data
+    inliers = rows.where(~outliers & ~rows.is_held_out).data
+    inliers = inliers if _varies(inliers) else rows.data
     family = _family(inliers.normalised(), steps, request, notes)
     objective, converged = _fit_kernel(_likelihood(rows, outliers, whole, request), family)
     bandwidth, history = objective.result(), objective.history

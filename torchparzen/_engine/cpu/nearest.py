@@ -35,7 +35,8 @@ def add_tile(job: Job, panel: Panel, start: int, count: int) -> None:
     for j in range(count):
         if any_lane(load(panel.scratch, j * LANES) < load(heap, 0)):
             for lane in range(LANES):
-                if (t := panel.scratch[j * LANES + lane]) < heap[lane]:
+                t = panel.scratch[j * LANES + lane]
+                if t < heap[lane]:
                     replace_top(at(heap, lane), at(rows, lane), job.k, t, first + j)
 
 

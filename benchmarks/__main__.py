@@ -1,0 +1,29 @@
+"""Run the CPU benchmarks: ``python -m benchmarks [section ...]``."""
+
+import sys
+
+import torch
+
+from benchmarks import assembly, evaluation, interfaces, learning, processes
+
+SECTIONS = {
+    "pairs": lambda: evaluation.chart(evaluation.every_pair()),
+    "costs": evaluation.relative_costs,
+    "million": evaluation.million_points,
+    "auto": evaluation.auto_against_direct,
+    "learning": learning.learning_time,
+    "real": learning.real_data,
+    "features": interfaces.features,
+    "interfaces": interfaces.interfaces,
+    "start": processes.start_up_and_memory,
+    "ranks": processes.ranks,
+    "assembly": assembly.main,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(SECTIONS):
+        sys.exit(f"Unknown sections {sorted(unknown)}; choose from {list(SECTIONS)}.")
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+    for name in sys.argv[1:] or SECTIONS:
+        torch.manual_seed(0)
+        SECTIONS[name]()
