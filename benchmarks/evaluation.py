@@ -57,7 +57,7 @@ def chart(rates):
         ours = name == "torchparzen"
         ax.loglog(
             list(rates),
-            [rates[d][name] for d in rates],
+            [rates[d].get(name, np.nan) for d in rates],
             "o-",
             label=name,
             lw=3 if ours else 1,

@@ -138,6 +138,8 @@ def time_peers(x, samples, h, names=tuple(CPU)):
         make, pairs = CPU[name]
         if name in ("SciPy", "JAX") and len(samples) <= samples.shape[1]:
             continue  # they need a covariance of full rank
+        if name == "torch-kde" and samples.shape[1] > 700:
+            continue  # its normaliser overflows
         rows = min(len(x), max(100, int(pairs / len(samples) / max(1, x.shape[1] / 32))))
         peer, part = make(samples, h), x[:rows]
         times[name] = (

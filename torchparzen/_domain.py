@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchparzen._inputs import as_tensor, require, require_memory
+from torchparzen._engine.context import readable
+from torchparzen._engine.problem import take
+from torchparzen._inputs import as_tensor, constants, require, require_memory
 
 
 class Axis(NamedTuple):
@@ -53,7 +55,7 @@ class Axis(NamedTuple):
         return [copy for copy in range(-rings, rings + 1) if copy]
 
     def images(self, x: Tensor, copies: list[int]) -> Tensor:
-        """The image of x in each of these copies of the interval, along a new last axis."""
+        """The image of x in each of these copies of the interval, along a new first axis."""
         signs, offsets = [], []
         for copy in copies:
             mirrored = copy % 2 == 1 and not self.periodic
@@ -61,7 +63,8 @@ class Axis(NamedTuple):
             edge = 2 * (self.high if copy > 0 else self.low) if mirrored else 0.0
             signs.append(-1.0 if mirrored else 1.0)
             offsets.append(edge + (lengths * self.length if lengths else 0.0))
-        return x[..., None] * x.new_tensor(signs) + x.new_tensor(offsets)
+        shape = (-1,) + (1,) * x.ndim
+        return torch.addcmul(constants(offsets, x).view(shape), constants(signs, x).view(shape), x)
 
 
 class Images(NamedTuple):
@@ -84,15 +87,20 @@ class Domain:
     def fold(self, x: Tensor) -> Tensor:
         return torch.stack([axis.fold(x[..., k]) for k, axis in enumerate(self.axes)], -1)
 
-    def admits(self, x: Tensor) -> Tensor:
-        """For each value, whether it is inside its bounds or can wrap there."""
-        inside = [axis.contains(x[..., k]) | axis.periodic for k, axis in enumerate(self.axes)]
-        return torch.stack(inside, -1)
+    def enter(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Values wrapped or clamped into the domain, and which of them needed no clamping."""
+        columns = zip(self.axes, x.unbind(-1), strict=True)
+        if self.is_periodic:
+            x = torch.stack([axis.fold(y) if axis.periodic else y for axis, y in columns], -1)
+        lows, highs = [axis.low for axis in self.axes], [axis.high for axis in self.axes]
+        nearest = x.clamp(constants(lows, x), constants(highs, x))
+        return nearest, nearest == x
 
     def checked(self, samples: Tensor, name: str = "samples") -> Tensor:
         rule = "it must lie within bounds; widen them, or drop or clip the row"
-        samples = require(samples, self.admits(samples), name, rule)
-        return self.fold(samples) if self.is_periodic else samples
+        entered, inside = self.enter(samples)
+        require(samples, inside, name, rule)
+        return entered if readable(inside) else entered.where(inside, math.nan)
 
     def images(
         self, x: Tensor, scale: Tensor, reach: Tensor, rings: list[int], round_: bool, prune: bool
@@ -102,7 +110,7 @@ class Domain:
         Distances are in units of `scale` (batch, d): Euclidean if `round_`, else the largest
         along any axis. Without `prune`, every image in the `rings` is returned.
         """
-        m = x.shape[1]
+        m, limit = x.shape[1], reach.square()
         rows, t = torch.arange(m, device=x.device), x.new_zeros(x.shape[:2])
         for k, axis in enumerate(self.axes):
             if not (copies := axis.copies(rings[k])):
@@ -110,17 +118,26 @@ class Domain:
             require_memory(
                 4 * t.numel() * len(copies), x, "A bandwidth this wide beside the bounds"
             )
-            moved = axis.images(x[..., k], copies)
-            gap = (moved - moved.clamp(axis.low, axis.high)).detach() / scale[:, k, None, None]
-            far = t[..., None] + gap.square() if round_ else t[..., None].maximum(gap.square())
-            kept = torch.arange(far.shape[1] * len(copies), device=x.device)
+            moved = axis.images(x[..., k], copies)  # (copies, batch, points)
+            far = (
+                (moved - moved.clamp(axis.low, axis.high))
+                .detach()
+                .div_(scale[:, k, None])
+                .square_()
+            )
+            far = far + t if round_ else far.maximum(t)
             if prune:
-                kept = (far <= reach[:, rows, None].square()).any(0).flatten().nonzero()[:, 0]
-            require_memory(8 * len(x) * len(kept) * x.shape[2], x, "Folding at this many bounds")
-            source = kept // len(copies)
-            added = x[:, source].select_scatter(moved.flatten(1)[:, kept], 2, k)
-            x, t = torch.cat([x, added], 1), torch.cat([t, far.flatten(1)[:, kept]], 1)
-            rows = torch.cat([rows, rows[source]])
+                copy, source = (far <= limit).any(1).nonzero().unbind(1)
+            else:
+                every = torch.arange(len(copies) * t.shape[1], device=x.device)
+                copy, source = every // t.shape[1], every % t.shape[1]
+            require_memory(8 * len(x) * len(copy) * x.shape[2], x, "Folding at this many bounds")
+            added = take(x, source).select_scatter(moved[copy, :, source].T, 2, k)
+            x, t = torch.cat([x, added], 1), torch.cat([t, far[copy, :, source].T], 1)
+            limit, rows = (
+                torch.cat([limit, take(limit, source)], 1),
+                torch.cat([rows, rows[source]]),
+            )
         return Images(rows[m:], x[:, m:])
 
 

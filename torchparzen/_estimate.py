@@ -124,10 +124,11 @@ class Estimate:
         if (domain := self.data.domain) is None:
             total = whitened_log_sum(self.kernel, pairs, shear, self.settings)
         else:
-            inside = domain.admits(pairs.queries).all(-1)
-            pairs = pairs._replace(queries=domain.fold(pairs.queries))
-            total = folded_log_sum(self.kernel, pairs, shear, self.settings, domain)
-            total = total.masked_fill(~inside, -math.inf)
+            queries, inside = domain.enter(pairs.queries)
+            total = folded_log_sum(
+                self.kernel, pairs._replace(queries=queries), shear, self.settings, domain
+            )
+            total = total.masked_fill(~inside.all(-1), -math.inf)
         total = (total - pairs.width.log().sum(1, keepdim=True)).reshape(*batch, x.shape[-2])
 
         if not self._may_read(*pairs[1:5]):

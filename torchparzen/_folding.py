@@ -11,6 +11,7 @@ from torchparzen._engine.context import readable
 from torchparzen._engine.planner import Settings
 from torchparzen._engine.problem import Pairs, lowest_shift, take
 from torchparzen._engine.pruned import skipped_share
+from torchparzen._inputs import constants
 from torchparzen._kernels import GAUSSIAN, Kernel
 from torchparzen._whitening import whitened_log_sum
 
@@ -21,7 +22,7 @@ def flatten_wide(kernel: Kernel, domain: Domain, scale: Tensor) -> Tensor:
     """The narrowest per-feature scale that folds to the same density."""
     if kernel is not GAUSSIAN:
         return scale
-    return scale.minimum(scale.new_tensor([FLAT_FROM * axis.length for axis in domain.axes]))
+    return scale.minimum(constants([FLAT_FROM * axis.length for axis in domain.axes], scale))
 
 
 def _add_by_row(base: Tensor, logs: Tensor, rows: Tensor) -> Tensor:
@@ -31,7 +32,9 @@ def _add_by_row(base: Tensor, logs: Tensor, rows: Tensor) -> Tensor:
     shift = shift.clamp_min(lowest_shift(base.dtype))
     problems = torch.arange(len(base), device=base.device)[:, None]
     # Unlike index_add, an accumulating index_put is deterministic on a GPU.
-    total = (base - shift).exp().index_put((problems, index), (logs - shift[:, rows]).exp(), True)
+    total = (
+        (base - shift).exp().index_put((problems, index), (logs - take(shift, rows)).exp(), True)
+    )
     return (total.masked_fill(total == 0, 1).log() + shift).masked_fill(total == 0, -math.inf)
 
 
@@ -51,7 +54,7 @@ def folded_log_sum(
     if pairs.stretch is not None:
         scale = scale * pairs.stretch.detach().amax(1, keepdim=True)
     scale = scale / 2 if kernel.box else scale
-    in_lengths = scale / scale.new_tensor([axis.length for axis in domain.axes])
+    in_lengths = scale / constants([axis.length for axis in domain.axes], scale)
 
     # An image is dropped if it would be negligible even with all the weight at the bound.
     crowding = (1 + in_lengths).log().sum(1, keepdim=True)
@@ -62,16 +65,22 @@ def folded_log_sum(
     reach = kernel.reach((depth + weight - base.detach()).where(base > -math.inf, depth))
     # A product kernel's images are also negligible beside the same sample's nearest one.
     span = kernel.reach(depth) if kernel.separable and shear is None else reach
-    rings_needed = span[..., None] * in_lengths[:, None]
+    rings_needed = span.amax(1, keepdim=True) * in_lengths
 
     exact = readable(rings_needed)
     if exact:
-        rings = [int(count) + 1 for count in rings_needed.nan_to_num(0, 0).amax((0, 1)).tolist()]
+        rings = [int(count) + 1 for count in rings_needed.nan_to_num(0, 0).amax(0).tolist()]
     else:
         rings = [2 if sum(axis.length < math.inf for axis in domain.axes) <= 2 else 1] * d
     round_ = shear is None and not kernel.box
     rows, points = domain.images(pairs.queries, scale, reach, rings, round_, prune=exact)
     images = pairs._replace(queries=points, query_groups=take(pairs.query_groups, rows))
-    logs = whitened_log_sum(kernel, images, shear, replace(settings, floor=base.detach()[:, rows]))
+    logs = whitened_log_sum(
+        kernel, images, shear, replace(settings, floor=take(base.detach(), rows))
+    )
     total = _add_by_row(base, logs, rows)
-    return total if exact else total.where((rings_needed <= rings[0]).all(-1), math.nan)
+    return (
+        total
+        if exact
+        else total.where(span * in_lengths.amax(1, keepdim=True) <= rings[0], math.nan)
+    )

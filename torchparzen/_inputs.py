@@ -95,6 +95,13 @@ def exact_matmul(left: Tensor, right: Tensor) -> Tensor:
     return (left.to(wide) @ right.to(wide)).to(left.dtype)
 
 
+def constants(values: Sequence[float], like: Tensor) -> Tensor:
+    """A few numbers as a tensor. A GPU fills them in, as a copy would break a CUDA graph."""
+    if like.is_cuda:
+        return torch.stack([like.new_full((), value) for value in values])
+    return like.new_tensor(values)
+
+
 def common_format(
     given: dict[str, Any], tensors: dict[str, Tensor]
 ) -> tuple[torch.dtype, torch.device]:

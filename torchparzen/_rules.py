@@ -41,7 +41,9 @@ def measure_spread(data: Data, correlated: bool) -> Spread:
     shards, weights, points = data.shards, data.weights(), data.unwrapped()
     size = _effective_size(data, weights)
     # Features first: torch is slow along a short last axis.
-    columns = points.mT.to(size.dtype, memory_format=torch.contiguous_format)
+    columns = points.mT.to(size.dtype, memory_format=torch.contiguous_format, copy=True)
+    # Fresh memory costs more than the arithmetic; weights may broadcast, and then need it.
+    subtract = Tensor.sub_ if weights is None else Tensor.sub
     weights = None if weights is None else weights[..., None, :]
 
     def mean(values: Tensor) -> Tensor:
@@ -51,9 +53,11 @@ def measure_spread(data: Data, correlated: bool) -> Spread:
 
     # Measured from an actual value, a constant column is exactly zero.
     counted = columns if weights is None else columns.where(weights > 0, -math.inf)
-    centred = columns - shards.largest(counted)[..., None]
-    centred = centred - shards.spread(mean(centred))[..., None]
-    variance = mean(centred.square())
+    centred = subtract(columns, shards.largest(counted)[..., None])
+    centred = subtract(centred, shards.spread(mean(centred))[..., None])
+    weighted = centred if weights is None else centred * weights
+    variance = shards.total((weighted[..., None, :] @ centred[..., None])[..., 0, 0])
+    variance = variance / size if weights is None else variance
     constant = variance == 0
     varying = (~constant).sum(-1, keepdim=True)
     rule = "a bandwidth cannot be chosen from samples with no spread; give it as a number"

@@ -63,7 +63,7 @@ def _box_terms(
         centres, scale = samples[:, None, :, k], scales[:, None, :, k]
         mass = _interval_mass(kernel, (low, high), centres, scale)
         for copy in axis.copies(rings[k]):
-            ends = [axis.images(end, [copy])[..., 0] for end in (low, high)]
+            ends = [axis.images(end, [copy])[0] for end in (low, high)]
             mirrored = copy % 2 == 1 and not axis.periodic
             mass = mass + _interval_mass(kernel, ends[::-1] if mirrored else ends, centres, scale)
         product = mass if product is None else product * mass

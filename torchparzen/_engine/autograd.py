@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torchparzen._engine import plain
-from torchparzen._engine.context import forward_mode_depth
-from torchparzen._engine.problem import QUERY_FIELDS, Pairs, Runner, Sweep, Upstream
+from torchparzen._engine.context import forward_mode_depth, transformed
+from torchparzen._engine.problem import QUERY_FIELDS, Pairs, Runner, Sums, Sweep, Upstream
 from torchparzen._engine.rowwise import RowMap, Rowwise, apply_folded, scatter
 from torchparzen._kernels import Kernel
 
@@ -20,6 +21,10 @@ OPERANDS = len(Pairs._fields)
 def _dense(kernel: Kernel) -> RowMap:
     by_row = tuple(name in QUERY_FIELDS for name in Pairs._fields)
     return RowMap(lambda tensors: [plain.dense_log_sum(kernel, Pairs(*tensors))], by_row, (True,))
+
+
+def _log_of(sums: Sums) -> Tensor:
+    return sums.total.log().add_(sums.shift, alpha=math.log(2))
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class _LogSum(torch.autograd.Function):
     @staticmethod
     def forward(call: _Call, *operands: Any) -> Any:
         sums = call.run(Sweep(call.kernel, Pairs(*operands), call.first, call.second))
-        return sums.total.log().add_(sums.shift, alpha=math.log(2)), *sums
+        return _log_of(sums), *sums
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -110,6 +115,9 @@ def differentiable_log_sum(kernel: Kernel, pairs: Pairs, run: Runner) -> Tensor:
         # torch drops the outer tangent inside a custom jvp. Forward mode keeps no chunk.
         dense = _dense(kernel)
         return torch.cat([dense.function(chunk)[0] for _, chunk in dense.chunks(pairs)], 1)
+    tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in pairs)
+    if not tracked and not transformed() and forward_ad._current_level < 0:
+        return _log_of(run(Sweep(kernel, pairs)))
     recording = torch.is_grad_enabled() and not kernel.flat
     first, second = (recording and x.requires_grad for x in (pairs.queries, pairs.width))
     return _LogSum.apply(_Call(kernel, run, first, second), *pairs)[0]

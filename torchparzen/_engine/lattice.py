@@ -88,8 +88,8 @@ class LatticeRoute:
         """Rows of the total and, if wanted, of the first and second moments."""
         points = sweep.sides[0][0]
         d = points.shape[1]
+        masses = masses * (self._grid.precision.spacing / math.sqrt(math.pi / 2)) ** d
         rows = self._transfer.gather(self._grid, masses, points, sweep.first or sweep.second)
-        rows *= (self._grid.precision.spacing / math.sqrt(math.pi / 2)) ** d
         if rows.shape[1] > 1:
             # Differentiating the convolution gives u = 2v and u² = 4v² - 1 under the sum.
             rows[:, 1 : 1 + d] *= 2
@@ -110,22 +110,24 @@ class LatticeRoute:
         masses = self._transfer.spread(grid, samples, weights)
         rows = self._gather(sweep, masses)
 
-        total = rows[:, 0]
-        budget = total * grid.precision.tolerance
-        if self._floor is not None:
-            budget += self._floor.double().exp() * (grid.precision.tolerance / 8)
+        # A query is served if its error bound is within the tolerance of its `size`.
+        size, tolerance = rows[:, 0], grid.precision.tolerance
         if pairs.query_groups is not None:
             own_weight = 1.0 if weights is None else weights
-            total -= own_weight
-            budget -= own_weight * (grid.precision.tolerance + self._own_error(sweep))
+            size = size.sub_(own_weight) - own_weight * (self._own_error(sweep) / tolerance)
+        if self._floor is not None:
+            size = size.add(self._floor.double().exp_(), alpha=1 / 8)
         weight = len(samples) if weights is None else weights.sum().item()
-        error = grid.error_by_cell(masses, weight)
-        if grid.complete and self._floor is None:
-            # Outside the border a total is zero, so the largest finite bound clears most rows.
-            doubtful = (budget <= error.nan_to_num(posinf=0).amax()).nonzero()[:, 0]
-            self._unserved = doubtful[budget[doubtful] <= error[grid.cells(queries[doubtful])]]
+        least = grid.error_by_cell(masses, weight) / tolerance
+        if grid.complete:
+            # The largest bound clears most rows at once; a total of zero may be off the grid.
+            cleared = size > least.nan_to_num(posinf=0).amax()
+            doubtful = (
+                ~cleared if self._floor is None else ~cleared | (rows[:, 0] == 0)
+            ).nonzero()[:, 0]
         else:
-            self._unserved = (budget <= error[grid.cells(queries)]).nonzero()[:, 0]
+            doubtful = torch.arange(len(queries), device=queries.device)
+        self._unserved = doubtful[size[doubtful] <= least[grid.cells(queries[doubtful])]]
 
         sums = self._as_sums(sweep, rows)
         if len(self._unserved):

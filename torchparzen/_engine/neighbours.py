@@ -1,12 +1,14 @@
 """Find each query's k-th nearest sample, in linear memory."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from torchparzen._engine import backends, plain, product_form
+from torchparzen._engine import backends, plain, product_form, pruned
 from torchparzen._engine.context import readable, transformed
-from torchparzen._engine.ordering import Frame, Order
-from torchparzen._engine.problem import Pairs
+from torchparzen._engine.problem import Pairs, Sweep
+from torchparzen._kernels import KERNELS
 
 
 def _by_tiles(pairs: Pairs, k: int) -> Tensor:
@@ -22,31 +24,23 @@ def _by_tiles(pairs: Pairs, k: int) -> Tensor:
     return torch.cat([tile.topk(k, largest=False).indices[..., -1].clone() for tile in tiles], 1)
 
 
-def _by_tree(queries: Tensor, samples: Tensor, k: int) -> Tensor:
-    from scipy.spatial import KDTree
-
-    tree = KDTree(samples.numpy(), balanced_tree=False, compact_nodes=False)
-    # Neighbouring queries in turn find their part of the tree in the cache.
-    order = Order.of(queries, Frame.around(samples, samples.new_ones(samples.shape[1]))).rows
-    rows = torch.empty_like(order)
-    for part in order.split(max(1, 2**22 // k)):  # Python sees Ctrl-C only between calls
-        found = tree.query(queries[part].numpy(), [k], workers=torch.get_num_threads())[1]
-        rows[part] = torch.from_numpy(found[:, 0]).clamp_max(len(samples) - 1)
-    return rows
-
-
-def _tree_wins(m: int, n: int, d: int, k: int) -> bool:
-    """Compares nanoseconds, as measured on normal data."""
-    return d <= 8 and 150 * n + m * (150 + 25 * k) * 2.0**d < m * n * 0.01 * (d + 2) + m * k * 150
-
-
 def kth_nearest(pairs: Pairs, k: int) -> Tensor:
-    """Indices (batch, m) into the samples. The queries are finite, the width is the same throughout."""
-    queries, samples = pairs[:2]
-    if not samples.is_cpu or backends.is_small(pairs) or not readable(*pairs) or transformed():
+    """Indices (batch, m) into the samples, for finite queries and widths of one."""
+    (batch, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
+    if (
+        not pairs.samples.is_cpu
+        or not readable(*pairs)
+        or transformed()
+        or backends.is_small(pairs)
+    ):
         return _by_tiles(pairs, k)
-    if _tree_wins(queries.shape[1], samples.shape[1], samples.shape[2], k):
-        return torch.stack([_by_tree(x, rows, k) for x, rows in zip(queries, samples, strict=True)])
     from torchparzen._engine.cpu import backend
 
-    return backend.kth_nearest(pairs, k)
+    # The exponential kernel's distances are trusted only to a small relative error.
+    sweep, find = Sweep(KERNELS["exponential"], pairs), partial(backend.kth_nearest, k=k)
+    if d > pruned.MAX_FEATURES or m < 512 or n < 2048:
+        return find(sweep)
+    problems = (sweep.take_problem(index) for index in range(batch))
+    return torch.cat(
+        [pruned.PrunedRoute(backend.run, one.pairs).search(one, find) for one in problems]
+    )

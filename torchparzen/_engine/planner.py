@@ -61,7 +61,7 @@ class Costs(NamedTuple):
 
 
 COSTS = {
-    "numba": Costs(0.04, 0.008, 60.0, 8.0, 0.04, 5.0, 6e5),
+    "numba": Costs(0.045, 0.008, 60.0, 8.0, 0.04, 5.0, 5e5),
     # From instruction counts and launch latencies, not from timings.
     "triton": Costs(2e-4, 7e-5, 1.0, 2.0, 5e-3, 5.0, 3e6),
 }
@@ -102,18 +102,21 @@ def choose(sweep: Sweep, backend: str, may_read: bool, exact: bool = False) -> s
     if not may_read:
         return "pruned" if ordering < 0.1 * direct else "direct"
 
+    queries, samples = probe(pairs.queries[0], 32), probe(pairs.samples[0], 256)
+    per_point = costs.window + costs.window_node * PRECISION[samples.dtype].window ** d
+    transfers = costs.setup + per_point * (m + n)
+    eligible = not exact and transfers < 0.7 * direct and _suits_lattice(sweep)
+
     choice, cost = "direct", 0.8 * direct
     if ordering < 0.5 * direct:
-        share = pruned.visited_share(
-            sweep, probe(pairs.queries[0], 32), probe(pairs.samples[0], 256)
-        )
-        if (estimate := ordering + 1.1 * share * direct) < cost:
-            choice, cost = "pruned", estimate
-
-    per_point = costs.window + costs.window_node * PRECISION[pairs.samples.dtype].window ** d
-    # Should the lattice serve no query, little must have been lost.
-    spare = min(cost, 0.3 * direct) - costs.setup - per_point * (m + n)
-    if exact or spare <= 0 or not _suits_lattice(sweep):
+        estimate = ordering + 1.1 * pruned.visited_share(sweep, queries, samples) * direct
+        choice, cost = ("pruned", estimate) if estimate < cost else (choice, cost)
+    if not eligible:
+        return choice
+    # The lattice may serve no query that lies outside the samples; little must then be lost.
+    among = ((queries >= samples.amin(0)) & (queries <= samples.amax(0))).all(1).sum().item()
+    spare = min(cost, (0.7 if 4 * among >= 3 * len(queries) else 0.2) * direct) - transfers
+    if spare <= 0:
         return choice
     return fit_grid(pairs.samples[0], pairs.width[0], min(MAX_NODES, spare / costs.node)) or choice
 

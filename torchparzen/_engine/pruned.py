@@ -48,10 +48,8 @@ def _tree(sweep: Sweep, own: Order, other: Order) -> Tree:
     return Tree(low, high, peak, stretch, home, skipped_share(low.dtype) / pairs.samples.shape[1])
 
 
-def restore_order(sums: Sums, rows: Tensor) -> Sums:
-    """Undo ``take_own(rows)``."""
-    inverse = torch.empty_like(rows).scatter_(0, rows, torch.arange(len(rows), device=rows.device))
-    return Sums._make(take(part, inverse) for part in sums)
+def _inverse(rows: Tensor) -> Tensor:
+    return torch.empty_like(rows).scatter_(0, rows, torch.arange(len(rows), device=rows.device))
 
 
 class PrunedRoute:
@@ -64,11 +62,22 @@ class PrunedRoute:
         self._samples = Order.of(samples, frame) if memo is None else memo.order(samples, frame)
         self._queries = self._samples if queries.is_set_to(samples) else Order.of(queries, frame)
 
-    def __call__(self, sweep: Sweep) -> Sums:
-        own, other = (self._queries, self._samples)[:: 1 if sweep.upstream is None else -1]
+    def _orders(self, sweep: Sweep) -> tuple[Order, Order]:
+        backward = sweep.upstream is not None
+        return (self._samples, self._queries) if backward else (self._queries, self._samples)
+
+    def _ordered(self, sweep: Sweep) -> Sweep:
+        own, other = self._orders(sweep)
         ordered = sweep.take_own(own.rows).take_other(other.rows)
-        sums = self._run(ordered._replace(tree=_tree(ordered, own, other)))
-        return restore_order(sums, own.rows)
+        return ordered._replace(tree=_tree(ordered, own, other))
+
+    def __call__(self, sweep: Sweep) -> Sums:
+        inverse = _inverse(self._orders(sweep)[0].rows)
+        return Sums._make(take(part, inverse) for part in self._run(self._ordered(sweep)))
+
+    def search(self, sweep: Sweep, find: Callable[[Sweep], Tensor]) -> Tensor:
+        """Run a sweep that finds the index of one sample for each query."""
+        return self._samples.rows[take(find(self._ordered(sweep)), _inverse(self._queries.rows))]
 
 
 def visited_share(sweep: Sweep, queries: Tensor, samples: Tensor) -> float:

@@ -13,16 +13,22 @@ from torchparzen._engine.problem import Pairs, Sweep
 from torchparzen._kernels import Kernel
 
 
-def _exact_for(kernel: Kernel, pairs: Pairs) -> Pairs:
-    """A box's counts are exact only if the differences are, which takes float64."""
-    if kernel.box and pairs.samples.device.type != "mps":
-        return pairs.map(lambda x: x.double() if x.is_floating_point() else x)
-    return pairs
+def _exact_for(kernel: Kernel, pairs: Pairs, settings: Settings) -> Pairs:
+    """A box's counts are exact only in float64, or where the back end settles ties itself."""
+    if not kernel.box or pairs.samples.device.type == "mps":
+        return pairs
+    if (
+        pairs.stretch is None
+        and pairs.samples.is_cpu
+        and backends.choose(settings.backend, pairs) == "numba"
+    ):
+        return pairs
+    return pairs.map(lambda x: x.double() if x.is_floating_point() else x)
 
 
 def log_sum(kernel: Kernel, pairs: Pairs, settings: Settings) -> Tensor:
     """The reduction that `problem` describes, of shape (batch, m). The queries are finite."""
-    dtype, pairs = pairs.samples.dtype, _exact_for(kernel, pairs)
+    dtype, pairs = pairs.samples.dtype, _exact_for(kernel, pairs, settings)
     if pairs.queries.numel() == 0:
         return plain.dense_log_sum(kernel, pairs).to(dtype)
     if torch.compiler.is_compiling():
@@ -41,4 +47,4 @@ def log_sum(kernel: Kernel, pairs: Pairs, settings: Settings) -> Tensor:
 
 
 def plan(kernel: Kernel, pairs: Pairs, settings: Settings) -> Plan:
-    return describe(Sweep(kernel, _exact_for(kernel, pairs).map(Tensor.detach)), settings)
+    return describe(Sweep(kernel, _exact_for(kernel, pairs, settings).map(Tensor.detach)), settings)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchparzen._bandwidth import Bandwidth
 from torchparzen._estimate import Estimate
 from torchparzen._learning.fit import learning
+from torchparzen._learning.single import Request, describe_columns, learn_one
 from torchparzen._rules import apply_rule
 
 
@@ -27,8 +28,6 @@ def class_bandwidths(
     pooled: Estimate, members: list[Estimate], name: str, structure: str
 ) -> list[Bandwidth]:
     """By learning, or by the rule of this name."""
-    from torchparzen._learning.single import Request, describe_columns, learn_one
-
     kernel, constant = pooled.kernel, _constant_columns(pooled)
     fallback = apply_rule(pooled.data, kernel, "scott", structure)
     with learning(progress=True) as advance:

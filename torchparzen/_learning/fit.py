@@ -13,6 +13,7 @@ from torch import Tensor
 from torchparzen._bandwidth import Bandwidth
 from torchparzen._estimate import Estimate, Options, make_estimate
 from torchparzen._inputs import ArrayLike, as_labels, broadcast_batches, require_finite_rows
+from torchparzen._learning.single import Request, learn_one
 from torchparzen._rules import require_structure
 
 QUIET_SECONDS = 2.0  # a fit shorter than this shows no progress bar
@@ -81,8 +82,6 @@ def learn(
     progress: bool,
 ) -> BandwidthFit:
     """Fit each problem of an estimate whose bandwidth is ignored."""
-    from torchparzen._learning.single import Request, learn_one  # SciPy is slow to import
-
     require_structure(structure)
     if held_out is not None and groups is not None:
         raise ValueError("Give held_out or groups, not both.")

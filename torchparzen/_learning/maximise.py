@@ -1,16 +1,22 @@
 """Two ways up an objective. Each leaves the best parameters in it, and says if it converged."""
 
 import math
+from collections import deque
 from itertools import count
 
 import numpy as np
 import torch
-from scipy import optimize
 
 from torchparzen._learning.objective import LOG_RANGE, Objective
 
-MAX_EVALUATIONS = 400
+MAX_STEPS = 500
 MAX_SEARCHED = 8  # parameters that are still worth searching one by one
+
+Memory = deque[tuple[np.ndarray, np.ndarray]]  # recent steps, and the gradient that each lost
+
+
+def _dot(left: np.ndarray, right: np.ndarray) -> float:
+    return (left * right).sum()
 
 
 def _stayed_in_range(objective: Objective) -> bool:
@@ -19,53 +25,70 @@ def _stayed_in_range(objective: Objective) -> bool:
     )
 
 
+def _direction(gradient: np.ndarray, memory: Memory, free: np.ndarray) -> np.ndarray:
+    """L-BFGS's two-loop recursion, over the parameters that no limit holds."""
+    pairs = [(step * free, change * free) for step, change in memory]
+    pairs = [(step, change, curve) for step, change in pairs if (curve := _dot(step, change)) > 0]
+    direction, shares = gradient * free, []
+    for step, change, curve in reversed(pairs):
+        shares.append(_dot(step, direction) / curve)
+        direction = direction - shares[-1] * change
+    if pairs:
+        direction = direction * pairs[-1][2] / _dot(pairs[-1][1], pairs[-1][1])
+    for step, change, curve in pairs:
+        direction = direction + (shares.pop() - _dot(change, direction) / curve) * step
+    return direction
+
+
 def ascend(objective: Objective) -> bool:
-    """L-BFGS on the gradient from autograd."""
-    data, family = objective.likelihood.estimate.data, objective.family
+    """L-BFGS within the family's limits, on the gradient from autograd.
+
+    SciPy's wakes BLAS threads that halve the kernels' speed, and stumbles on -inf.
+    """
+    data, (low, high) = objective.likelihood.estimate.data, objective.family.limits()
     single = data.samples.dtype == torch.float32
     # The more rows, the flatter the optimum, and the less its last digits are worth.
-    small_step = min(1e-7 * data.count, 3e-3) + 1e-4 * single
-    # Per feature and from the first value, the loss has no units and a curvature near one.
-    unit = data.samples.shape[-1] / family.lengths().sum()
-    low, high = family.limits()
-    origin, previous, slope = math.nan, objective.best, math.inf
+    small_step = min(1e-8 * data.count, 3e-3) + 1e-4 * single
+    small_gain = 1e-6 * (len(low) > MAX_SEARCHED)
+    features_each = data.samples.shape[-1] / objective.family.lengths().sum()
 
-    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal origin, slope
-        value, gradient = objective.value_and_gradient(flat)
-        origin = value if math.isnan(origin) else origin
-        if not math.isfinite(value) or not np.isfinite(gradient).all():
-            return 1.0, np.zeros_like(flat)  # worse than the start, so the line search backs off
-        if value >= objective.best_value:
-            slope = np.abs(np.clip(flat + gradient / unit, low, high) - flat).max()
-        return (origin - value) / unit, -gradient / unit
+    point, memory, stride = objective.best, Memory(maxlen=20), 2 / features_each
+    value, gradient = objective.value_and_gradient(point)
+    if not math.isfinite(value):
+        return False
+    for _ in range(MAX_STEPS):
+        free = ~((point <= low) & (gradient < 0) | (point >= high) & (gradient > 0))
+        slope = np.abs(gradient * free).max() / features_each
+        direction = _direction(gradient, memory, free) * (1 if memory else stride)
+        length = np.abs(direction).max()
+        if slope < 1e-10 or (length < small_step and slope < 1e-3 and memory):
+            return _stayed_in_range(objective)
 
-    def stop_when_still(flat: np.ndarray) -> None:
-        nonlocal previous
-        if np.abs(flat - previous).max() < small_step and slope < small_step:
-            raise StopIteration
-        previous = flat.copy()
-
-    least_gain = 1e-13 if len(low) <= MAX_SEARCHED else 1e-7
-    options = {
-        "maxfun": MAX_EVALUATIONS,
-        "gtol": 1e-5 if single else 1e-8,
-        "ftol": least_gain,
-        "maxcor": 20,
-        "maxls": 12,
-    }
-    # With an open upper end, L-BFGS-B's first step is at most one e-fold.
-    bounds = optimize.Bounds(low, np.where(high < LOG_RANGE, high, np.inf))
-    result = optimize.minimize(
-        loss,
-        objective.best,
-        jac=True,
-        method="L-BFGS-B",
-        bounds=bounds,
-        callback=stop_when_still,
-        options=options,
-    )
-    return _stayed_in_range(objective) and bool(result.success or slope < 1e-2)
+        # One e-fold at most: a longer step could leap from the sensible maximum to a spike.
+        direction /= max(1, length)
+        for _ in range(12):
+            trial = np.clip(point + direction, low, high)
+            found, new_gradient = objective.value_and_gradient(trial)
+            if found > value and np.isfinite(new_gradient).all():
+                break
+            if np.abs(direction).max() < small_step:
+                break
+            direction /= 3
+        if not found > value:
+            if memory and slope > 1e-3:
+                memory.clear()  # start afresh along the gradient
+                continue
+            # No step gains more than rounding: a maximum, or a kink where two terms meet.
+            return _stayed_in_range(objective)
+        if _dot(trial - point, gradient - new_gradient) > 0:
+            memory.append((trial - point, gradient - new_gradient))
+        else:  # the way curves upward, so forget the curvature and take longer steps
+            memory.clear()
+            stride *= 4
+        if found - value < small_gain and slope < 1e-2:
+            return _stayed_in_range(objective)
+        point, value, gradient = trial, found, new_gradient
+    return False
 
 
 def search(objective: Objective, each_parameter: bool) -> bool:

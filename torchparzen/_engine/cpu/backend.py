@@ -1,5 +1,6 @@
 """Turn a sweep into a job for the compiled CPU kernel."""
 
+import math
 from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from torchparzen._engine.cpu import sweep as source
 from torchparzen._engine.cpu.compiler import compile_work, launch
 from torchparzen._engine.cpu.lanes import register_file
 from torchparzen._engine.problem import BITS_PER_NAT, Pairs, Sums, Sweep, lowest_shift, merge
-from torchparzen._kernels import KERNELS, Kernel, support_edge
+from torchparzen._kernels import GAUSSIAN, KERNELS, Kernel, support_edge
 
 UNROLLED_UP_TO = 3
 PRODUCT_FROM = 10  # features from which matrix products beat differences
@@ -30,6 +31,7 @@ class Variant(NamedTuple):
     lanes: int
     features: int
     backward: bool
+    moments: bool
     product: bool
     pruned: bool
 
@@ -45,9 +47,11 @@ def _routine(modules: tuple[ModuleType, ...], variant: Variant) -> Any:
         formula=kernel.formula,
         FEATURES=variant.features,
         BACKWARD=variant.backward,
+        MOMENTS=variant.moments,
         PRODUCT=variant.product,
         PRUNED=variant.pruned,
         COMPACT=kernel.compact,
+        GAUSSIAN=kernel is GAUSSIAN,
         BOX=kernel.box,
         EDGE=support_edge(dtype),
         LOWEST=lowest_shift(dtype),
@@ -68,7 +72,14 @@ def _variant(sweep: Sweep) -> Variant:
     product = d >= PRODUCT_FROM and min(own_count, other_count) > 64 and not sweep.kernel.box
     features, backward = d if d <= UNROLLED_UP_TO else 0, sweep.upstream is not None
     return Variant(
-        sweep.kernel, own.dtype, lanes, features, backward, product, sweep.tree is not None
+        sweep.kernel,
+        own.dtype,
+        lanes,
+        features,
+        backward,
+        sweep.first or sweep.second,
+        product,
+        sweep.tree is not None,
     )
 
 
@@ -95,31 +106,33 @@ def _product_fields(sweep: Sweep) -> dict[str, Tensor | None]:
 
 
 def run(sweep: Sweep) -> Sums:
-    own, other = sweep.sides
-    panels = len(own) * -(-own.shape[1] // _variant(sweep).lanes)
+    (own, other), variant = sweep.sides, _variant(sweep)
+    panels = own.shape[0] * -(-own.shape[1] // variant.lanes)
     splits = max(1, min(LEAST_TASKS // panels, other.shape[1] // 4096))
-    parts = sweep.empty_sums(splits)
-    _execute(sweep, (source,), splits, parts._asdict())
-    return merge(parts)
+    parts = sweep.empty_sums() if splits == 1 else sweep.empty_sums(splits)
+    _execute(sweep, variant, (source,), splits, parts._asdict())
+    return parts if splits == 1 else merge(parts)
 
 
-def kth_nearest(pairs: Pairs, k: int) -> Tensor:
+def kth_nearest(sweep: Sweep, k: int) -> Tensor:
     """The index of each query's k-th nearest sample."""
-    rows = torch.empty_like(
-        pairs.queries[..., 0], dtype=torch.int64, memory_format=torch.contiguous_format
-    )
-    # The exponential kernel's distances are trusted only to a small relative error.
-    sweep = Sweep(KERNELS["exponential"], pairs)
-    heaps = (torch.get_num_threads(), k, _variant(sweep).lanes)
-    outputs = {"heap": pairs.queries.new_empty(heaps), "heap_rows": rows.new_empty(heaps)}
-    _execute(sweep, (source, nearest), 1, outputs | {"kth_rows": rows, "k": k})
+    own = sweep.pairs.queries
+    rows = own.new_empty(own.shape[:2], dtype=torch.int64)
+    variant = _variant(sweep)
+    shape = (torch.get_num_threads(), k, variant.lanes)
+    ranked = {"ranked": own.new_full(shape, math.inf), "ranked_rows": rows.new_zeros(shape)}
+    _execute(sweep, variant, (source, nearest), 1, ranked | {"kth_rows": rows, "k": k})
     return rows
 
 
 def _execute(
-    sweep: Sweep, modules: tuple[ModuleType, ...], splits: int, outputs: dict[str, Any]
+    sweep: Sweep,
+    variant: Variant,
+    modules: tuple[ModuleType, ...],
+    splits: int,
+    fields: dict[str, Any],
 ) -> None:
-    sweep, variant = _in_safe_units(sweep), _variant(sweep)
+    sweep = _in_safe_units(sweep)
     pairs, upstream, tree, lanes = sweep.pairs, sweep.upstream, sweep.tree, variant.lanes
     own, other = sweep.sides
     (batch, own_count, d), other_count = own.shape, other.shape[1]
@@ -127,10 +140,9 @@ def _execute(
     tasks = batch * -(-own_count // lanes) * splits
     workers = max(1, min(torch.get_num_threads(), tasks, tasks * task_work // WORK_PER_THREAD))
 
-    fields: dict[str, Any] = dict.fromkeys(source.Job._fields) | outputs
     fields.update(
-        own=own,
-        other=other,
+        own=own.contiguous(),
+        other=other.contiguous(),
         scale=sweep.scale,
         log_weights=None if pairs.log_weights is None else pairs.log_weights * BITS_PER_NAT,
         stretch=sweep.fused_stretch(pairs.stretch),
@@ -138,8 +150,7 @@ def _execute(
         other_groups=sweep.groups[1],
         scratch=own.new_empty(workers, source.POINTS + 2 * d, lanes),
         sums=own.new_empty(workers, 1 + 2 * d, lanes, dtype=torch.float64),
-        labels=own.new_empty(workers, lanes, dtype=torch.int64),
-        counter=own.new_empty(1, dtype=torch.int64),
+        labels=None if pairs.query_groups is None else pairs.query_groups.new_empty(workers, lanes),
         batch=batch,
         own_count=own_count,
         other_count=other_count,
@@ -154,10 +165,10 @@ def _execute(
         fields.update(low=tree.low, high=tree.high, peak=tree.peak, home=tree.home)
         fields.update(node_stretch=sweep.fused_stretch(tree.stretch), tolerance=tree.tolerance)
         fields.update(depth=tree.depth)
-    job = source.Job._make(x.contiguous() if isinstance(x, Tensor) else x for x in fields.values())
-
     routine = _routine(modules, variant)
     step = workers * max(1, WORK_PER_LAUNCH // task_work)
     for task in range(0, tasks, step):
-        job.counter.fill_(task)
-        launch(routine, job._replace(stop=min(task + step, tasks)), workers)
+        fields.update(
+            counter=own.new_full((1,), task, dtype=torch.int64), stop=min(task + step, tasks)
+        )
+        launch(routine, source.Job, fields, workers)

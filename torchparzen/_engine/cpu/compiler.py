@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numba
 import torch
@@ -132,7 +132,11 @@ def compile_work(
 
     for name, value in list(namespace.items()):
         if inspect.isfunction(value) and value.__module__ != lanes.__name__:
-            namespace[name] = numba.njit(**_INLINED, **_NO_WRAPPERS)(specialised(value))
+            # Each level of calls is optimised anew, so `work` is merged into the entry.
+            inline = "always" if name == "work" else "never"
+            namespace[name] = numba.njit(inline=inline, **_INLINED, **_NO_WRAPPERS)(
+                specialised(value)
+            )
     signature = ((types.int64, types.int64), types.none)
     routine = _cached(CFunc(specialised(_entry), signature, locals={}, options={"_nrt": False}))
     routine.compile()
@@ -175,17 +179,26 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_Pool.abandon)  # OpenMP would kill the child
 
 
-def _slot(field: Any) -> int:
-    if isinstance(field, torch.Tensor):
-        return field.data_ptr()
-    if isinstance(field, float):
-        return ctypes.c_int64.from_buffer(ctypes.c_double(field)).value
-    return field or 0
+@cache
+def _slots(job_class: Any) -> dict[str, tuple[int, bool]]:
+    """Each field's place in a job, and whether it is a pointer."""
+    fields = job_class.__annotations__.items()
+    return {name: (place, kind not in (int, float)) for place, (name, kind) in enumerate(fields)}
 
 
-def launch(routine: Any, job: NamedTuple, workers: int) -> None:
-    """Call ``work(job, worker)`` once for each worker. The tensors must be contiguous."""
-    slots = (ctypes.c_int64 * len(job))(*map(_slot, job))
+def launch(routine: Any, job_class: Any, fields: dict[str, Any], workers: int) -> None:
+    """Call ``work(job, worker)`` once for each worker. A field that is left out is None."""
+    places = _slots(job_class)
+    slots, alive = (ctypes.c_int64 * len(places))(), []
+    for name, value in fields.items():
+        place, is_pointer = places[name]
+        if is_pointer and value is not None:
+            alive.append(value := value.contiguous())
+            slots[place] = value.data_ptr()
+        elif isinstance(value, float):
+            ctypes.c_double.from_buffer(slots, 8 * place).value = value
+        elif value:
+            slots[place] = value
     if workers > 1 and _Pool.usable and _Pool.lock.acquire(blocking=False):
         try:
             _Pool.run(routine.address, ctypes.addressof(slots), workers)

@@ -12,21 +12,26 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 intrinsic: Callable[[Any], Any] = extending.intrinsic  # callers omit the first argument
 
 
+def _has(feature: str) -> bool:
+    """Whether the processor that Numba compiles for has an instruction set."""
+    return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
 @cache
 def register_file() -> tuple[int, int]:
     """The bytes in one vector register, and how many registers a kernel's row fills."""
-    features = binding.get_host_cpu_features()
-    if features.get("avx512f"):
+    if _has("avx512f"):
         return 64, 4
-    return (32, 2) if features.get("avx") else (16, 4)
+    return (32, 2) if _has("avx") else (16, 4)
 
 
 class Lanes(types.Type):
@@ -106,29 +111,76 @@ def exp2(value: Any) -> Any:
     """Two to the power of small or negative lanes; exactly zero before it is denormal."""
 
 
-def _emit_exp2(builder: Any, x: Any) -> Any:
-    """A polynomial of x's fraction, with x's integer part added to the exponent bits."""
-    single = isinstance(x.type.element, ir.FloatType)
-    bits, mantissa, degree, cutoff = (32, 23, 4, -100.0) if single else (64, 52, 8, -900.0)
-    integers = ir.VectorType(ir.IntType(bits), x.type.count)
+def _constant(vector: Any, value: float) -> Any:
+    return ir.Constant(vector, [value] * vector.count)
 
-    def constant(value: float, vector: Any = x.type) -> Any:
-        return ir.Constant(vector, [value] * vector.count)
 
-    rounder = constant(1.5 * 2**mantissa)
-    rounded = builder.fadd(x, rounder)
-    fraction = builder.fsub(x, builder.fsub(rounded, rounder))
+def _pick(builder: Any, left: Any, right: Any, start: int, count: int) -> Any:
+    """`count` lanes from `start` of two vectors laid end to end."""
+    indices = ir.VectorType(ir.IntType(32), count)(list(range(start, start + count)))
+    return builder.shuffle_vector(left, right, indices)
 
+
+def _exp2_of_fraction(builder: Any, fraction: Any, lowest: float) -> Any:
+    """A polynomial for fractions from `lowest` to one above it."""
+    degree = 4 if isinstance(fraction.type.element, ir.FloatType) else 8
     # Fitting (2^f - 1) / f keeps the value at zero exactly one.
-    nodes = np.polynomial.chebyshev.chebpts2(2 * degree + 2) / 2
+    nodes = (np.polynomial.chebyshev.chebpts1(2 * degree + 2) + 1) / 2 + lowest
     fit = np.polyfit(nodes, np.expm1(nodes * math.log(2)) / nodes, degree, w=abs(nodes))
-    power = constant(float(fit[0]))
+    power = _constant(fraction.type, float(fit[0]))
     for coefficient in [*fit[1:].tolist(), 1.0]:
-        power = _call(builder, "fmuladd", power, fraction, constant(coefficient))
+        power = _call(builder, "fmuladd", power, fraction, _constant(fraction.type, coefficient))
+    return power
 
-    exponent = builder.shl(builder.bitcast(rounded, integers), constant(mantissa, integers))
-    result = builder.bitcast(builder.add(builder.bitcast(power, integers), exponent), x.type)
-    return builder.select(builder.fcmp_ordered(">", x, constant(cutoff)), result, constant(0.0))
+
+def _exp2_anywhere(builder: Any, x: Any, single: bool) -> Any:
+    """Round by adding a large number, whose low bits then go into the exponent."""
+    bits, mantissa = (32, 23) if single else (64, 52)
+    integers, rounder = (
+        ir.VectorType(ir.IntType(bits), x.type.count),
+        _constant(x.type, 1.5 * 2**mantissa),
+    )
+    rounded = builder.fadd(x, rounder)
+    power = _exp2_of_fraction(builder, builder.fsub(x, builder.fsub(rounded, rounder)), -0.5)
+    exponent = builder.shl(builder.bitcast(rounded, integers), _constant(integers, mantissa))
+    return builder.bitcast(builder.add(builder.bitcast(power, integers), exponent), x.type)
+
+
+def _exp2_on_avx512(builder: Any, x: Any, wanted: Any, single: bool) -> Any:
+    """The same in three instructions fewer, a register at a time; zero where not `wanted`."""
+    count = x.type.count
+    if count > (16 if single else 8):
+        halves = [
+            [_pick(builder, v, v, start, count // 2) for v in (x, wanted)]
+            for start in (0, count // 2)
+        ]
+        low, high = (_exp2_on_avx512(builder, half, mask, single) for half, mask in halves)
+        return _pick(builder, low, high, 0, count)
+
+    def instruction(name: str, mask: Any, *operands: Any) -> Any:
+        name = f"llvm.x86.avx512.mask.{name}.{'ps' if single else 'pd'}.512"
+        arguments = [
+            *operands,
+            _constant(x.type, 0.0),
+            mask,
+            ir.IntType(32)(4),
+        ]  # the usual rounding
+        signature = ir.FunctionType(x.type, [argument.type for argument in arguments])
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, signature, name), arguments
+        )
+
+    above_floor = instruction("reduce", ir.IntType(count)(-1), x, ir.IntType(32)(9))
+    mask = builder.bitcast(wanted, ir.IntType(count))
+    return instruction("scalef", mask, _exp2_of_fraction(builder, above_floor, 0.0), x)
+
+
+def _emit_exp2(builder: Any, x: Any) -> Any:
+    single = isinstance(x.type.element, ir.FloatType)
+    wanted = builder.fcmp_ordered(">", x, _constant(x.type, -100.0 if single else -900.0))
+    if _has("avx512dq"):
+        return _exp2_on_avx512(builder, x, wanted, single)
+    return builder.select(wanted, _exp2_anywhere(builder, x, single), _constant(x.type, 0.0))
 
 
 def _compare(symbol: str) -> Callable[..., Any]:
@@ -186,11 +238,10 @@ def lane_sum(typing: Any, value: Any) -> Any:
     """The sum of a power of two of lanes, by halving."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector, index = values[0], ir.IntType(32)
+        vector = values[0]
         while (half := vector.type.count // 2) > 0:
-            picks = (ir.VectorType(index, half)(list(range(k, k + half))) for k in (0, half))
-            vector = builder.fadd(*[builder.shuffle_vector(vector, vector, p) for p in picks])
-        return builder.extract_element(vector, index(0))
+            vector = builder.fadd(*[_pick(builder, vector, vector, k, half) for k in (0, half)])
+        return builder.extract_element(vector, ir.IntType(32)(0))
 
     return value.dtype(value), emit
 

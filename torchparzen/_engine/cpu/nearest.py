@@ -1,45 +1,56 @@
-"""The k-th nearest sample, by overriding two steps of `sweep`. It is compiled with that module.
+"""The k-th nearest sample, by overriding three steps of `sweep`; it is compiled with that module.
 
-Each lane keeps its k least distances in a heap with the largest on top. Few pairs beat the
-top, so nearly all the time goes into measuring, as in a sweep.
+Each lane keeps its k least squared distances in ascending order, infinite at first.
 """
 
 from typing import Any
 
 from torchparzen._engine.cpu.compiler import PER_VARIANT, at
-from torchparzen._engine.cpu.lanes import any_lane
-from torchparzen._engine.cpu.sweep import INF, Job, Panel, measure
+from torchparzen._engine.cpu.lanes import any_lane, where
+from torchparzen._engine.cpu.sweep import INF, Job, Panel, distance_to_node, measure
 
 LANES: int = PER_VARIANT
+fill: Any = PER_VARIANT
 load: Any = PER_VARIANT
+store: Any = PER_VARIANT
 
 
-def replace_top(heap: Any, rows: Any, k: int, t: float, row: int) -> None:
-    place, child = 0, 1
-    while child < k:
-        child += child + 1 < k and heap[(child + 1) * LANES] > heap[child * LANES]
-        if heap[child * LANES] <= t:
-            break
-        heap[place * LANES], rows[place * LANES] = heap[child * LANES], rows[child * LANES]
-        place, child = child, 2 * child + 1
-    heap[place * LANES], rows[place * LANES] = t, row
+def kth(job: Job, panel: Panel) -> int:
+    """Where the worker's k-th distances start."""
+    return ((panel.worker + 1) * job.k - 1) * LANES
+
+
+def insert(job: Job, panel: Panel, t: Any, row: int) -> None:
+    """One step of an insertion sort, in all lanes at once."""
+    ranked, rows = at(job.ranked, kth(job, panel)), at(job.ranked_rows, kth(job, panel))
+    here, here_rows = load(ranked, 0), load(rows, 0)
+    for back in range(job.k):
+        place, nearer = -back * LANES, t < here
+        if not any_lane(nearer):
+            return
+        kept, kept_rows = where(nearer, t, here), where(nearer, row, here_rows)
+        if back + 1 < job.k:
+            here, here_rows = load(ranked, place - LANES), load(rows, place - LANES)
+            kept, kept_rows = where(t < here, here, kept), where(t < here, here_rows, kept_rows)
+        store(ranked, place, kept)
+        store(rows, place, kept_rows)
 
 
 def add_tile(job: Job, panel: Panel, start: int, count: int) -> None:
-    offset = panel.worker * job.k * LANES
-    heap, rows, first = at(job.heap, offset), at(job.heap_rows, offset), start % job.other_count
-    if first == 0:
-        for place in range(job.k * LANES):
-            heap[place], rows[place] = INF, 0
     measure(job, panel, start, count)
+    first = start % job.other_count
     for j in range(count):
-        if any_lane(load(panel.scratch, j * LANES) < load(heap, 0)):
-            for lane in range(LANES):
-                t = panel.scratch[j * LANES + lane]
-                if t < heap[lane]:
-                    replace_top(at(heap, lane), at(rows, lane), job.k, t, first + j)
+        t = load(panel.scratch, j * LANES)
+        if any_lane(t < load(job.ranked, kth(job, panel))):
+            insert(job, panel, t, first + j)
+
+
+def matters(job: Job, panel: Panel, node: int) -> bool:
+    return any_lane(distance_to_node(job, panel, node) < load(job.ranked, kth(job, panel)))
 
 
 def close_panel(job: Job, panel: Panel, start: int, count: int) -> None:
     for lane in range(count):
-        job.kth_rows[start + lane] = job.heap_rows[panel.worker * job.k * LANES + lane]
+        job.kth_rows[start + lane] = job.ranked_rows[kth(job, panel) + lane]
+    for back in range(job.k):
+        store(job.ranked, kth(job, panel) - back * LANES, fill(INF))

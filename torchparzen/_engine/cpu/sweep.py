@@ -16,10 +16,12 @@ from torchparzen._engine.product_form import FEATURE_BLOCK, is_doubtful
 LANES: int = PER_VARIANT
 FEATURES: int = PER_VARIANT  # d where a loop over it is worth unrolling, else zero
 BACKWARD: bool = PER_VARIANT  # the lanes hold samples, not queries
+MOMENTS: bool = PER_VARIANT
 PRODUCT: bool = PER_VARIANT  # distances come from matrix products
 PRUNED: bool = PER_VARIANT  # tiles come from a walk over a tree
 COMPACT: bool = PER_VARIANT
 BOX: bool = PER_VARIANT
+GAUSSIAN: bool = PER_VARIANT
 EDGE: float = PER_VARIANT
 LOWEST: float = PER_VARIANT
 ERROR: float = PER_VARIANT
@@ -64,8 +66,8 @@ class Job(NamedTuple):
     total: Reals
     first: Reals
     second: Reals
-    heap: Reals  # this and the next three serve `nearest`; (workers, k, LANES)
-    heap_rows: Integers
+    ranked: Reals  # this and the next three serve `nearest`; (workers, k, LANES)
+    ranked_rows: Integers
     kth_rows: Integers
     k: int
     scratch: Reals  # (workers, POINTS + 2 d, LANES)
@@ -140,21 +142,32 @@ def measure_directly(job: Job, panel: Panel, start: int, count: int) -> None:
             store(panel.scratch, j * LANES, t)
 
 
+def excess_over_box(job: Job, panel: Panel, row: int) -> Any:
+    """Positive outside the box and zero on its face, as nothing is scaled."""
+    excess = fill(-INF)
+    for k in range(FEATURES or job.d):
+        gap, half = abs(coordinate(panel, k) - job.other[row * job.d + k]), fill(panel.scale[k])
+        if given(job.stretch):
+            # `maximum` rounds the product, which a fused subtraction would not.
+            half = maximum(steepness(job, panel, row) * half, 0.0)
+        excess = maximum(gap - half, excess)
+        if k % 16 == 15 and not any_lane(~(excess > 0.0)):
+            break
+    return excess
+
+
 def measure_box(job: Job, panel: Panel, start: int, count: int) -> None:
-    """Zero inside the box and infinity outside, compared without any scaling."""
+    """Zero inside the box and infinity outside. A stretched box comes in float64."""
     for j in range(count):
-        row, excess = start + j, fill(0.0)
-        for k in range(job.d):
-            gap = abs(coordinate(panel, k) - job.other[row * job.d + k])
-            if given(job.stretch):
-                # `maximum` rounds the product, which a fused subtraction would not.
-                gap = gap - maximum(steepness(job, panel, row) * panel.scale[k], 0.0)
-            else:
-                gap = gap - panel.scale[k]
-            excess = maximum(gap, excess)
-            if k % 4 == 3 and not any_lane(excess == 0.0):
-                break
-        store(panel.scratch, j * LANES, where(excess > 0.0, INF, excess))
+        row = start + j
+        excess = excess_over_box(job, panel, row)
+        t = where(excess > 0.0, INF, fill(0.0))
+        if any_lane(excess == 0.0) and not given(job.stretch):
+            # A float32 difference may have been rounded onto the face.
+            for k in range(job.d):
+                gap = abs(widen(coordinate(panel, k)) - job.other[row * job.d + k])
+                t = where(gap > panel.scale[k], INF, t)
+        store(panel.scratch, j * LANES, t)
 
 
 def four_dots(rows: Any, length: int, numbers: Any, step: int, stride: int, last: int) -> Any:
@@ -215,13 +228,10 @@ def exclude_own_group(job: Job, panel: Panel, start: int, count: int) -> None:
 
 def log_term(t: Any, bias: Any) -> Any:
     """The part of a pair's term that is kept as a logarithm, in bits."""
-    return where(t < EDGE, bias, -INF) if COMPACT else formula(t)[0] * BITS_PER_NAT + bias
-
-
-def bias_of(job: Job, panel: Panel, row: int) -> Any:
-    if BACKWARD:
-        return load(panel.scratch, BIAS * LANES)
-    return fill(job.log_weights[row]) if given(job.log_weights) else fill(0.0)
+    if COMPACT:
+        return where(t < EDGE, bias, -INF)
+    # A Gaussian's formula is linear, so the change of base can go into its constant.
+    return t * formula(BITS_PER_NAT)[0] + bias if GAUSSIAN else formula(t)[0] * BITS_PER_NAT + bias
 
 
 def raise_shift(job: Job, panel: Panel, start: int, count: int) -> None:
@@ -239,27 +249,29 @@ def raise_shift(job: Job, panel: Panel, start: int, count: int) -> None:
     if any_lane(top > old):
         store(panel.scratch, SHIFT * LANES, top)
         factor = widen(exp2(old - top))
-        for k in range(1 + 2 * job.d if given(job.first) or given(job.second) else 1):
+        for k in range(1 + 2 * job.d if MOMENTS else 1):
             store(panel.sums, k * LANES, load(panel.sums, k * LANES) * factor)
 
 
-def weigh(job: Job, panel: Panel, start: int, count: int, moments: bool) -> Any:
-    """Sum the tile's terms. For `moments`, leave each pair's coefficient in its place."""
-    weighted = given(job.log_weights)
+def weigh(job: Job, panel: Panel, start: int, count: int, weighted: bool) -> Any:
+    """Sum the tile's terms. For the moments, leave each pair's coefficient in its place."""
     total, shift = fill(0.0), load(panel.scratch, SHIFT * LANES)
     for j in range(count):
         row, t = start + j, load(panel.scratch, j * LANES)
+        bias = fill(0.0)
+        if weighted:
+            bias = load(panel.scratch, BIAS * LANES) if BACKWARD else fill(job.log_weights[row])
         if COMPACT and not weighted:
             term = where(t < EDGE, fill(1.0), 0.0)
         elif BACKWARD:
-            term = exp2(log_term(t, bias_of(job, panel, row)) - job.query_shift[row])
+            term = exp2(log_term(t, bias) - job.query_shift[row])
         else:
-            term = exp2(log_term(t, bias_of(job, panel, row)) - shift)
+            term = exp2(log_term(t, bias) - shift)
         if BACKWARD:
             term = term * job.query_gain[row]
         value, slope = formula(minimum(t, 1.0) if COMPACT else t)
         total = total + (term * value if COMPACT else term)
-        if moments:
+        if MOMENTS:
             pull = term * slope
             if given(job.stretch):
                 pull = pull * steepness(job, panel, row)
@@ -328,16 +340,20 @@ def add_tile(job: Job, panel: Panel, start: int, count: int) -> None:
         exclude_own_group(job, panel, start, count)
     if not BACKWARD and (given(job.log_weights) or not COMPACT):
         raise_shift(job, panel, start, count)
-    moments = given(job.first) or given(job.second)
-    accumulate(panel, 0, weigh(job, panel, start, count, moments))
-    if PRODUCT and moments and not close:
-        add_moments_by_product(job, panel, start, count)
-    elif moments:
-        add_moments_directly(job, panel, start, count)
+    if MOMENTS or given(job.log_weights):
+        total = weigh(job, panel, start, count, given(job.log_weights))
+    else:  # the commonest case gets a loop of its own, with no test in it
+        total = weigh(job, panel, start, count, False)
+    accumulate(panel, 0, total)
+    if MOMENTS:
+        if PRODUCT and not close:
+            add_moments_by_product(job, panel, start, count)
+        else:
+            add_moments_directly(job, panel, start, count)
 
 
-def matters(job: Job, panel: Panel, node: int) -> bool:
-    """Whether a point in the node's box could add more than the tolerance to any lane."""
+def distance_to_node(job: Job, panel: Panel, node: int) -> Any:
+    """No more than `measure` gives for any point in the node's box, rounding included."""
     t = fill(0.0)
     stretch = fill(1.0)
     if given(job.stretch):
@@ -352,14 +368,20 @@ def matters(job: Job, panel: Panel, node: int) -> bool:
         else:
             u = gap * panel.scale[k]
             t = t + u * u
+    return t * stretch
+
+
+def matters(job: Job, panel: Panel, node: int) -> bool:
+    """Whether a point in the node's box could add more than the tolerance to any lane."""
+    t = distance_to_node(job, panel, node)
     if COMPACT:
-        return any_lane(t * stretch < EDGE)
+        return any_lane(t < EDGE)
     if BACKWARD:
         # A small weight does not make the derivative by that weight small.
         bias = maximum(load(panel.scratch, BIAS * LANES), 0.0)
-        bound = log_term(t * stretch, bias) + job.peak[node]
+        bound = log_term(t, bias) + job.peak[node]
         return any_lane(exp2(minimum(bound, 0.0)) > job.tolerance)
-    bound = log_term(t * stretch, fill(job.peak[node])) - load(panel.scratch, SHIFT * LANES)
+    bound = log_term(t, fill(job.peak[node])) - load(panel.scratch, SHIFT * LANES)
     return any_lane(widen(exp2(minimum(bound, 1.0))) > load(panel.sums, 0) * job.tolerance)
 
 
@@ -403,7 +425,7 @@ def open_panel(job: Job, worker: int, problem: int, start: int, count: int) -> P
             pack(job.stretch, at(scratch, STEEPNESS * LANES), start, count, 1)
     unshifted = BACKWARD or (COMPACT and not given(job.log_weights))
     store(scratch, SHIFT * LANES, fill(0.0 if unshifted else LOWEST))
-    for k in range(1 + 2 * d):
+    for k in range(1 + 2 * d if MOMENTS else 1):
         store(sums, k * LANES, widen(fill(0.0)))
     least = greatest = 0
     if given(job.own_groups):
@@ -414,15 +436,21 @@ def open_panel(job: Job, worker: int, problem: int, start: int, count: int) -> P
     return Panel(worker, scratch, sums, labels, at(job.scale, problem * d), least, greatest)
 
 
+def unpack(rows: Any, target: Any, start: int, count: int, d: int) -> None:
+    for lane in range(count):
+        for k in range(d):
+            target[(start + lane) * d + k] = rows[k * LANES + lane]
+
+
 def close_panel(job: Job, panel: Panel, start: int, count: int) -> None:
-    d = job.d
     for lane in range(count):
         job.shift[start + lane] = panel.scratch[SHIFT * LANES + lane]
         job.total[start + lane] = panel.sums[lane]
-        for k in range(d if given(job.first) else 0):
-            job.first[(start + lane) * d + k] = panel.sums[(1 + k) * LANES + lane]
-        for k in range(d if given(job.second) else 0):
-            job.second[(start + lane) * d + k] = panel.sums[(1 + d + k) * LANES + lane]
+    if MOMENTS:
+        if given(job.first):
+            unpack(at(panel.sums, LANES), job.first, start, count, job.d)
+        if given(job.second):
+            unpack(at(panel.sums, (1 + job.d) * LANES), job.second, start, count, job.d)
 
 
 def work(job: Job, worker: int) -> None:

@@ -12,7 +12,7 @@ from torchparzen._engine.grid import PRECISION, Grid
 
 POINTS_PER_THREAD = 2048
 NODES_IN_CACHE = 2**17  # on a larger grid, points are visited cell by cell
-NODES_IN_COPIES = 2**25  # limits the workers that each spread onto a grid of their own
+NODES_IN_COPIES = 2**26  # limits the workers that each spread onto a grid of their own
 NODES_PER_LAUNCH = 4 * 10**9  # Python sees Ctrl-C only between launches
 
 
@@ -41,24 +41,25 @@ def _run(
 ) -> None:
     d, lanes = points.shape[1], _lanes(points.dtype)
     routine = _routine(points.dtype, d, out is not None and out.shape[1] > 1)
+    fields: dict[str, Any] = {
+        "masses": masses,
+        "origin": grid.origin,
+        "per_length": grid.step.reciprocal(),
+        "shape": torch.tensor(grid.shape, device=masses.device),
+        "ramp": torch.arange(lanes, dtype=masses.dtype, device=masses.device),
+        "scratch": masses.new_zeros(workers, 4, lanes),
+        "padded_nodes": masses.shape[-1],
+        "workers": workers,
+    }
     step = NODES_PER_LAUNCH // lanes**d
     for start in range(0, len(points), step):
         part = slice(start, start + step)
-        job = windows.Job(
-            points=points[part].contiguous(),
-            weights=None if weights is None else weights[part].contiguous(),
+        fields.update(points=points[part], length=len(points[part]))
+        fields.update(
+            weights=None if weights is None else weights[part],
             out=None if out is None else out[part],
-            masses=masses,
-            origin=grid.origin.contiguous(),
-            per_length=grid.step.reciprocal(),
-            shape=torch.tensor(grid.shape, device=masses.device),
-            ramp=torch.arange(lanes, dtype=masses.dtype, device=masses.device),
-            scratch=masses.new_zeros(workers, 4, lanes),
-            padded_nodes=masses.shape[-1],
-            length=len(points[part]),
-            workers=workers,
         )
-        launch(routine, job, workers)
+        launch(routine, windows.Job, fields, workers)
 
 
 def _visiting_order(grid: Grid, points: Tensor) -> Tensor | None:
@@ -83,7 +84,7 @@ class WindowTransfer:
 
     def gather(self, grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Tensor:
         padded = torch.cat([masses.flatten(), masses.new_zeros(_lanes(points.dtype))])
-        out = masses.new_zeros(len(points), 1 + 2 * points.shape[1] * moments)
+        out = masses.new_empty(len(points), 1 + 2 * points.shape[1] * moments)
         order = _visiting_order(grid, points)
         _run(grid, padded, points if order is None else points[order], _workers(points), out=out)
         return out if order is None else torch.empty_like(out).index_copy_(0, order, out)

@@ -124,3 +124,6 @@ def work(job: Job, worker: int) -> None:
                 gather(job, scratch, at(job.masses, first), point, at(job.out, point * columns))
             else:
                 spread(job, scratch, at(job.masses, worker * job.padded_nodes + first), point)
+        elif given(job.out):
+            for column in range(columns):
+                job.out[point * columns + column] = 0.0

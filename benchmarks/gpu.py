@@ -1,0 +1,222 @@
+"""Check the CUDA path on a real card, then time it: ``python -m benchmarks.gpu``.
+
+It needs no network and no pytest. No check is ever skipped; a peer that cannot run is
+reported in the table. ``--rehearse`` goes through the same steps on the CPU at toy sizes.
+"""
+
+import argparse
+import math
+import sys
+import traceback
+from functools import partial
+
+import torch
+
+import torchparzen as tp
+from benchmarks import peers
+from benchmarks.timing import duration, ratio, row, seconds, table
+from tests import conformance, oracle
+
+
+def layer_and_queries(device, size, d=3, **options):
+    layer = tp.nn.ParzenDensity(torch.randn(size, d, device=device), learn_samples=True, **options)
+    return layer, torch.randn(size, d, device=device)
+
+
+def repeats_its_bits(device, size):
+    for d, options in [
+        (2, {}),
+        (2, {"kernel": "epanechnikov"}),
+        (3, {"method": "direct"}),
+        (64, {}),
+    ]:
+        x, weights = (
+            torch.randn(size, d, device=device).requires_grad_(),
+            torch.rand(size, device=device),
+        )
+        results = [tp.log_density(x[: size // 2], x, weights=weights, **options) for _ in range(2)]
+        slopes = [torch.autograd.grad(result.sum(), x)[0] for result in results]
+        assert torch.equal(*results) and torch.equal(*slopes), (d, options)
+
+
+def routes_agree_at_scale(device, size):
+    """On a card this is far more than 2³¹ pairs."""
+    for d, kernel in [(1, "gaussian"), (2, "gaussian"), (3, "gaussian"), (2, "epanechnikov")]:
+        x, samples = torch.randn(2, 5 * size, d, device=device)
+        auto, direct = (
+            tp.log_density(x, samples, kernel=kernel, method=m) for m in ("auto", "direct")
+        )
+        scale = tp.select_bandwidth(samples, kernel=kernel).scale.cpu().double()
+        exact = oracle.log_density(
+            x[-8:].cpu().double(), samples.cpu().double(), kernel, scale=scale
+        )
+        torch.testing.assert_close(direct[-8:].cpu().double(), exact, atol=1e-4, rtol=1e-5)
+        torch.testing.assert_close(auto, direct, atol=2e-4, rtol=2e-5)
+
+
+def addresses_many_elements(device, size):
+    """On a card the samples hold more than 2³¹ elements."""
+    for d in (15, 64):
+        samples = torch.zeros(int(size**2 * 0.055) // d, d, device=device)
+        samples[-1] = 100
+        found = tp.log_density(samples[-1], samples, 1.0, method="direct").item()
+        assert abs(found + math.log(len(samples)) - oracle.log_peak("gaussian", d)) < 1e-4
+
+
+def serves_everything_above_the_engine(device, size):
+    samples = torch.randn(500, 2, dtype=torch.float64)
+    calls = [
+        lambda rows: tp.learn_bandwidth(rows.round(decimals=1), structure="full").bandwidth.scale,
+        lambda rows: tp.loo_log_density(rows.abs(), bounds=(0, 9)),
+        lambda rows: tp.knn_log_density(rows[:9] + 1, rows, 3),
+        lambda rows: tp.Parzen(rows).condition(0, [0.5]).icdf([0.3]),
+        lambda rows: tp.nn.ParzenClassifier(rows, rows[:, 0] > 0)(rows),
+        lambda rows: torch.func.hessian(lambda x: tp.log_density(x, rows))(rows[0]),
+        lambda rows: torch.tensor(tp.Parzen(rows, kernel="cosine").sample((3,)).shape),
+    ]
+    for call in calls:
+        torch.testing.assert_close(
+            call(samples.to(device)).cpu(), call(samples), atol=1e-4, rtol=1e-4
+        )
+
+
+def never_waits_for_the_card(device, size):
+    for d, options in [(3, {}), (3, {"structure": "full", "learn_weights": True}), (64, {})]:
+        layer, x = layer_and_queries(device, size, d, **options)
+        layer(x)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            layer(x), layer.loo_log_density()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def replays_from_a_graph_on_its_own_stream(device, size):
+    for index in range(torch.cuda.device_count()):
+        layer, x = layer_and_queries(f"cuda:{index}", 2000)
+        expected = layer(2 * x).detach()  # while device 0 is the current one
+        with torch.cuda.device(index), torch.no_grad():
+            graph = torch.cuda.CUDAGraph()
+            layer(x)
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+                result = layer(x)
+            x *= 2
+            graph.replay()
+        torch.testing.assert_close(result, expected)
+
+
+def checks(device, rehearse):
+    backend, size = ("torch", 200) if rehearse else ("triton", 200_000)
+    found = {str(case): partial(case.run, backend, device) for case in conformance.cases(backend)}
+    for name, kernel, tensors in conformance.hard_inputs():
+        for dtype in conformance.DTYPES:
+            found[f"{name}, {dtype}"] = partial(
+                conformance.run_hard_input, kernel, tensors, dtype, backend, device
+            )
+    whole = [
+        repeats_its_bits,
+        routes_agree_at_scale,
+        addresses_many_elements,
+        serves_everything_above_the_engine,
+    ]
+    whole += [] if rehearse else [never_waits_for_the_card, replays_from_a_graph_on_its_own_stream]
+    return found | {check.__name__: partial(check, device, size) for check in whole}
+
+
+def run_checks(selected):
+    failures = 0
+    for name, check in selected.items():
+        try:
+            check()
+        except Exception:
+            failures += 1
+            print(f"FAILED {name}\n{traceback.format_exc(limit=-3)}", flush=True)
+    print(f"{len(selected) - failures} passed, {failures} failed")
+    return failures
+
+
+def library(samples, h, method="direct"):
+    return lambda x: tp.log_density(x, samples, h, method=method)
+
+
+def time_contender(make, x, samples, h, backward):
+    """Seconds, and the largest error on a few queries."""
+    x, samples = (points.detach().requires_grad_(backward) for points in (x, samples))
+    evaluate = make(samples, h)
+    exact = tp.log_density(x[:64].detach().double(), samples.detach().double(), h, backend="torch")
+    error = (evaluate(x).detach()[:64] - exact).abs().max().item()
+    return seconds(lambda: evaluate(x).sum().backward() if backward else evaluate(x), 0.3), error
+
+
+def benchmark(device, rehearse):
+    others = {
+        "PyKeOps": peers.keops,
+        "torch.compile": peers.compiled_torch,
+        "chunked torch": peers.chunked_torch,
+        "JAX": peers.jax_kde,
+    }
+    if rehearse:
+        others = {"chunked torch": peers.chunked_torch}  # the CPU benchmarks run the rest
+    contenders = {"torchparzen": library, 'method="auto"': partial(library, method="auto")} | others
+    table("Gaussian, float32", "Case", "Library", "Time", "Pairs a second", "Over ours", "Error")
+    for m, n, d, backward in [
+        (10**6, 10**6, 3, False),
+        (10**5, 10**5, 64, False),
+        (10**5, 10**5, 3, False),
+        (10**5, 10**5, 3, True),
+        (100, 10**7, 3, False),
+    ]:
+        m, n = (min(m, 100), min(n, 100)) if rehearse else (m, n)
+        case = f"{m:,} × {n:,}, d={d}" + ", with backward" * backward
+        x, samples, ours = torch.randn(m, d, device=device), torch.randn(n, d, device=device), None
+        for name, make in contenders.items():
+            # Peers that store pairs are timed on some of the queries, and scaled.
+            rows = (
+                m
+                if name in ("torchparzen", 'method="auto"', "PyKeOps")
+                else min(m, max(100, 10**9 // n))
+            )
+            try:
+                time, error = time_contender(make, x[:rows], samples, n ** (-1 / (d + 4)), backward)
+            except Exception as failure:
+                if name not in others:
+                    raise
+                row(case, name, f"cannot run: {type(failure).__name__}", "", "", "")
+                continue
+            time *= m / rows
+            ours = ours or time
+            row(
+                case,
+                name,
+                duration(time),
+                f"{m * n / time:.2e}",
+                ratio(time / ours),
+                f"{error:.0e}",
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--only", choices=["checks", "timings"])
+    parser.add_argument(
+        "--part", default="1/1", help="i/n runs every n-th check, to share them among processes"
+    )
+    options = parser.parse_args()
+    if not options.rehearse and not torch.cuda.is_available():
+        sys.exit("There is no CUDA device. --rehearse goes through the steps on the CPU.")
+    device = "cpu" if options.rehearse else "cuda"
+    print(
+        f"torch {torch.__version__} on {'the CPU' if options.rehearse else torch.cuda.get_device_name()}"
+    )
+    torch.manual_seed(0)
+    part, parts = map(int, options.part.split("/"))
+    selected = dict(list(checks(device, options.rehearse).items())[part - 1 :: parts])
+    failures = 0 if options.only == "timings" else run_checks(selected)
+    if options.only != "checks":
+        benchmark(device, options.rehearse)
+    sys.exit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()

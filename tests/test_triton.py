@@ -1,0 +1,101 @@
+"""What can be shown about the CUDA path without a GPU, beyond the interpreter's conformance."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests import conformance, oracle
+from torchparzen._engine import product_form
+from torchparzen._engine.problem import Pairs, Sweep
+from torchparzen._kernels import KERNELS
+
+pytest.importorskip("triton")
+from torchparzen._engine.cuda import backend
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-m", *arguments],
+        cwd=ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("capability", ["80", "89", "90"])
+def test_kernels_compile_for_real_cards_within_their_limits(capability):
+    run("tests.compile_ahead", capability)
+
+
+def test_the_gpu_command_runs_its_logic_on_the_cpu():
+    output = run("benchmarks.gpu", "--rehearse")
+    assert " 0 failed" in output and "| chunked torch |" in output
+
+
+def truncated(values):
+    """Round float64 toward zero to float32, as a tensor core's adder does."""
+    nearest = values.astype(np.float32)
+    return np.where(abs(nearest) > abs(values), np.nextafter(nearest, np.float32(0)), nearest)
+
+
+def tensor_core_dots(own, other):
+    """The kernel's products, truncated after every eight features; a card does so no more often."""
+    (a_high, a_low), (b_high, b_low) = (
+        [x.double().numpy() for x in backend.split_halves(p)] for p in (own, other)
+    )
+    dots = np.zeros((len(own), len(other)), np.float32)
+    for block in range(0, own.shape[1], product_form.FEATURE_BLOCK):
+        part = np.zeros_like(dots)
+        for a, b in ((a_low, b_high), (a_high, b_low), (a_high, b_high)):
+            for low in range(block, block + product_form.FEATURE_BLOCK, 8):
+                part = truncated(part + a[:, low : low + 8] @ b[:, low : low + 8].T)
+        dots += part
+    return torch.from_numpy(dots)
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "exponential", "triweight"])
+@pytest.mark.parametrize("d", [16, 64, 784, 4096])
+def test_pairs_that_tensor_cores_are_trusted_with_keep_the_promise(kernel, d):
+    trusted = 0
+    for spread in (0.01, 0.1, 0.4, 1, 10):
+        for radius in (0.3, 1, 3, 30, 1000):
+            # Two clusters: close pairs with large norms cancel the most.
+            sides = torch.arange(60)[:, None] % 2 * 2.0 - 1
+            points = (sides + spread * torch.randn(60, d)) * radius / d**0.5
+            pairs = Pairs(points[None, :20], points[None, 20:], torch.ones(1, d))
+            own, other = (x[0] for x in product_form.standardise(pairs))
+            norms = own.square().sum(1)[:, None] + other.square().sum(1)
+            t = norms - 2 * tensor_core_dots(own, other)
+            error, margin, slack = backend.tensor_core_trust(Sweep(KERNELS[kernel], pairs))
+            sound = ~product_form.is_doubtful(
+                t, (norms + 1) * error, margin, slack, KERNELS[kernel].compact
+            )
+
+            exact = oracle.log_kernels(
+                points[:20].double(), points[20:].double(), kernel, torch.tensor(1.0)
+            )
+            exact -= oracle.log_peak(kernel, d)
+            found = KERNELS[kernel].log_profile(t.double().clamp_min(0))
+            assert (
+                (found == exact)
+                | ((found - exact).abs() <= oracle.allowance(exact, torch.float32, 0))
+            )[sound].all()
+            trusted += sound.sum()
+    assert trusted > 5000
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+def test_thousands_of_features():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    conformance.Case("gaussian", "diagonal", torch.float32, d=4096, m=5, n=9).run("triton", device)
