@@ -190,9 +190,10 @@ class Case(NamedTuple):
             )
         ran = [call.args[0] for call in sweeps.call_args_list]
         if self.method != "lattice":
-            assert {sweep.upstream is None for sweep in ran} == {True, False}, (
-                "a pass took another back end"
+            sweeps_backward = (
+                self.weighted or self.form == "per_sample" or self.kernel not in oracle.FLAT
             )
+            assert {sweep.upstream is not None for sweep in ran} == {False, sweeps_backward}
             assert all((sweep.tree is not None) == (self.method == "pruned") for sweep in ran)
 
 

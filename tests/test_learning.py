@@ -183,10 +183,10 @@ def test_it_learns_where_autograd_is_off(mode):
 
 
 def test_only_a_long_fit_shows_progress(capsys, monkeypatch):
-    monkeypatch.setattr(fit_module, "QUIET_SECONDS", 1e9)
     tp.learn_bandwidth(cloud(20))
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(fit_module, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(fit_module, "QUIET_WORK", 0)
     tp.learn_bandwidth(cloud(20))
     assert "Learning" in capsys.readouterr().err
 

@@ -18,7 +18,7 @@ from torchparzen._inputs import ArrayLike, as_tensor, require_positive
 from torchparzen._learning.fit import BandwidthFit, read_held_out
 
 with needs_extra("plot"):
-    from matplotlib import colors, pyplot
+    from matplotlib import colors, patches, pyplot
     from matplotlib.axes import Axes
 
 __all__ = ["bandwidth_curve", "decision_regions", "density", "history"]
@@ -107,8 +107,12 @@ def _contours(
     color = color or "C0"
     fills = [colors.to_rgba(color, 0.5 * (k + 1) / len(names)) for k in range(len(names))]
     ax.contourf(_numpy(x), _numpy(y), surface, [*names, 2], colors=fills)
-    lines = ax.contour(_numpy(x), _numpy(y), surface, list(names), colors=[color], linewidths=0.8)
-    ax.clabel(lines, fmt=names, fontsize="small", colors="0.15")
+    ax.contour(_numpy(x), _numpy(y), surface, list(names), colors=[color], linewidths=0.8)
+    keys = [
+        patches.Patch(color=fill, label=name)
+        for fill, name in zip(fills, names.values(), strict=True)
+    ]
+    ax.legend(handles=keys[::-1], title="encloses", fontsize="small", title_fontsize="small")
     if show_samples:
         _scatter(ax, _present(estimate), s=6, color="0.15", alpha=0.5)
     ax.set(xlim=_numpy(x[[0, -1]]), ylim=_numpy(y[[0, -1]]))

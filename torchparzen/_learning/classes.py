@@ -30,7 +30,7 @@ def class_bandwidths(
     """By learning, or by the rule of this name."""
     kernel, constant = pooled.kernel, _constant_columns(pooled)
     fallback = apply_rule(pooled.data, kernel, "scott", structure)
-    with learning(progress=True) as advance:
+    with learning(True, 1, max((member.data.samples for member in members), key=len)) as advance:
         # Rounding is judged from all rows: one class may show a single value of a column.
         varying, steps = (~constant).nonzero()[:, 0].tolist(), [0.0] * len(constant)
         for k, column in zip(varying, describe_columns(pooled.data.select(varying)), strict=True):

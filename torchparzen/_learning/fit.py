@@ -1,6 +1,7 @@
 """`learn_bandwidth` and its result."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from torchparzen._learning.single import Request, learn_one
 from torchparzen._rules import require_structure
 
 QUIET_SECONDS = 2.0  # a fit shorter than this shows no progress bar
+QUIET_WORK = 10**8  # nor does one whose passes have fewer pairs times features
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +55,14 @@ class BandwidthFit:
 
 
 @contextmanager
-def learning(progress: bool) -> Iterator[Any]:
+def learning(progress: bool, problems: int, samples: Tensor) -> Iterator[Any]:
     """Autograd whatever the caller's mode, and a function that advances the progress bar."""
     from tqdm import tqdm
 
+    # On little data only compilation could take long, and that is no fit's progress.
+    progress = (
+        progress and problems * (samples.shape[-2] ** 2 * samples.shape[-1] + 10**6) > QUIET_WORK
+    )
     bar = tqdm(
         desc="Learning the bandwidth",
         unit=" passes",
@@ -98,7 +104,7 @@ def learn(
     if 0 in batch:
         raise ValueError(f"The batch shape {batch} holds no problem to learn from.")
 
-    with learning(progress) as advance:
+    with learning(progress, math.prod(batch), samples) as advance:
         request = Request(structure, adaptive, robust, advance)
         for index in itertools.product(*map(range, batch)):
             # Copies, which are free of the caller's graph and of inference mode.

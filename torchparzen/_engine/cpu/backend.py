@@ -13,8 +13,8 @@ from torchparzen._engine.cpu import nearest
 from torchparzen._engine.cpu import sweep as source
 from torchparzen._engine.cpu.compiler import compile_work, launch
 from torchparzen._engine.cpu.lanes import register_file
-from torchparzen._engine.problem import BITS_PER_NAT, Pairs, Sums, Sweep, lowest_shift, merge
-from torchparzen._kernels import GAUSSIAN, KERNELS, Kernel, support_edge
+from torchparzen._engine.problem import BITS_PER_NAT, Sums, Sweep, lowest_shift, merge
+from torchparzen._kernels import GAUSSIAN, Kernel, support_edge
 
 UNROLLED_UP_TO = 3
 PRODUCT_FROM = 10  # features from which matrix products beat differences

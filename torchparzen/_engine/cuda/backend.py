@@ -178,6 +178,8 @@ def prepare(sweep: Sweep) -> Launch:
         OTHERS=tiling.others,
     )
     options = {"num_warps": tiling.warps, "num_stages": 2 if by_product else 1}
+    if sweep.first or sweep.second or pairs.stretch is not None:
+        options["maxnreg"] = 255  # left to itself, the assembler spills a few to save a few
     source = products if by_product else differences
     return Launch(source.sweep, batch * splits * own_tiles, arguments, options)
 

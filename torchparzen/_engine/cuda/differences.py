@@ -121,8 +121,8 @@ def sweep(
             nearest = zero
             for k in tl.static_range(D):
                 below, above = tl.load(low + node * D + k), tl.load(high + node * D + k)
-                gap = tl.maximum(tl.maximum(below - points[k], points[k] - above), 0.0)
-                nearest = _add_feature(nearest, gap, scales[k], reach, BOX)
+                outside = tl.maximum(tl.maximum(below - points[k], points[k] - above), 0.0)
+                nearest = _add_feature(nearest, outside, scales[k], reach, BOX)
             top = tl.maximum(own_bias, 0.0) if BACKWARD else tl.load(peak + node)
             bound = (
                 top - nearest
