@@ -207,7 +207,8 @@ def main():
         sys.exit("There is no CUDA device. --rehearse goes through the steps on the CPU.")
     device = "cpu" if options.rehearse else "cuda"
     print(
-        f"torch {torch.__version__} on {'the CPU' if options.rehearse else torch.cuda.get_device_name()}"
+        f"torch {torch.__version__} on "
+        f"{'the CPU' if options.rehearse else torch.cuda.get_device_name()}"
     )
     torch.manual_seed(0)
     part, parts = map(int, options.part.split("/"))

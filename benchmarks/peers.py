@@ -1,4 +1,4 @@
-"""Other ways to a Gaussian log density. Each takes samples and a bandwidth, and gives a function of queries."""
+"""Other ways to a Gaussian log density, each from samples and a bandwidth to a function."""
 
 import contextlib
 import io

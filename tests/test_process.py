@@ -34,7 +34,8 @@ def test_importing_and_a_small_call_load_no_compiler():
     script = """
         x = torch.randn(100, 2, requires_grad=True)
         tp.log_density(x, x).sum().backward()
-        print({"numba", "triton", "sklearn", "matplotlib", "scipy", "torch._dynamo"} & set(sys.modules))
+        heavy = {"numba", "triton", "sklearn", "matplotlib", "scipy", "torch._dynamo"}
+        print(heavy & set(sys.modules))
     """
     assert run(script) == "set()"
 
@@ -83,7 +84,8 @@ def test_memory_is_linear_in_both_derivatives_and_flat_over_steps():
 
         def step(n, backend, order):
             x = torch.randn(n, 4, requires_grad=True)
-            (slope,) = torch.autograd.grad(tp.log_density(x, x.detach() + 1, 0.5, backend=backend).sum(), x, create_graph=order == 2)
+            total = tp.log_density(x, x.detach() + 1, 0.5, backend=backend).sum()
+            (slope,) = torch.autograd.grad(total, x, create_graph=order == 2)
             if order == 2:
                 slope.square().sum().backward()
 

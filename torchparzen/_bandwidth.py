@@ -147,8 +147,9 @@ class Bandwidth:
         )
         if not shared and factor.shape[-1] != d:
             raise ValueError(
-                f"bandwidth has shape {tuple(factor.shape)}, but samples has {d} features. Give one "
-                "number, one length for each feature, or Bandwidth(per_sample=...) for each sample."
+                f"bandwidth has shape {tuple(factor.shape)}, but samples has {d} features. Give "
+                "one number, one length for each feature, or Bandwidth(per_sample=...) for each "
+                "sample."
             )
         if per_sample is not None:
             require_one_per_row(per_sample, n, "per_sample")
@@ -216,8 +217,8 @@ def as_bandwidth(value: Bandwidth | ArrayLike) -> Bandwidth:
         raise TypeError(f"bandwidth cannot be a {type(value).__name__}; {hint}.")
     if not isinstance(value, int | float) and (tensor := as_tensor(value, "bandwidth")).ndim > 1:
         raise ValueError(
-            f"bandwidth has shape {tuple(tensor.shape)}, which could mean several things. Say which: "
-            "Bandwidth(scale=...), Bandwidth(scale_tril=...), Bandwidth(per_sample=...) "
+            f"bandwidth has shape {tuple(tensor.shape)}, which could mean several things. Say "
+            "which: Bandwidth(scale=...), Bandwidth(scale_tril=...), Bandwidth(per_sample=...) "
             "or Bandwidth.from_covariance(...)."
         )
     return Bandwidth(scale=value)

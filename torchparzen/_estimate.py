@@ -204,9 +204,10 @@ class Estimate:
             queries = queries.reshape(0, d)
         elif queries.ndim == 0 or queries.shape[-1] != d:
             raise ValueError(
-                f"{name} has shape {tuple(queries.shape)} and samples {tuple(data.samples.shape)}, but "
-                "their last axes must both be the features. Rows are points: transpose (d, n) data, "
-                "and give one feature as (n, 1) in both or as (n,) in both."
+                f"{name} has shape {tuple(queries.shape)} and samples "
+                f"{tuple(data.samples.shape)}, but their last axes must both be the features. "
+                "Rows are points: transpose (d, n) data, and give one feature as (n, 1) in both "
+                "or as (n,) in both."
             )
         return self.to(dtype), queries
 

@@ -27,7 +27,8 @@ def _from_pandas(value: Any, name: str) -> np.ndarray:
     for column, dtype in dtypes:
         if dtype.kind not in "biuf" and str(dtype) != "object":
             raise TypeError(
-                f"{name} has a column {column!r} of dtype {dtype}; drop it or convert it to numbers."
+                f"{name} has a column {column!r} of dtype {dtype}; drop it or convert it to "
+                "numbers."
             )
     return value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value.to_numpy()
 
@@ -114,7 +115,8 @@ def common_format(
         if isinstance(given[name], Tensor | list | tuple) and (tensor.ndim or not tensor.is_cpu):
             if device not in (None, tensor.device):
                 raise ValueError(
-                    f"{owner} is on {device} but {name} is on {tensor.device}; move them to one device."
+                    f"{owner} is on {device} but {name} is on {tensor.device}; move them to one "
+                    "device."
                 )
             owner, device = name, tensor.device
     device = device or torch.device("cpu")

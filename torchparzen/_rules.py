@@ -107,7 +107,8 @@ def apply_rule(
 ) -> Bandwidth:
     if rule not in RULES:
         raise ValueError(
-            f"The bandwidth rule {rule!r} is unknown; choose one of {RULES}, or call learn_bandwidth."
+            f"The bandwidth rule {rule!r} is unknown; choose one of {RULES}, or call "
+            "learn_bandwidth."
         )
     require_structure(structure)
     if (h0 is None) == (rule == "root-n"):

@@ -39,8 +39,9 @@ def _present(estimate: Estimate) -> Tensor:
 def _require_features(estimate: Estimate, allowed: tuple[int, ...]) -> None:
     if estimate.batch_shape or estimate.data.samples.shape[-1] not in allowed:
         raise ValueError(
-            f"This plot shows one problem with {' or '.join(map(str, allowed))} features, but samples has "
-            f"shape {tuple(estimate.data.samples.shape)}; select columns, or take a marginal."
+            f"This plot shows one problem with {' or '.join(map(str, allowed))} features, but "
+            f"samples has shape {tuple(estimate.data.samples.shape)}; select columns, or take a "
+            "marginal."
         )
 
 

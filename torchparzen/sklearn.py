@@ -122,8 +122,8 @@ class KernelDensity(_Density):
         minkowski = self.metric in ("minkowski", "p") and params in ({}, {"p": 2})
         if not minkowski and (self.metric not in ("euclidean", "l2") or params):
             raise ValueError(
-                f"metric={self.metric!r} with metric_params={self.metric_params!r} is not available; "
-                "use 'euclidean', with a bandwidth for each feature to weight them."
+                f"metric={self.metric!r} with metric_params={self.metric_params!r} is not "
+                "available; use 'euclidean', with a bandwidth for each feature to weight them."
             )
         X = validate_data(self, X, dtype=np.float64)
         samples, weights = self._tensor(X), self._weights(sample_weight, X)

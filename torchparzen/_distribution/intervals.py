@@ -77,7 +77,7 @@ def _half_line_terms(kernel: Kernel, tensors: Tensors) -> Tensor:
 
 
 def _mixture(estimate: Estimate, terms: Callable[[Tensors], Tensor], rows: Tensor) -> Tensor:
-    """The weighted mean over samples of `terms`, for rows (*batch, m, columns), in linear memory."""
+    """The weighted mean over samples of `terms`, for rows (*batch, m, columns), in chunks."""
     samples, weights = estimate.data.samples, estimate.data.weights()
     batch = broadcast_batches(samples=estimate.batch_shape, x=rows.shape[:-2])
     if rows.numel() == 0:

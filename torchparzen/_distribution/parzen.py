@@ -145,8 +145,9 @@ class Parzen(Distribution):
         """Draws that are differentiable in the samples and the bandwidth."""
         if not self.has_rsample:
             raise NotImplementedError(
-                "rsample's gradient would miss the choice of a weighted sample, or the jump where a "
-                "periodic feature wraps. Use sample with log_prob, or in one dimension icdf."
+                "rsample's gradient would miss the choice of a weighted sample, or the jump "
+                "where a periodic feature wraps. Use sample with log_prob, or in one dimension "
+                "icdf."
             )
         return self._draw(sample_shape, generator)
 
@@ -166,8 +167,9 @@ class Parzen(Distribution):
         if not kernel.separable or self.bandwidth.is_matrix:
             form = " and a full bandwidth matrix" if kernel.separable else ""
             raise NotImplementedError(
-                f"{what} has no closed form with the {kernel.name} kernel{form} in several dimensions; "
-                "use the gaussian or hypercube kernel with a bandwidth for each feature."
+                f"{what} has no closed form with the {kernel.name} kernel{form} in several "
+                "dimensions; use the gaussian or hypercube kernel with a bandwidth for each "
+                "feature."
             )
 
     def _moment(

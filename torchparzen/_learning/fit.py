@@ -49,7 +49,8 @@ class BandwidthFit:
         lines = [
             f"BandwidthFit, {state} after {len(self.history)} steps",
             str(self.bandwidth),
-            f"held-out log-likelihood {self.log_likelihood.mean():.4f}, from {self.history[0].mean():.4f}",
+            f"held-out log-likelihood {self.log_likelihood.mean():.4f}, from "
+            f"{self.history[0].mean():.4f}",
         ]
         return "\n  ".join([*lines, *self.notes])
 

@@ -27,8 +27,8 @@ def _stayed_in_range(objective: Objective) -> bool:
 
 def _direction(gradient: np.ndarray, memory: Memory, free: np.ndarray) -> np.ndarray:
     """L-BFGS's two-loop recursion, over the parameters that no limit holds."""
-    pairs = [(step * free, change * free) for step, change in memory]
-    pairs = [(step, change, curve) for step, change in pairs if (curve := _dot(step, change)) > 0]
+    masked = [(step * free, change * free) for step, change in memory]
+    pairs = [(step, change, curve) for step, change in masked if (curve := _dot(step, change)) > 0]
     direction, shares = gradient * free, []
     for step, change, curve in reversed(pairs):
         shares.append(_dot(step, direction) / curve)

@@ -112,17 +112,20 @@ class ParzenDensity(nn.Module):
         data, start = estimate.data, estimate.bandwidth
         if start.is_matrix and not is_matrix(self.structure):
             raise ValueError(
-                f"structure={structure!r} cannot hold a bandwidth matrix; use 'full' or 'covariance'."
+                f"structure={structure!r} cannot hold a bandwidth matrix; use 'full' or "
+                "'covariance'."
             )
         if self.structure == "covariance" and not start.is_matrix and data.samples.shape[-1] > 1:
             raise ValueError(
-                "structure='covariance' scales a matrix; give a rule's name or Bandwidth(scale_tril=...)."
+                "structure='covariance' scales a matrix; give a rule's name or "
+                "Bandwidth(scale_tril=...)."
             )
         if estimate.kernel.flat and (learn_bandwidth or learn_samples):
             raise ValueError(
-                f"The {estimate.kernel.name} kernel counts samples, and a count has no gradient: descent would "
-                "only shrink the window. Pass learn_bandwidth=False and learn_samples=False, with a bandwidth "
-                "from torchparzen.learn_bandwidth, which searches instead."
+                f"The {estimate.kernel.name} kernel counts samples, and a count has no gradient: "
+                "descent would only shrink the window. Pass learn_bandwidth=False and "
+                "learn_samples=False, with a bandwidth from torchparzen.learn_bandwidth, which "
+                "searches instead."
             )
 
         self.kernel, self._domain = estimate.kernel.name, data.domain

@@ -133,7 +133,7 @@ def compile_work(
     for name, value in list(namespace.items()):
         if inspect.isfunction(value) and value.__module__ != lanes.__name__:
             # Each level of calls is optimised anew, so `work` is merged into the entry.
-            inline = "always" if name == "work" else "never"
+            inline: Any = "always" if name == "work" else "never"
             namespace[name] = numba.njit(inline=inline, **_INLINED, **_NO_WRAPPERS)(
                 specialised(value)
             )
