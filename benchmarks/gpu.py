@@ -24,17 +24,15 @@ def layer_and_queries(device, size, d=3, **options):
 
 
 def repeats_its_bits(device, size):
-    for d, options in [
-        (2, {}),
-        (2, {"kernel": "epanechnikov"}),
-        (3, {"method": "direct"}),
-        (64, {}),
+    """On a card, by the lattice, pruned, direct and on tensor cores."""
+    for n, d, options in [
+        (5 * size, 2, {}),
+        (5 * size, 2, {"kernel": "epanechnikov"}),
+        (size, 3, {"method": "direct"}),
+        (size, 64, {}),
     ]:
-        x, weights = (
-            torch.randn(size, d, device=device).requires_grad_(),
-            torch.rand(size, device=device),
-        )
-        results = [tp.log_density(x[: size // 2], x, weights=weights, **options) for _ in range(2)]
+        x, weights = torch.randn(n, d, device=device).requires_grad_(), torch.rand(n, device=device)
+        results = [tp.loo_log_density(x, weights=weights, **options) for _ in range(2)]
         slopes = [torch.autograd.grad(result.sum(), x)[0] for result in results]
         assert torch.equal(*results) and torch.equal(*slopes), (d, options)
 
@@ -82,7 +80,7 @@ def serves_everything_above_the_engine(device, size):
 
 def never_waits_for_the_card(device, size):
     for d, options in [(3, {}), (3, {"structure": "full", "learn_weights": True}), (64, {})]:
-        layer, x = layer_and_queries(device, size, d, **options)
+        layer, x = layer_and_queries(device, size * (5 if d == 3 else 1), d, **options)
         layer(x)
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -97,22 +97,46 @@ def test_rules_are_differentiated_too():
         assert gradcheck(score, (samples, weights))
 
 
-@pytest.mark.parametrize("leave_out", [False, True])
-def test_a_zero_weight_has_its_true_gradient(leave_out):
-    samples, scale = torch.randn(5, 1).double(), torch.tensor(1.0)
-    weights = torch.tensor([3.0, 0, 1, 0, 2], dtype=torch.float64, requires_grad=True)
-    found = (
-        tp.loo_log_density(samples, 1, weights=weights)
-        if leave_out
-        else tp.log_density(samples, samples, 1, weights=weights)
-    )
-    shares = weights * (1 - leave_out * torch.eye(5))
-    expected = (
-        (oracle.log_kernels(samples, samples, scale=scale).exp() * shares).sum(1) / shares.sum(1)
-    ).log()
-    assert_close(
-        torch.autograd.grad(found.sum(), weights), torch.autograd.grad(expected.sum(), weights)
-    )
+@pytest.mark.parametrize(
+    "groups", [None, torch.arange(5), torch.arange(5) % 3], ids=["queries", "loo", "groups"]
+)
+@pytest.mark.parametrize("least", [0, 1e-40, 0.5])
+@pytest.mark.parametrize("name", ["jacrev", "jacfwd", "hessian", "jacrev of jacrev"])
+def test_derivatives_by_weights_however_small(groups, least, name):
+    samples, scale = torch.randn(5, 1).double(), torch.tensor(1.0).double()
+    weights = torch.tensor([3, least, 1, least, 2], dtype=torch.float64)
+
+    def ours(samples, weights):
+        if groups is None:
+            return tp.log_density(samples, samples, 1, weights=weights)
+        return tp.loo_log_density(
+            samples, 1, weights=weights, groups=None if groups[-1] == 4 else groups
+        )
+
+    def exact(samples, weights):
+        shares = weights if groups is None else weights * (groups[:, None] != groups)
+        terms = oracle.log_kernels(samples, samples, scale=scale).exp()
+        return ((terms * shares).sum(-1) / shares.sum(-1)).log()
+
+    def differentiate(function):
+        for step in reversed(name.split(" of ")):
+            function = getattr(func, step)(function, (0, 1))
+        return function(samples, weights)
+
+    found, expected = differentiate(ours), differentiate(exact)
+    assert_close(found, expected)
+
+
+def test_a_faint_weight_may_have_a_huge_gradient():
+    weights = torch.tensor([1e20, 1e-20], requires_grad=True)
+    (slope,) = torch.autograd.grad(tp.log_density(20, [0, 20], 1, weights=weights), weights)
+    assert slope[1].item() == pytest.approx(1e20, rel=1e-4)
+
+
+def test_vmap_over_queries_with_bounds():
+    x, samples = torch.rand(5, 1), torch.rand(50, 1)
+    mapped = func.vmap(lambda query: tp.log_density(query, samples, bounds=(0, 1)))(x)
+    assert_close(mapped, tp.log_density(x, samples, bounds=(0, 1)))
 
 
 def test_unreadable_bad_input_gives_nan():

@@ -93,6 +93,24 @@ def test_bounded_densities_match_the_oracle(kernel, matrix, high, periodic):
     )
 
 
+@pytest.mark.parametrize(
+    ("low", "high"), [(1000.1, 1001.1), (1023, 1024), (1e5, 1e5 + 2 * math.pi)]
+)
+@pytest.mark.parametrize("periodic", [False, True])
+def test_bounds_far_from_the_origin(low, high, periodic):
+    x, samples = (
+        (low + (high - low) * (0.002 + 0.996 * uniform(400, 1))).float() for _ in range(2)
+    )
+    scale = torch.tensor((high - low) / 100)
+    found = tp.log_density(
+        x, samples, scale, bounds=(low, high), periodic=periodic, backend="torch"
+    )
+    expected = oracle.folded_log_density(
+        x.double(), samples.double(), [low], [high], [periodic], 1, scale=scale.double()
+    )
+    assert_close(found.double(), expected, atol=1e-4, rtol=0)
+
+
 def test_periodic_values_wrap_and_the_rule_ignores_the_cut():
     angles, options = (
         20 * torch.randn(50, dtype=torch.float64),

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 import torchparzen as tp
 from tests import conformance, oracle
-from torchparzen._engine import ordering
+from torchparzen._engine import lattice, ordering
+from torchparzen._engine.cpu import backend, transfer
 
 DATA = {
     "normal": lambda x: x,
@@ -117,6 +118,27 @@ def test_a_module_reuses_its_order_but_never_a_stale_one(monkeypatch):
         layer.samples.numpy()[:450] *= -1
         assert torch.equal(layer(x), tp.log_density(x, layer.samples, 0.1, backend="numba"))
         assert sizes.count(900) == 3
+
+
+@pytest.mark.parametrize(
+    ("kernel", "tensors"),
+    [
+        pytest.param(*rest, id=name)
+        for name, *rest in conformance.hard_inputs()
+        if "d=20" not in name
+    ],
+)
+def test_hard_inputs_when_pruned(kernel, tensors):
+    with conformance.forcing("pruned"):
+        conformance.run_hard_input(kernel, tensors, torch.float32, "numba")
+
+
+def test_the_lattice_of_a_gpu_is_centred_on_the_samples(monkeypatch):
+    monkeypatch.setattr(transfer, "WindowTransfer", lambda: lattice.SweptTransfer(backend.run))
+    samples = torch.cat([torch.randn(500, 1), torch.tensor([[9999.0]])])
+    tensors = {"x": torch.randn(99, 1), "samples": samples, "scale": torch.tensor(0.06)}
+    with conformance.forcing("lattice"):
+        conformance.check(tensors, "gaussian", torch.float32, centred=True, backend="numba")
 
 
 def test_many_equal_terms_do_not_drift():

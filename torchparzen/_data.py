@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._domain import Domain, as_domain
-from torchparzen._engine.context import readable
+from torchparzen._engine.context import may_differentiate, readable
 from torchparzen._inputs import (
     ArrayLike,
     as_rows,
@@ -68,9 +68,8 @@ class Data:
             faint = logs < FAINT
             if not readable(faint) or self.shards.total(faint.sum()) > 0:
                 logs = logs.where(~faint, logs.detach())
-                dormant = ((self.dormant - self.dormant.detach()) * faint / top.exp()).to(
-                    self.samples
-                )
+                given = self.dormant.to(self.samples.device, widest_float(self.samples.device))
+                dormant = (given - given.detach()) * faint.to(given) / top.to(given).exp()
         return replace(self, log_weights=logs.to(self.samples), dormant=dormant)
 
     def weights(self) -> Tensor | None:
@@ -81,6 +80,22 @@ class Data:
         if self.dormant is not None:
             weights = weights + self.dormant
         return weights / self.shards.spread(self.shards.total(weights.sum(-1, keepdim=True)))
+
+    def add_dormant(self, log_total: Tensor, log_sum: Callable[[Tensor], Tensor]) -> Tensor:
+        """Add to a total the dormant weights, whose terms `log_sum` sums given their logs.
+
+        That changes no value, only derivatives. A zero has no logarithm, so the sum is taken
+        with one added to each, less the sum with ones alone.
+        """
+        assert self.dormant is not None and self.log_weights is not None
+        logs = self.dormant.log1p().masked_fill(self.log_weights >= FAINT, -math.inf)
+        empty = log_total == -math.inf
+        # A node of its own, at which two large and opposite gradients cancel exactly.
+        divisor = log_total.to(logs.dtype).masked_fill(empty, math.inf)
+        limit = 0.8 * math.log(torch.finfo(logs.dtype).max)
+        shares = [log_sum(x) - divisor for x in (logs, logs.detach())]
+        plus, minus = ((x - (x.detach() - limit).clamp_min(0)).exp() for x in shares)
+        return log_total + (plus - minus).log1p().to(log_total.dtype)
 
     def average(self, values: Tensor) -> Tensor:
         """The weighted mean of values (*batch, n). A row of no weight may hold an infinity."""
@@ -127,8 +142,7 @@ def _log_weights(weights: Tensor) -> tuple[Tensor, Tensor | None]:
     weights = require(weights, valid, "weights", "weights must be finite and not negative")
     zero = weights == 0
     logs = weights.masked_fill(zero, 1).log().masked_fill(zero, -math.inf)
-    tracked = weights.requires_grad and torch.is_grad_enabled()
-    return logs, weights if tracked else None
+    return logs, weights if may_differentiate(weights) else None
 
 
 def read_data(

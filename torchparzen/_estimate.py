@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth import Bandwidth, BandwidthLike, as_bandwidth
-from torchparzen._data import FAINT, Data, read_data
+from torchparzen._data import Data, read_data
 from torchparzen._engine import reduction
 from torchparzen._engine.context import readable
 from torchparzen._engine.planner import Plan, Settings
 from torchparzen._engine.problem import Pairs
 from torchparzen._folding import flatten_wide, folded_log_sum
-from torchparzen._groups import log_weight_outside, row_labels
+from torchparzen._groups import log_total_weight, log_weight_outside, row_labels
 from torchparzen._inputs import (
     ArrayLike,
     all_finite,
@@ -69,36 +69,52 @@ class Estimate:
         )
 
     @property
-    def requires_grad(self) -> bool:
+    def tensors(self) -> tuple[Tensor | None, ...]:
         data, bandwidth = self.data, self.bandwidth
-        tensors = (data.samples, data.log_weights, bandwidth.factor, bandwidth.per_sample)
-        return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        return data.samples, data.log_weights, bandwidth.factor, bandwidth.per_sample
 
-    def log_density(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
-        """At finite queries (*batch, m, d); with `labels`, at the samples from other groups.
+    def log_density(self, x: Tensor) -> Tensor:
+        """p(x) = Σ_i w_i K(L_i⁻¹ (x - x_i)) / det L_i / Σ_i w_i, at finite queries (*batch, m, d)."""
+        return self._normalise(self.log_sum(x), log_total_weight(self.data))
 
-        p(x) = Σ_i w_i K(L_i⁻¹ (x - x_i)) / det L_i  /  Σ_i w_i
-        """
-        log_sum = self.log_sum(x, labels, labels)
-        log_weight = log_weight_outside(self.data, labels, self.settings.may_sync)
-        result = log_sum - (log_weight + self.kernel.log_mass(x.shape[-1]))
+    def leave_out(self, groups: ArrayLike | None = None) -> Tensor:
+        """Each sample's log density from the samples outside its group."""
+        labels = row_labels(self.data, groups)
+        log_weight = log_weight_outside(self.data, labels, groups is None, self.settings.may_sync)
+        return self._normalise(self.log_sum(self.data.samples, labels), log_weight)
+
+    def _normalise(self, log_sum: Tensor, log_weight: Tensor | float) -> Tensor:
+        result = log_sum - (log_weight + self.kernel.log_mass(self.data.samples.shape[-1]))
         if not self.kernel.compact and self.data.domain is None:
             return result
         # A zero density stays zero whatever the normaliser does, so it has no gradient.
         return result.masked_fill(result == -math.inf, -math.inf)
 
-    def log_sum(self, x: Tensor, query_labels: Tensor | None, labels: Tensor | None) -> Tensor:
-        """log Σ_i w_i k(L_i⁻¹ (x - x_i)) / det L_i for the kernel's profile k."""
+    def log_sum(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+        """log Σ_i w_i k(L_i⁻¹ (x - x_i)) / det L_i for the kernel's profile k.
+
+        With `labels`, the queries are the samples, and each skips those with its own label.
+        """
         data, bandwidth = self.data, self.bandwidth
         if data.shards.size == 1:
-            total = self._log_sum_here(x, query_labels, labels)
+            total = self._log_sum_here(x, labels, labels)
         else:
-            own = (x, query_labels, data.shards.spread(bandwidth.factor))
+            own = (x, labels, data.shards.spread(bandwidth.factor))
             shard = (data.samples, data.log_weights, bandwidth.per_sample, labels)
             total = data.shards.log_sum(self._log_sum_of_shard, own, shard)
-        if data.dormant is not None:
-            total = total + self._gradient_of_faint_weights(x, query_labels, labels, total)
-        return total
+        if data.dormant is None:
+            return total
+
+        # Copies, because the gradients that `add_dormant` sends to each must cancel first.
+        wide: Any = {"dtype": data.dormant.dtype, "copy": True}
+        fresh = replace(data, samples=data.samples.to(**wide), dormant=None)
+        estimate, queries = replace(self, bandwidth=bandwidth.to(**wide)), x.to(**wide)
+        return data.add_dormant(
+            total,
+            lambda logs: replace(estimate, data=replace(fresh, log_weights=logs)).log_sum(
+                queries, labels
+            ),
+        )
 
     def _log_sum_of_shard(
         self, x: Tensor, query_labels: Any, factor: Tensor, *shard: Any
@@ -156,20 +172,6 @@ class Estimate:
             points + [t if t is None else flatten_batch(t, batch, 1) for t in rest]
         ), shear
 
-    def _gradient_of_faint_weights(
-        self, x: Tensor, query_labels: Tensor | None, labels: Tensor | None, total: Tensor
-    ) -> Tensor:
-        """Zero, whose derivative by a faint weight is that sample's kernel over the total."""
-        data, bandwidth = self.data, self.bandwidth
-        assert data.dormant is not None and data.log_weights is not None
-        awake = data.dormant.masked_fill(data.log_weights >= FAINT, -math.inf)
-        fixed = replace(data, samples=data.samples.detach(), log_weights=awake, dormant=None)
-        others = replace(self, data=fixed, bandwidth=bandwidth.detach())
-        ratio = others.log_sum(x.detach(), query_labels, labels) - total.detach()
-        ratio = ratio.where(total > -math.inf, -math.inf)
-        ratio = (ratio - (ratio.detach() - 80).clamp_min(0)).exp()
-        return ratio - ratio.detach()
-
     def _may_read(self, *tensors: Tensor | None) -> bool:
         return (self.settings.may_sync or self.data.samples.is_cpu) and readable(*tensors)
 
@@ -181,7 +183,7 @@ class Estimate:
         finite = x.isfinite().all(-1)
         stand_in = self.data.samples.detach().flatten(0, -2)[:1].sum(0)
         result = formula(x.where(finite[..., None], stand_in))
-        return result.where(finite, torch.where(x.isnan().any(-1), math.nan, -math.inf))
+        return result.masked_fill(~finite, -math.inf).masked_fill(x.isnan().any(-1), math.nan)
 
     def evaluate(self, x: ArrayLike, formula: Formula | None = None) -> Tensor:
         """The log density at queries as users give them, by the shape rules of `log_density`."""
@@ -216,10 +218,6 @@ class Estimate:
             return self
         data = self.data.map_rows(lambda tensor: tensor.to(dtype))
         return replace(self, data=data, bandwidth=self.bandwidth.to(dtype))
-
-    def leave_out(self, groups: ArrayLike | None = None) -> Tensor:
-        """Each sample's log density from the samples outside its group."""
-        return self.log_density(self.data.samples, row_labels(self.data, groups))
 
     def plan(self, x: ArrayLike | None) -> Plan:
         """How `evaluate` would run, or `leave_out` if there are no queries."""

@@ -11,9 +11,9 @@ from torchparzen._engine.context import readable
 from torchparzen._engine.planner import Settings
 from torchparzen._engine.problem import Pairs, lowest_shift, take
 from torchparzen._engine.pruned import skipped_share
-from torchparzen._inputs import constants
+from torchparzen._inputs import constants, widest_float
 from torchparzen._kernels import GAUSSIAN, Kernel
-from torchparzen._whitening import whitened_log_sum
+from torchparzen._whitening import median_sample, whitened_log_sum
 
 FLAT_FROM = 3  # a Gaussian this many intervals wide folds to a constant, to within 1e-19
 
@@ -67,16 +67,23 @@ def folded_log_sum(
     span = kernel.reach(depth) if kernel.separable and shear is None else reach
     rings_needed = span.amax(1, keepdim=True) * in_lengths
 
-    exact = readable(rings_needed)
+    exact = readable(rings_needed, reach)
     if exact:
         rings = [int(count) + 1 for count in rings_needed.nan_to_num(0, 0).amax(0).tolist()]
     else:
         rings = [2 if sum(axis.length < math.inf for axis in domain.axes) <= 2 else 1] * d
     round_ = shear is None and not kernel.box
-    rows, points = domain.images(pairs.queries, scale, reach, rings, round_, prune=exact)
-    images = pairs._replace(queries=points, query_groups=take(pairs.query_groups, rows))
+    # Images are formed in the widest dtype and rounded only after centring, as an image may
+    # need more digits than its query has.
+    origin = median_sample(pairs).to(widest_float(base.device))
+    rows, points = domain.images(pairs.queries.to(origin), scale, reach, rings, round_, prune=exact)
+    images = pairs._replace(
+        queries=(points - origin).to(base),
+        samples=pairs.samples - origin.to(base),
+        query_groups=take(pairs.query_groups, rows),
+    )
     logs = whitened_log_sum(
-        kernel, images, shear, replace(settings, floor=take(base.detach(), rows))
+        kernel, images, shear, replace(settings, memo=None, floor=take(base.detach(), rows))
     )
     total = _add_by_row(base, logs, rows)
     return (

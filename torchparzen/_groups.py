@@ -24,55 +24,61 @@ def row_labels(data: Data, groups: ArrayLike | None) -> Tensor:
     return torch.arange(start, start + n, device=device)
 
 
-def _log_total(data: Data) -> Tensor | float:
+def log_total_weight(data: Data) -> Tensor | float:
     if data.log_weights is None:
         return math.log(data.count)
     weights = (
         data.log_weights.exp() if data.dormant is None else data.log_weights.exp() + data.dormant
     )
-    return data.shards.spread(data.shards.total(weights.sum(-1, keepdim=True))).log()
+    total = data.shards.spread(data.shards.total(weights.sum(-1, keepdim=True)))
+    return total.log().to(data.samples.dtype)
 
 
-def _sum_outside(wanted: Tensor, log_weights: Tensor, labels: Tensor) -> Tensor:
-    """For each wanted label, the log of the weight that has another label.
-
-    It is summed from both ends of the labels' order. Subtracting a group from the total
-    would cancel when that group holds nearly all the weight.
-    """
-    log_weights, labels = torch.broadcast_tensors(log_weights, labels)
+def _group_weights(wanted: Tensor, weights: Tensor, labels: Tensor) -> Tensor:
     labels, order = labels.contiguous().sort(-1)
     wanted = wanted.expand(*labels.shape[:-1], wanted.shape[-1]).contiguous()
-    ordered = log_weights.gather(-1, order).clamp_min(_NOTHING)
-    before = functional.pad(ordered.logcumsumexp(-1), (1, 0), value=_NOTHING)
-    after = functional.pad(ordered.flip(-1).logcumsumexp(-1).flip(-1), (0, 1), value=_NOTHING)
+    before = functional.pad(weights.gather(-1, order).cumsum(-1), (1, 0))
     first, last = (torch.searchsorted(labels, wanted, right=right) for right in (False, True))
-    return before.gather(-1, first).logaddexp(after.gather(-1, last))
+    return before.gather(-1, last) - before.gather(-1, first)
 
 
-def _are_distinct(labels: Tensor, data: Data) -> bool:
-    """A quick test, which may miss, for the labels of leave-one-out."""
-    if data.shards.size > 1 or not labels.is_cpu or not readable(labels):
-        return False
-    return labels.shape[-1] > 1 and bool((labels[..., 1:] > labels[..., :-1]).all())
+def _sum_outside(wanted: Tensor | None, log_weights: Tensor, labels: Tensor) -> Tensor:
+    """For each wanted label, the log of the weight that has another label.
+
+    With `wanted` None, it is for each row, and each row has a label of its own.
+    """
+    log_weights, labels = torch.broadcast_tensors(log_weights.clamp_min(_NOTHING), labels)
+    top, place = log_weights.detach().max(-1, keepdim=True)
+    weights = (log_weights - top).exp()
+    inside = weights if wanted is None else _group_weights(wanted, weights, labels)
+    # The total less a group cancels only for the group of the heaviest row.
+    heavy = labels.gather(-1, place)
+    is_heavy = (labels if wanted is None else wanted) == heavy
+    beside_heavy = log_weights.masked_fill(labels == heavy, _NOTHING).logsumexp(-1, keepdim=True)
+    others = (weights.sum(-1, keepdim=True) - inside).masked_fill(is_heavy, 1)
+    return beside_heavy.where(is_heavy, others.log() + top)
 
 
-def log_weight_outside(data: Data, labels: Tensor | None, may_sync: bool) -> Tensor | float:
-    """The log of the weight that scores each row: all of it if there are no labels."""
-    if labels is None:
-        return _log_total(data)
-    samples, shards = data.samples, data.shards
-    n, wide = samples.shape[-2], widest_float(samples.device)
-    if data.log_weights is None and _are_distinct(labels, data):
-        return math.log(n - 1)
+def log_weight_outside(
+    data: Data, labels: Tensor, distinct: bool, may_sync: bool
+) -> Tensor | float:
+    """The log of the weight that scores each row. `distinct` says that no two labels are equal."""
+    if distinct and data.log_weights is None:
+        return math.log(data.count - 1)
+    samples, shards, wide = data.samples, data.shards, widest_float(data.samples.device)
+    wanted = [None if distinct and shards.size == 1 else labels]
 
-    logs = samples.new_zeros(n) if data.log_weights is None else data.log_weights
-    outside = shards.log_sum(_sum_outside, [labels], [logs.to(wide), labels])
-    outside = outside.where(~(outside < _NOTHING / 2), math.nan)
+    def outside(logs: Tensor) -> Tensor:
+        return shards.log_sum(_sum_outside, wanted, [logs.to(wide), labels])
+
+    result = outside(
+        samples.new_zeros(samples.shape[-2]) if data.log_weights is None else data.log_weights
+    )
+    result = result.where(~(result < _NOTHING / 2), math.nan)
     if may_sync or samples.is_cpu:
-        alone = shards.largest(outside.isnan().to(wide))
+        alone = shards.largest(result.isnan().to(wide))
         rule = "it must be zero: give weight to at least two groups"
         require(alone, alone != 1, "The number of groups that hold all the weight", rule)
     if data.dormant is not None:
-        woken = shards.log_sum(_sum_outside, [labels], [data.dormant.to(wide), labels]).exp()
-        outside = outside + (woken - woken.detach()) / outside.detach().exp()
-    return outside.to(samples.dtype)
+        result = data.add_dormant(result, outside)
+    return result.to(samples.dtype)

@@ -20,14 +20,19 @@ def split_tril(tril: Tensor) -> tuple[Tensor, Tensor]:
     return tril / width[..., None, :], width
 
 
+def median_sample(pairs: Pairs) -> Tensor:
+    """A centre (batch, 1, d) made of the samples' own values, so subtracting it keeps a grid."""
+    log_weights = None if pairs.log_weights is None else pairs.log_weights.detach()
+    values = typical_values(pairs.samples.detach(), log_weights)
+    return values[:, values.shape[1] // 2, None]
+
+
 def whiten(kernel: Kernel, pairs: Pairs, shear: Tensor | None, may_sync: bool) -> Pairs:
     """Undo the shear about the samples' median. The result may be in a wider dtype."""
     if shear is None:
         return pairs
     dtype, wide = shear.dtype, widest_float(shear.device)
-    log_weights = None if pairs.log_weights is None else pairs.log_weights.detach()
-    values = typical_values(pairs.samples.detach(), log_weights)
-    origin = values[:, values.shape[1] // 2, None].to(wide)
+    origin = median_sample(pairs).to(wide)
     queries, samples = (
         torch.linalg.solve_triangular(
             shear.to(wide).mT, x - origin, upper=True, left=False

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._domain import Axis
+from torchparzen._engine.context import may_differentiate
 from torchparzen._engine.rowwise import RowMap, Rowwise, Tensors
 from torchparzen._estimate import Estimate, flatten_batch
 from torchparzen._inputs import broadcast_batches, require_memory
@@ -169,7 +170,7 @@ def quantile(estimate: Estimate, p: Tensor) -> Tensor:
     with torch.no_grad():
         x = _solve(estimate, tail.detach(), below).detach()
     root, interior = x, (tail > 0) & x.isfinite()
-    if torch.is_grad_enabled() and (tail.requires_grad or estimate.requires_grad):
+    if may_differentiate(tail, *estimate.tensors):
         # Two Newton steps from the root have the root's first three derivatives.
         x = start = x.where(interior, estimate.data.samples.detach()[..., :1, :])
         for _ in range(2):

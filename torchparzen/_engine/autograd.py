@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from torchparzen._engine import plain
-from torchparzen._engine.context import forward_mode_depth, transformed
+from torchparzen._engine.context import forward_mode_depth, may_differentiate
 from torchparzen._engine.problem import QUERY_FIELDS, Pairs, Runner, Sums, Sweep, Upstream
 from torchparzen._engine.rowwise import RowMap, Rowwise, apply_folded, scatter
 from torchparzen._kernels import Kernel
@@ -115,8 +114,7 @@ def differentiable_log_sum(kernel: Kernel, pairs: Pairs, run: Runner) -> Tensor:
         # torch drops the outer tangent inside a custom jvp. Forward mode keeps no chunk.
         dense = _dense(kernel)
         return torch.cat([dense.function(chunk)[0] for _, chunk in dense.chunks(pairs)], 1)
-    tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in pairs)
-    if not tracked and not transformed() and forward_ad._current_level < 0:
+    if not may_differentiate(*pairs):
         return _log_of(run(Sweep(kernel, pairs)))
     recording = torch.is_grad_enabled() and not kernel.flat
     first, second = (recording and x.requires_grad for x in (pairs.queries, pairs.width))

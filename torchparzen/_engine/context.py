@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch.autograd import forward_ad
 
 
 def readable(*tensors: Tensor | None) -> bool:
@@ -24,6 +25,13 @@ def readable(*tensors: Tensor | None) -> bool:
 def transformed() -> bool:
     """Whether a `torch.func` transform encloses this call."""
     return torch._C._are_functorch_transforms_active()
+
+
+def may_differentiate(*tensors: Tensor | None) -> bool:
+    """Whether a derivative by any of these might be asked for, in either mode."""
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+        return True
+    return transformed() or forward_ad._current_level >= 0
 
 
 def forward_mode_depth() -> int:

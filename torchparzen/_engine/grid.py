@@ -37,6 +37,7 @@ class Grid(NamedTuple):
     shape: tuple[int, ...]  # multiples of half a window
     precision: Precision
     complete: bool  # whether every sample's window lies inside
+    centre: Tensor  # (d,), a point amid the samples, which the grid's middle may be far from
 
     @property
     def nodes(self) -> int:
@@ -81,12 +82,14 @@ def fit_grid(samples: Tensor, width: Tensor, max_nodes: float) -> Grid | None:
     margin = 3  # blocks
     step = width.double() * precision.spacing
 
+    centre = probe(samples, 63).median(0).values
+
     def around(low: Tensor, high: Tensor, complete: bool) -> Grid | None:
         blocks = ((high.double() - low) / step / block).floor() + 1 + 2 * margin
         if not blocks.prod() * block ** len(step) <= max_nodes:
             return None
         shape = tuple(int(count) * block for count in blocks.tolist())
-        return Grid(low - margin * block * step, step, shape, precision, complete)
+        return Grid(low - margin * block * step, step, shape, precision, complete, centre)
 
     columns = samples.T.contiguous()
     if grid := around(columns.amin(1), columns.amax(1), complete=True):

@@ -54,11 +54,13 @@ class SweptTransfer:
 
     @staticmethod
     def _in_bandwidths(grid: Grid, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The points and the nodes, measured from the middle of the grid."""
-        axes = [torch.arange(size, device=points.device) - size // 2 for size in grid.shape]
-        nodes = torch.cartesian_prod(*axes).view(grid.nodes, -1).double()
-        places = (points - grid.origin) / grid.step + nodes[0]
-        spacing = grid.precision.spacing
+        """The points and the nodes, measured from the grid's centre."""
+        axes = [torch.arange(size, device=points.device) for size in grid.shape]
+        nodes = (
+            torch.cartesian_prod(*axes).view(grid.nodes, -1)
+            + (grid.origin - grid.centre) / grid.step
+        )
+        places, spacing = (points - grid.centre.double()) / grid.step, grid.precision.spacing
         return (places * spacing).to(points), (nodes * spacing).to(points)
 
     def spread(self, grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:

@@ -31,8 +31,10 @@ class Likelihood:
         self.on_evaluation()
         data = self.estimate.data
         estimate = replace(self.estimate, bandwidth=bandwidth.to(data.samples.dtype))
-        scores = estimate.log_density(
-            data.samples if self.held_out is None else self.held_out, self.labels
+        scores = (
+            estimate.leave_out(self.labels)
+            if self.held_out is None
+            else estimate.log_density(self.held_out)
         )
         return data.shards.total((scores.where(self.shares > 0, 0) * self.shares).sum())
 

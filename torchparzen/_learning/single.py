@@ -11,7 +11,6 @@ from torch import Tensor
 from torchparzen._bandwidth import Bandwidth
 from torchparzen._data import Data
 from torchparzen._estimate import Estimate
-from torchparzen._groups import row_labels
 from torchparzen._kernels import GAUSSIAN
 from torchparzen._learning import safeguards
 from torchparzen._learning.maximise import ascend, search
@@ -110,8 +109,7 @@ def _likelihood(rows: Rows, outliers: Tensor, template: Estimate, request: Reque
         shares = shares_of(None, scored[scored], estimate)
         return Likelihood(estimate, held_out, None, shares, request.on_evaluation)
     shares = shares_of(estimate.data.log_weights, ~outliers[~rows.is_held_out], estimate)
-    labels = row_labels(estimate.data, rows.labels)
-    return Likelihood(estimate, None, labels, shares, request.on_evaluation)
+    return Likelihood(estimate, None, rows.labels, shares, request.on_evaluation)
 
 
 def _family(inliers: Data, steps: list[float], request: Request, notes: list[str]) -> Family:

@@ -91,7 +91,10 @@ def _in_safe_units(sweep: Sweep) -> Sweep:
         return sweep
     unit = width.log2().round().exp2()[:, None]
     pairs = sweep.pairs._replace(queries=queries / unit, samples=samples / unit)
-    return sweep._replace(pairs=pairs._replace(width=width / unit[:, 0]))
+    tree = sweep.tree and sweep.tree._replace(
+        low=sweep.tree.low / unit[0], high=sweep.tree.high / unit[0]
+    )
+    return sweep._replace(pairs=pairs._replace(width=width / unit[:, 0]), tree=tree)
 
 
 def _product_fields(sweep: Sweep) -> dict[str, Tensor | None]:

@@ -54,7 +54,7 @@ def _is_prescaled(sweep: Sweep) -> bool:
 def _tiling(sweep: Sweep) -> Tiling:
     moments, samples = sweep.first or sweep.second, sweep.pairs.samples
     if _uses_products(sweep):
-        return Tiling(64, 32, 4, 1024) if moments else Tiling(128, 64, 8, 1024)
+        return Tiling(64, 16, 4, 1024) if moments else Tiling(128, 64, 8, 1024)
     # A thread holds own / (32 warps) points; the more registers each needs, the fewer.
     load = samples.shape[2] * samples.element_size() // 4
     if load <= 4 and not moments:
@@ -178,7 +178,7 @@ def prepare(sweep: Sweep) -> Launch:
         OTHERS=tiling.others,
     )
     options = {"num_warps": tiling.warps, "num_stages": 2 if by_product else 1}
-    if sweep.first or sweep.second or pairs.stretch is not None:
+    if sweep.first or sweep.second or pairs.stretch is not None or sweep.tree is not None:
         options["maxnreg"] = 255  # left to itself, the assembler spills a few to save a few
     source = products if by_product else differences
     return Launch(source.sweep, batch * splits * own_tiles, arguments, options)
