@@ -2,6 +2,7 @@
 
 import math
 
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -298,3 +299,44 @@ def test_inside_a_transformed_distribution():
 def test_validation_on_request():
     with pytest.raises(ValueError, match="support"):
         tp.Parzen([[0.5, 0.5]], 1, bounds=(0, 1), validate_args=True).log_prob([2, 0.5])
+
+
+def test_forward_mode_is_right_or_refused():
+    half, weights = torch.tensor(0.5).double(), uniform(2)
+    slope = torch.func.jacfwd(tp.Parzen([0.0], 1).icdf)(half)
+    assert slope.item() == pytest.approx(math.sqrt(2 * math.pi))
+    assert torch.func.vmap(tp.Parzen([3.0], 1).icdf)(half[None]).item() == pytest.approx(3)
+    with pytest.raises(NotImplementedError, match="gradient"):
+        torch.func.jvp(lambda w: tp.Parzen([0, 1], 1, weights=w).rsample(), (weights,), (weights,))
+
+
+def test_a_conditional_has_a_gradient_at_a_zero_weight():
+    samples, weights = uniform(3, 2), torch.tensor([1.0, 0, 2]).double().requires_grad_()
+    shares = weights * (-0.5 * (samples[:, 0] - 1) ** 2).exp()
+    means = (
+        tp.Parzen(samples, 1, weights=weights).condition(0, 1.0).mean,
+        shares @ samples[:, 1] / shares.sum(),
+    )
+    assert_close(*(torch.autograd.grad(mean.sum(), weights) for mean in means))
+
+
+def test_a_nan_stays_in_its_row_of_the_cdf():
+    scale = torch.tensor(1.0, requires_grad=True)
+    found = tp.Parzen(torch.zeros(1), scale).cdf([math.nan, 1])
+    assert found[0].isnan()
+    assert torch.autograd.grad(found[1], scale)[0].item() == pytest.approx(-stats.norm.pdf(1))
+
+
+def test_the_ends_of_a_compact_support():
+    bandwidth = tp.Bandwidth(per_sample=[1, 10, 1, 1])
+    parzen = tp.Parzen([0, 1, 5, 100], bandwidth, weights=[1, 1, 1, 0], kernel="tophat")
+    assert parzen.icdf([0, 1]).tolist() == [-9, 11]
+
+
+def test_features_by_name():
+    frame = pd.DataFrame(uniform(9, 3).numpy(), columns=list("abc"))
+    parzen = tp.Parzen(frame)
+    expected = parzen.marginal([1, 2]).log_prob(frame.to_numpy()[:, 1:])
+    assert_close(parzen.marginal(["b", "c"]).log_prob(frame[["c", "b"]]), expected)
+    with pytest.raises(ValueError, match="indices"):
+        parzen.marginal([True, False])

@@ -191,3 +191,12 @@ def test_knn_equals_the_textbook(m, n, d, k):
         rtol=1e-4,
         atol=1e-4,
     )
+
+
+@pytest.mark.parametrize("kernel", ["hypercube", "epanechnikov"])
+def test_information_with_a_compact_kernel_survives_isolated_rows(kernel):
+    a, b = normal(2, 1500)
+    assert tp.mutual_information(a, b, kernel=kernel).item() == pytest.approx(0, abs=0.03)
+    assert tp.entropy(torch.stack([a, b], 1), kernel=kernel).item() == pytest.approx(
+        2.838, abs=0.08
+    )

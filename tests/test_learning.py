@@ -205,3 +205,35 @@ def test_real_data_scores_above_scott_on_unseen_rows(structure, load):
         tp.log_density(test, train, fit.bandwidth).median()
         > tp.log_density(test, train, scott).median()
     )
+
+
+def test_an_outlier_in_a_nearly_constant_column():
+    clean = torch.stack([torch.randn(400), torch.rand(400) < 0.07], 1).double()
+    dirty = torch.cat([clean, torch.tensor([[0, 1e6]])])
+    assert_close(scale_of(dirty), scale_of(clean), rtol=0.05, atol=0)
+
+
+def test_an_outlier_among_a_few_rows():
+    samples = [0, 1, 3, 4.5, 7, 10]
+    assert scale_of([*samples, 1e4]).item() == pytest.approx(3.622846)
+
+
+def test_one_bounded_feature_does_not_cap_a_shared_length():
+    samples = torch.stack([torch.rand(100), 100 * torch.randn(100)], 1).double()
+    found = scale_of(samples, structure="scalar", bounds=([0, -np.inf], [1, np.inf]))
+    assert_close(found[1:], scale_of(samples[:, 1]), rtol=1e-3, atol=0)
+
+
+def test_held_out_rows_are_never_silently_ignored():
+    samples = cloud()
+    fit = tp.learn_bandwidth(samples, [[90, 90]])
+    assert_close(fit.log_likelihood, tp.log_density([90, 90], samples, fit.bandwidth))
+    with pytest.raises(ValueError, match="copy of a sample"):
+        tp.learn_bandwidth(samples, samples)
+
+
+def test_weighted_copies_in_any_order():
+    samples, weights = cloud().repeat(2, 1), torch.rand(400).double() ** 8
+    expected = scale_of(samples[:200], weights=weights[:200] + weights[200:])
+    assert_close(scale_of(samples, weights=weights), expected)
+    assert_close(scale_of(samples.flip(0), weights=weights.flip(0)), expected)

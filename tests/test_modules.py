@@ -104,7 +104,7 @@ def test_moving_converts_every_tensor():
     layer, x = tp.nn.ParzenDensity(torch.rand(9, 2), weights=torch.rand(9)), torch.rand(5, 2)
     single = layer(x)
     assert_close(layer.to(torch.float64)(x), single.double(), atol=1e-5, rtol=0)
-    assert_close(layer.half()(x), single, atol=0.01, rtol=0)
+    assert_close(layer.bfloat16()(x), single.double(), atol=1e-5, rtol=0)
     assert all(
         tensor.is_meta
         for name, tensor in layer.to("meta").state_dict().items()
@@ -199,3 +199,8 @@ def test_cross_entropy_trains_the_classifier_further():
         optimiser.step()
         losses.append(loss.item())
     assert losses[-1] < 0.6 * losses[0]
+
+
+def test_priors_by_label():
+    classifier = tp.nn.ParzenClassifier([0, 1], ["a", "b"], 1, priors={"b": 3, "a": 1})
+    assert classifier(0.5).exp().tolist() == pytest.approx([0.25, 0.75])

@@ -53,3 +53,10 @@ def test_decision_regions(ax):
 def test_three_features_are_refused():
     with pytest.raises(ValueError, match="marginal"):
         plot.density(torch.randn(9, 3))
+
+
+def test_heavy_rows_and_narrow_peaks_are_shown(ax):
+    values, weights = torch.cat([torch.randn(990), torch.full((10,), 1e4)]), [1] * 990 + [99] * 10
+    x, y = plot.density(values, 0.3, weights=weights, ax=ax).lines[0].get_data()
+    assert x[y.argmax()] == pytest.approx(1e4, abs=0.3)
+    assert y.max() == pytest.approx(0.5 / 0.3 / np.sqrt(2 * np.pi), rel=0.15)

@@ -138,6 +138,11 @@ class Bandwidth:
         per_sample = None if self.per_sample is None else self.per_sample.detach()
         return self.unchecked(self.factor.detach(), self.is_matrix, per_sample)
 
+    def of_rows(self, rows: Tensor) -> "Bandwidth":
+        """The bandwidth for some of the samples, given by indices or a mask."""
+        per_sample = None if self.per_sample is None else self.per_sample[..., rows]
+        return self.unchecked(self.factor, self.is_matrix, per_sample)
+
     def fitted_to(self, samples: Tensor) -> "Bandwidth":
         """With the samples' dtype, device and d features, after checking that it suits them."""
         n, d = samples.shape[-2:]

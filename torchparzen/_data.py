@@ -118,7 +118,8 @@ class Data:
 
     def select(self, features: list[int]) -> "Data":
         domain = self.domain and self.domain.select(features)
-        return replace(self, samples=self.samples[..., features], domain=domain, columns=None)
+        columns = self.columns and tuple(self.columns[k] for k in features)
+        return replace(self, samples=self.samples[..., features], domain=domain, columns=columns)
 
     def unwrapped(self) -> Tensor:
         """The samples, with each periodic feature cut open opposite its circular mean."""

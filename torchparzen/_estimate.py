@@ -74,7 +74,10 @@ class Estimate:
         return data.samples, data.log_weights, bandwidth.factor, bandwidth.per_sample
 
     def log_density(self, x: Tensor) -> Tensor:
-        """p(x) = Σ_i w_i K(L_i⁻¹ (x - x_i)) / det L_i / Σ_i w_i, at finite queries (*batch, m, d)."""
+        """The logarithm, at finite queries (*batch, m, d), of the Parzen estimate::
+
+        p(x) = Σ_i w_i K(L_i⁻¹ (x - x_i)) / det L_i  /  Σ_i w_i
+        """
         return self._normalise(self.log_sum(x), log_total_weight(self.data))
 
     def leave_out(self, groups: ArrayLike | None = None) -> Tensor:

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchparzen._data import Data
-from torchparzen._engine.context import readable
 from torchparzen._inputs import ArrayLike, as_labels, require, widest_float
 
 _NOTHING = -1e30  # a log weight of nothing that, unlike -inf, has finite gradients
@@ -34,7 +33,8 @@ def log_total_weight(data: Data) -> Tensor | float:
     return total.log().to(data.samples.dtype)
 
 
-def _group_weights(wanted: Tensor, weights: Tensor, labels: Tensor) -> Tensor:
+def group_weights(wanted: Tensor, weights: Tensor, labels: Tensor) -> Tensor:
+    """For each wanted label, the sum of the weights that have it."""
     labels, order = labels.contiguous().sort(-1)
     wanted = wanted.expand(*labels.shape[:-1], wanted.shape[-1]).contiguous()
     before = functional.pad(weights.gather(-1, order).cumsum(-1), (1, 0))
@@ -50,7 +50,7 @@ def _sum_outside(wanted: Tensor | None, log_weights: Tensor, labels: Tensor) -> 
     log_weights, labels = torch.broadcast_tensors(log_weights.clamp_min(_NOTHING), labels)
     top, place = log_weights.detach().max(-1, keepdim=True)
     weights = (log_weights - top).exp()
-    inside = weights if wanted is None else _group_weights(wanted, weights, labels)
+    inside = weights if wanted is None else group_weights(wanted, weights, labels)
     # The total less a group cancels only for the group of the heaviest row.
     heavy = labels.gather(-1, place)
     is_heavy = (labels if wanted is None else wanted) == heavy

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchparzen._bandwidth import Bandwidth, BandwidthLike
 from torchparzen._data import read_data
 from torchparzen._engine.planner import Plan
-from torchparzen._estimate import Options, make_estimate
+from torchparzen._estimate import Estimate, Options, make_estimate
 from torchparzen._inputs import ArrayLike, align, as_rows, broadcast_batches
 from torchparzen._kernels import get_kernel
 from torchparzen._rules import apply_rule
@@ -168,10 +168,27 @@ def select_bandwidth(
     return apply_rule(data, get_kernel(kernel), rule, structure, h0)
 
 
+def _scores(estimate: Estimate) -> Tensor:
+    """Leave-one-out log densities. One isolated row must not make their mean infinite."""
+    scores, data, bandwidth = estimate.leave_out(), estimate.data, estimate.bandwidth
+    if not estimate.kernel.compact:
+        return scores
+    d, weights = data.samples.shape[-1], data.weights()
+    log_volume = bandwidth.scale_tril.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
+    if bandwidth.per_sample is not None:
+        log_volume = log_volume + d * bandwidth.per_sample.log()
+    log_share = (
+        -math.log(data.count) if weights is None else weights.clamp_min(1e-30).log().to(scores)
+    )
+    return scores.maximum(log_share - log_volume - estimate.kernel.log_mass(d))
+
+
 def entropy(
     samples: ArrayLike, bandwidth: BandwidthLike = "scott", **options: Unpack[Options]
 ) -> Tensor:
     """The differential entropy in nats: minus the mean of `loo_log_density`.
+
+    With a compact kernel, no row scores less than its own window would give it.
 
     Returns
     -------
@@ -184,7 +201,7 @@ def entropy(
     1.4
     """
     estimate = make_estimate(samples, bandwidth, **options)
-    return -estimate.data.average(estimate.leave_out())
+    return -estimate.data.average(_scores(estimate))
 
 
 def mutual_information(
@@ -193,7 +210,8 @@ def mutual_information(
     """The mutual information of paired samples in nats: ``H(a) + H(b) - H(a, b)``.
 
     Each entropy is that of `entropy`, and the three share one bandwidth, so that their
-    biases largely cancel. For independent data the result may be slightly negative.
+    smoothing largely cancels. Like any density estimate it needs many rows for each feature:
+    it comes out low, even negative, with a few hundred rows and more than a few features.
 
     Parameters
     ----------
@@ -220,6 +238,5 @@ def mutual_information(
     paired = torch.cat([x.expand(*batch, *x.shape[-2:]) for x in (first, second)], -1)
     joint = make_estimate(paired, bandwidth, **options)
     features, split = list(range(paired.shape[-1])), first.shape[-1]
-    together = joint.leave_out()
-    apart = joint.select(features[:split]).leave_out() + joint.select(features[split:]).leave_out()
-    return joint.data.average(together - apart.where(together > -math.inf, 0))
+    apart = _scores(joint.select(features[:split])) + _scores(joint.select(features[split:]))
+    return joint.data.average(_scores(joint) - apart)

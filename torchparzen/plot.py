@@ -32,8 +32,8 @@ def _numpy(tensor: Tensor) -> np.ndarray:
 
 
 def _present(estimate: Estimate) -> Tensor:
-    samples, logs = estimate.data.samples, estimate.data.log_weights
-    return samples if logs is None else samples[logs > -torch.inf]
+    samples, weights = estimate.data.samples, estimate.data.weights()
+    return samples if weights is None else samples[weights > 0]
 
 
 def _require_features(estimate: Estimate, allowed: tuple[int, ...]) -> None:
@@ -45,23 +45,38 @@ def _require_features(estimate: Estimate, allowed: tuple[int, ...]) -> None:
         )
 
 
+def _extent(estimate: Estimate) -> np.ndarray:
+    """The least and greatest value to show of each feature: all but gross outliers."""
+    points, weights = _numpy(_present(estimate)), estimate.data.weights()
+    shares = None if weights is None else _numpy(weights[weights > 0])
+    lower, upper = np.quantile(points, [0.02, 0.98], 0, method="inverted_cdf", weights=shares)
+    reach = np.where(upper > lower, 2 * (upper - lower), np.inf)
+    margin = 3 * _deviation(estimate)
+    return np.stack(
+        [
+            np.maximum(points.min(0), lower - reach) - margin,
+            np.minimum(points.max(0), upper + reach) + margin,
+        ]
+    )
+
+
+def _deviation(estimate: Estimate) -> np.ndarray:
+    scale = _numpy(estimate.bandwidth.scale)
+    return scale * estimate.kernel.variance(len(scale)) ** 0.5
+
+
 def _ticks(estimates: list[Estimate], count: int) -> list[Tensor]:
-    """Evenly spaced values along each feature, over the samples less any gross outliers."""
-    points, first = torch.cat([_present(estimate) for estimate in estimates]), estimates[0]
-    deviation = first.kernel.variance(points.shape[1]) ** 0.5
-    margins = (3 * deviation * torch.stack([x.bandwidth.scale for x in estimates]).amax(0)).tolist()
-    ticks = []
-    for column, margin, axis in zip(_numpy(points).T, margins, axes_of(first), strict=True):
-        lower, upper = np.quantile(column, [0.02, 0.98], method="nearest")
-        reach = 2 * (upper - lower) or np.inf
-        low, high = (
-            max(column.min(), lower - reach) - margin,
-            min(column.max(), upper + reach) + margin,
-        )
-        low, high = (
-            (axis.low, axis.high) if axis.periodic else (max(low, axis.low), min(high, axis.high))
-        )
-        ticks.append(torch.linspace(low, high, count, dtype=points.dtype, device=points.device))
+    """Values along each feature: evenly spaced, and closer near samples if windows are narrow."""
+    extents, ticks = np.concatenate([_extent(estimate) for estimate in estimates]), []
+    points, deviations = _numpy(_present(estimates[0])), _deviation(estimates[0])
+    for k, axis in enumerate(axes_of(estimates[0])):
+        low, high = max(extents[:, k].min(), axis.low), min(extents[:, k].max(), axis.high)
+        values = np.linspace(*(axis[:2] if axis.periodic else (low, high)), count)
+        if len(estimates) == 1 and values[1] - values[0] > deviations[k]:
+            cells = np.unique(np.round(points[:, k] / deviations[k])[:, None] + np.arange(-3, 4))
+            near = cells[:: -(-len(cells) // (2 * count))] * deviations[k]
+            values = np.union1d(values, near.clip(values[0], values[-1]))
+        ticks.append(estimates[0].data.samples.new_tensor(values))
     return ticks
 
 

@@ -14,6 +14,7 @@ from torchparzen._extras import needs_extra
 from torchparzen._inputs import ArrayLike, as_tensor, widest_float
 from torchparzen._knn import knn_log_density
 from torchparzen._learning.fit import learn_bandwidth
+from torchparzen.nn.classifier import in_class_order
 
 with needs_extra("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, DensityMixin
@@ -228,7 +229,7 @@ class ParzenClassifier(ClassifierMixin, _Estimator):
             self._tensor(X),
             places,
             self._on_device(self.bandwidth, X),
-            priors=self.priors,
+            priors=in_class_order(self.priors, classes.tolist()),
             structure=self.structure,
             learn_bandwidth=False,
             kernel=self.kernel,

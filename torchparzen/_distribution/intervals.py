@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._domain import Axis
-from torchparzen._engine.context import may_differentiate
+from torchparzen._engine.context import may_differentiate, readable
 from torchparzen._engine.rowwise import RowMap, Rowwise, Tensors
 from torchparzen._estimate import Estimate, flatten_batch
 from torchparzen._inputs import broadcast_batches, require_memory
@@ -35,6 +35,11 @@ def rings_needed(estimate: Estimate, feature: int) -> int:
     if length == math.inf:
         return 1
     scale = sample_scales(estimate).detach()[..., feature].max()
+    if not readable(scale):
+        raise NotImplementedError(
+            "Between two bounds, probabilities and moments must read the bandwidth, so it cannot "
+            "be mapped or compiled; give the distribution a batch of bandwidths instead."
+        )
     rings = int(estimate.kernel.reach(scale.new_tensor(DEPTH)) * scale / length) + 2
     samples = estimate.data.samples
     require_memory(32 * rings * samples.numel(), samples, "A bandwidth this wide beside the bounds")
@@ -88,12 +93,14 @@ def _mixture(estimate: Estimate, terms: Callable[[Tensors], Tensor], rows: Tenso
         masses, shares = terms(tensors[:3]), tensors[3]
         return [masses.mean(-1) if shares is None else (masses * shares[:, None]).sum(-1)]
 
+    missing = rows.isnan().any(-1)
+    rows = rows.masked_fill(missing[..., None], 1)  # a NaN would reach every row's gradient
     operands = [flatten_batch(x, batch, 2) for x in (rows, samples, sample_scales(estimate))]
     shares = None if weights is None else flatten_batch(weights.to(samples), batch, 1)
     (mass,) = Rowwise.apply(
         RowMap(function, (True, False, False, False), (True,)), *operands, shares
     )
-    return mass.reshape(*batch, rows.shape[-2]).clamp(0, 1)
+    return mass.reshape(*batch, rows.shape[-2]).clamp(0, 1).masked_fill(missing, math.nan)
 
 
 def box_probability(estimate: Estimate, low: Tensor, high: Tensor) -> Tensor:
@@ -133,11 +140,14 @@ def _bracket(estimate: Estimate, tail: Tensor) -> tuple[Tensor, Tensor]:
     """Points with no more than `tail` of the mass beyond them."""
     (axis,), data = axes_of(estimate), estimate.data
     reach = estimate.kernel.reach(1 - tail.log()) / (1 + estimate.kernel.box)
-    margin = reach * sample_scales(estimate).amax(-2, keepdim=True)
-    low, high = (
-        data.samples.amin(-2, keepdim=True) - margin,
-        data.samples.amax(-2, keepdim=True) + margin,
+    margin = sample_scales(estimate) * (
+        reach.nan_to_num(0, 0).amax(-2, keepdim=True).clamp_min(0.5)
     )
+    if data.log_weights is not None:
+        margin = margin.where(data.log_weights[..., None] > -math.inf, -math.inf)
+    ends = [sign * data.samples + margin for sign in (-1, 1)]
+    endless = torch.where(reach.isinf(), reach, 0)
+    low, high = -ends[0].amax(-2, keepdim=True) - endless, ends[1].amax(-2, keepdim=True) + endless
     if axis.periodic:
         return torch.full_like(low, axis.low), torch.full_like(high, axis.high)
     return low.clamp_min(axis.low), high.clamp_max(axis.high)
@@ -150,13 +160,13 @@ def _solve(estimate: Estimate, tail: Tensor, below: Tensor) -> Tensor:
     x = torch.where(tail == 0, low.where(below, high), (low + high) / 2)
     done, sign = ~(tail > 0), 2 * below - 1
     eps = torch.finfo(x.dtype).eps
-    for step in range(300):
+    for step in range(200):
         mass = side_probability(estimate, x, below)[..., None]
         excess = sign * (mass.log() - tail.log())
         low, high = x.where(excess < 0, low), x.where(excess >= 0, high)
         guess = x - excess * (mass.log() - estimate.at(x)[..., None]).exp()
         done = done | (excess.abs() <= 16 * eps) | (guess == x) | (high - low <= 2 * eps * x.abs())
-        if done.all():
+        if readable(done) and done.all():
             break
         trusted = (guess > low) & (guess < high) & (step < 12 or step % 2 == 0)
         x = x.where(done, guess.where(trusted, (low + high) / 2))

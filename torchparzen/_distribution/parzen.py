@@ -1,24 +1,31 @@
 """The public distribution: shapes and refusals. The mathematics is in its neighbours."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.distributions import Distribution, constraints
 
 from torchparzen._bandwidth import Bandwidth, BandwidthLike
-from torchparzen._data import Data
 from torchparzen._distribution import intervals, sampling
+from torchparzen._distribution.conditional import conditioned, single_samples
 from torchparzen._distribution.moments import Moments
 from torchparzen._estimate import Estimate, Options, make_estimate
-from torchparzen._inputs import ArrayLike, align, broadcast_batches, exact_matmul, require
+from torchparzen._inputs import (
+    ArrayLike,
+    align,
+    as_tensor,
+    broadcast_batches,
+    require,
+)
 from torchparzen._kernels import GAUSSIAN
 
-Features = int | Sequence[int]
+Features = int | str | Sequence[int | str]
 
 
 class Parzen(Distribution):
@@ -94,14 +101,12 @@ class Parzen(Distribution):
     def support(self) -> constraints.Constraint:
         limits: list[constraints.Constraint] = []
         for axis in intervals.axes_of(self._estimate):
-            if axis.length < math.inf:
+            if axis.high < math.inf:
                 limits.append(constraints.interval(axis.low, axis.high))
             elif axis.low > -math.inf:
                 limits.append(constraints.greater_than_eq(axis.low))
             else:
-                limits.append(
-                    constraints.real if axis.is_open else constraints.less_than(axis.high)
-                )
+                limits.append(constraints.real)
         if not self.event_shape:
             return limits[0]
         is_open = self._estimate.data.domain is None
@@ -136,7 +141,10 @@ class Parzen(Distribution):
     @property
     def has_rsample(self) -> bool:  # type: ignore[override]
         data = self._estimate.data
-        learned_weights = data.log_weights is not None and data.log_weights.requires_grad
+        logs = data.log_weights
+        learned_weights = logs is not None and (
+            logs.requires_grad or unpack_dual(logs).tangent is not None
+        )
         return not learned_weights and not (data.domain is not None and data.domain.is_periodic)
 
     def rsample(
@@ -208,7 +216,10 @@ class Parzen(Distribution):
         return self._over_points(lambda x: intervals.side_probability(estimate, x, below), points)
 
     def icdf(self, value: ArrayLike) -> Tensor:
-        """The differentiable inverse of `cdf`. It is NaN for a level outside [0, 1]."""
+        """The differentiable inverse of `cdf`. It is NaN for a level outside [0, 1].
+
+        Levels have the shape that `cdf` returns, (*sample, *batch), with no event axis.
+        """
         self._require_one_feature("icdf")
         scalar = replace(self._estimate, data=replace(self._estimate.data, is_scalar=True))
         estimate, levels = scalar.accept(value, "value")
@@ -223,9 +234,8 @@ class Parzen(Distribution):
         """
         self._require_product("box_prob")
         d = self.samples.shape[-1]
-        low, high = (
-            [x] * d if self.event_shape and isinstance(x, int | float) else x for x in (low, high)
-        )
+        if self.event_shape:
+            low, high = ([x] * d if as_tensor(x, "A limit").ndim == 0 else x for x in (low, high))
         estimate, low = self._estimate.accept(low, "low")
         estimate, high = estimate.accept(high, "high")
         broadcast_batches(low=low.shape[:-1], high=high.shape[:-1])
@@ -237,15 +247,20 @@ class Parzen(Distribution):
         )
 
     def _indices(self, features: Any) -> list[int]:
-        d = self.samples.shape[-1]
-        chosen = [operator.index(k) for k in (features if _is_several(features) else [features])]
-        if (
-            not chosen
-            or not all(-d <= k < d for k in chosen)
-            or len({k % d for k in chosen}) < len(chosen)
-        ):
-            raise ValueError(f"features={features!r} must be distinct indices below {d}.")
-        return [k % d for k in chosen]
+        d, names = self.samples.shape[-1], self._estimate.data.columns or ()
+        given = features.tolist() if hasattr(features, "tolist") else features
+        chosen = [
+            names.index(k) if isinstance(k, str) and k in names else k
+            for k in (given if _is_several(given) else [given])
+        ]
+        valid = all(
+            isinstance(k, Integral) and not isinstance(k, bool) and -d <= int(k) < d for k in chosen
+        )
+        if not chosen or not valid or len({k % d for k in chosen}) < len(chosen):
+            raise ValueError(
+                f"features={features!r} must be distinct indices below {d}, or column names."
+            )
+        return [int(k) % d for k in chosen]
 
     def marginal(self, features: Features) -> "Parzen":
         """The distribution of some features. A single index gives an empty event shape."""
@@ -260,63 +275,18 @@ class Parzen(Distribution):
         `values` has shape (..., len(features)), or (...) for a single index; its leading axes
         become batch axes. The result's `mean` is the Nadaraya-Watson regression.
         """
-        estimate, given = self._estimate, self._indices(features)
+        given, domain = self._indices(features), self._estimate.data.domain
         rest = [k for k in range(self.samples.shape[-1]) if k not in given]
         if not rest:
             raise ValueError(f"features={features!r} leaves no feature to describe; use log_prob.")
         self._require_product(
-            "A conditional",
-            gaussian_suffices=estimate.data.domain is None
-            or not estimate.data.domain.select(given),
+            "A conditional", gaussian_suffices=not (domain and domain.select(given))
         )
-        estimate, values = self.marginal(features)._estimate.accept(values, "values")
-        log_weights = _log_kernels(estimate, values)
-        log_weights = require(
-            log_weights, ~log_weights.isnan(), "The log density of values", "values must not be NaN"
-        )
-        top = log_weights.amax(-1)
-        require(
-            top,
-            top > -math.inf,
-            "The log density of values",
-            "nothing can be conditioned on zero density",
-        )
-        if estimate.data.log_weights is not None:
-            log_weights = log_weights + estimate.data.log_weights
-
-        joint, count = self._estimate.to(values.dtype).select(given + rest), len(given)
-        samples, factor = joint.data.samples[..., count:], joint.bandwidth.factor[..., count:]
-        if self.bandwidth.is_matrix:
-            tril, factor = joint.bandwidth.factor[..., :count], factor[..., count:, :]
-            slope = torch.linalg.solve_triangular(
-                tril[..., :count, :], tril[..., count:, :], upper=False, left=False
-            )
-            samples = samples + exact_matmul(
-                values[..., None, :] - joint.data.samples[..., :count], slope.mT
-            )
-        domain = self._estimate.data.select(rest).domain
-        samples = samples if domain is None else domain.fold(samples)
-        data = Data(samples, log_weights, domain=domain).normalised()
-        bandwidth = Bandwidth.unchecked(
-            factor, self.bandwidth.is_matrix, joint.bandwidth.per_sample
-        )
-        return self._of(
-            replace(joint, data=data, bandwidth=bandwidth), self.batch_shape, self._validate_args
-        )
+        marginal, values = self.marginal(features)._estimate.accept(values, "values")
+        log_kernels = self._of(single_samples(marginal)).log_prob(values[..., None, :])
+        estimate = conditioned(self._estimate.to(values.dtype), given, rest, values, log_kernels)
+        return self._of(estimate, self.batch_shape, self._validate_args)
 
 
 def _is_several(features: Any) -> bool:
-    return isinstance(features, Sequence) or getattr(features, "ndim", 0) > 0
-
-
-def _log_kernels(estimate: Estimate, points: Tensor) -> Tensor:
-    """Each sample's own log density at points (..., d), as (..., n): n estimates of one sample."""
-    data, bandwidth = estimate.data, estimate.bandwidth
-    factor = bandwidth.factor.unsqueeze(-2 - bandwidth.is_matrix)
-    factors = None if bandwidth.per_sample is None else bandwidth.per_sample[..., None]
-    singles = replace(
-        estimate,
-        data=Data(data.samples[..., None, :], domain=data.domain),
-        bandwidth=Bandwidth.unchecked(factor, bandwidth.is_matrix, factors),
-    )
-    return Parzen._of(singles).log_prob(points[..., None, :])
+    return isinstance(features, list | tuple | range) or getattr(features, "ndim", 0) > 0

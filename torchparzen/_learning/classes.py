@@ -9,7 +9,8 @@ from torch import Tensor
 from torchparzen._bandwidth import Bandwidth
 from torchparzen._estimate import Estimate
 from torchparzen._learning.fit import learning
-from torchparzen._learning.single import Request, describe_columns, learn_one
+from torchparzen._learning.screening import describe_columns
+from torchparzen._learning.single import Request, learn_one
 from torchparzen._rules import apply_rule
 
 

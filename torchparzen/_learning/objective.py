@@ -65,13 +65,16 @@ class Family:
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         scale = Bandwidth.unchecked(self.start, is_matrix(self.structure)).scale
         low, high = ((limit / scale).log().cpu().numpy() for limit in (self.floor, self.ceiling))
-        if self.structure != "diagonal":
-            # A matrix meets its floor in `bandwidth`.
-            low, high = np.array(-np.inf) if is_matrix(self.structure) else low.max(), high.min()
-        lengths, low = self.lengths() > 0, np.maximum(low, -LOG_RANGE)
-        return np.where(lengths, low, -np.inf), np.where(
-            lengths, np.clip(high, low, LOG_RANGE), np.inf
-        )
+        if is_matrix(self.structure):
+            low = np.full_like(low, -np.inf)  # a matrix meets its floor in `bandwidth`
+        if self.structure in ("scalar", "covariance"):
+            low, high = low.max(keepdims=True), high.max(keepdims=True)
+        low = low.clip(min=-LOG_RANGE)
+        high = high.clip(low, LOG_RANGE)
+        if self.structure != "full":
+            return low, high
+        lengths = np.eye(len(low), dtype=bool)
+        return np.where(lengths, low, -np.inf).ravel(), np.where(lengths, high, np.inf).ravel()
 
     def bandwidth(self, parameters: Tensor) -> Bandwidth:
         factor, per_sample = (

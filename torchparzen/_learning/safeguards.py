@@ -18,6 +18,7 @@ from torchparzen._shards import Shards
 
 NOTICEABLE_COPIES = 0.1  # below this share of the rows, copies move the optimum little
 UNEXPLAINED_COPIES = 10  # times the number of tied pairs that rounding explains
+FEW_ROWS = 10
 
 
 class Column(NamedTuple):
@@ -46,7 +47,8 @@ def describe_column(values: Tensor, deviation: float, shards: Shards) -> Column:
     ordered = values.sort().values
     n = shards.count(len(ordered), ordered.device)[1]
     low, lower, centre, upper, high = shards.quantiles(ordered, [0.1, 0.25, 0.5, 0.75, 0.9], True)
-    spread = (high - low) / 2.563 or deviation
+    # Among a few rows, the outer quantiles may be the outliers themselves.
+    spread = ((high - low) / 2.563 if n >= FEW_ROWS else (upper - lower) / 1.349) or deviation
 
     def pairs_within(radius: float) -> int:
         near = shards.ranks(ordered, ordered + radius, right=True) - shards.ranks(
@@ -67,7 +69,7 @@ def describe_column(values: Tensor, deviation: float, shards: Shards) -> Column:
     return Column(centre, max(spread, step), step, typical if on_grid else smallest, on_grid)
 
 
-def _fingerprints(rows: Tensor) -> Tensor:
+def fingerprints(rows: Tensor) -> Tensor:
     """A 64-bit hash of each row."""
     bits = (rows + 0.0).view(torch.int64 if rows.dtype == torch.float64 else torch.int32)
     hashes = torch.zeros(len(rows), dtype=torch.int64, device=rows.device)
@@ -85,7 +87,7 @@ class Copies(NamedTuple):
     @classmethod
     def of(cls, rows: Tensor, last: Tensor, shards: Shards) -> "Copies":
         """Rows marked `last` count as coming after their other copies."""
-        keys, order = (_fingerprints(rows.contiguous()) & ~1 | last).sort(stable=True)
+        keys, order = (fingerprints(rows) & ~1 | last).sort(stable=True)
         first_key, last_key = keys & ~1, keys | 1
         count = torch.zeros_like(order)
         earlier = torch.arange(len(order), device=order.device) - torch.searchsorted(keys, keys)
@@ -126,7 +128,7 @@ def are_true_copies(estimate: Estimate, columns: list[Column], copies: Copies) -
 def find_outliers(estimate: Estimate, columns: list[Column]) -> Tensor:
     """Rows that are far, in units of the data's spread, from all or nearly all others."""
     shards, samples, n = estimate.data.shards, estimate.data.samples, estimate.data.count
-    if n < 10:
+    if n < 5:
         return samples.new_zeros(len(samples), dtype=torch.bool)
     wide = _gaussian(estimate, [column.spread for column in columns])
     peak = -GAUSSIAN.log_mass(len(columns)) - wide.bandwidth.scale.log().sum()
@@ -135,6 +137,9 @@ def find_outliers(estimate: Estimate, columns: list[Column]) -> Tensor:
         samples - samples.new_tensor([column.centre for column in columns])
     ) / wide.bandwidth.scale
     radius = torch.linalg.vector_norm(offsets, dim=1)
+
+    if n < FEW_ROWS:  # spreads are rough, so only the grossest count
+        return radius > 25 * max(1, *shards.quantiles(radius, [0.5]))
 
     # Each limit is also a multiple of the ninth decile, as distances grow with the dimension.
     (usual_isolation,), (usual_radius,) = (

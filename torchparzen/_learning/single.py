@@ -1,4 +1,4 @@
-"""Learn the bandwidth of one problem: guard the rows, fit, and restore what was set aside."""
+"""Learn the bandwidth of one problem: fit the screened rows, and restore what was set aside."""
 
 import math
 from collections.abc import Callable
@@ -12,9 +12,9 @@ from torchparzen._bandwidth import Bandwidth
 from torchparzen._data import Data
 from torchparzen._estimate import Estimate
 from torchparzen._kernels import GAUSSIAN
-from torchparzen._learning import safeguards
 from torchparzen._learning.maximise import ascend, search
 from torchparzen._learning.objective import Family, Likelihood, Objective, shares_of
+from torchparzen._learning.screening import Rows, listed, screen, varying_columns
 from torchparzen._parametrisation import is_matrix
 from torchparzen._rules import measure_spread, reference_bandwidth
 
@@ -38,77 +38,13 @@ class Outcome(NamedTuple):
     notes: list[str]
 
 
-class Rows(NamedTuple):
-    """The samples followed by the held-out rows."""
-
-    data: Data
-    is_held_out: Tensor
-    labels: Tensor | None
-    places: Tensor  # each row's place before any was set aside
-
-    def where(self, keep: Tensor) -> "Rows":
-        labels = None if self.labels is None else self.labels[keep]
-        return Rows(
-            self.data.map_rows(lambda x: x[keep]), self.is_held_out[keep], labels, self.places[keep]
-        )
-
-    def total(self, flags: Tensor) -> int:
-        return int(self.data.shards.total(flags.sum()))
-
-    def unwrapped(self) -> Data:
-        return replace(self.data, samples=self.data.unwrapped(), log_weights=None, domain=None)
-
-
-def _pool(data: Data, held_out: Tensor | None, labels: Tensor | None) -> Rows:
-    n = len(data.samples)
-    if held_out is not None:
-        extra = held_out.new_zeros(len(held_out))
-        logs = None if data.log_weights is None else torch.cat([data.log_weights, extra])
-        data = replace(data, samples=torch.cat([data.samples, held_out]), log_weights=logs)
-    index = torch.arange(len(data.samples), device=data.samples.device)
-    return Rows(data, index >= n, labels, index)
-
-
-def describe_columns(data: Data) -> list[safeguards.Column]:
-    deviations = measure_spread(data, correlated=False).deviation.tolist()
-    columns = zip(data.samples.T.contiguous(), deviations, strict=True)
-    return [
-        safeguards.describe_column(values, deviation, data.shards) for values, deviation in columns
-    ]
-
-
-def _merge_copies(
-    rows: Rows, template: Estimate, notes: list[str]
-) -> tuple[Rows, list[safeguards.Column]]:
-    shards, before = rows.data.shards, rows.data.count
-    copies = safeguards.Copies.of(rows.data.samples, rows.is_held_out, shards)
-    if (repetitions := copies.repetitions(shards)) > 1:
-        keep = copies.earlier % repetitions == 0
-        rows, copies = (
-            rows.where(keep),
-            safeguards.Copies._make(x[keep] // repetitions for x in copies),
-        )
-    columns = describe_columns(rows.unwrapped())
-    if safeguards.are_true_copies(replace(template, data=rows.unwrapped()), columns, copies):
-        rows = rows.where(copies.earlier == 0)
-        columns = describe_columns(rows.unwrapped())
-    if rows.data.count < before:
-        notes.append(f"copies: {before - rows.data.count} repeated rows were counted once")
-        if rows.labels is not None:
-            extremes = shards.largest(torch.stack([rows.labels, -rows.labels]).double())
-            rows = rows._replace(labels=None) if extremes.sum() == 0 else rows
-    return rows, columns
-
-
-def _likelihood(rows: Rows, outliers: Tensor, template: Estimate, request: Request) -> Likelihood:
-    """Held-out rows are scored if any remain; else the samples are, each from the others."""
-    scored = rows.is_held_out & ~outliers
+def _likelihood(rows: Rows, template: Estimate, request: Request) -> Likelihood:
+    """Held-out rows are scored if there are any; else the samples, each from the others."""
     estimate = replace(template, data=rows.where(~rows.is_held_out).data.normalised())
-    if rows.total(scored):
-        held_out = rows.data.samples[scored]
+    if rows.total(scored := rows.is_held_out & ~rows.is_outlier):
         shares = shares_of(None, scored[scored], estimate)
-        return Likelihood(estimate, held_out, None, shares, request.on_evaluation)
-    shares = shares_of(estimate.data.log_weights, ~outliers[~rows.is_held_out], estimate)
+        return Likelihood(estimate, rows.data.samples[scored], None, shares, request.on_evaluation)
+    shares = shares_of(estimate.data.log_weights, ~rows.is_outlier, estimate)
     return Likelihood(estimate, None, rows.labels, shares, request.on_evaluation)
 
 
@@ -200,79 +136,43 @@ def _with_constant_columns(bandwidth: Bandwidth, varying: list[int], d: int) -> 
     return Bandwidth.unchecked(factor, bandwidth.is_matrix, bandwidth.per_sample)
 
 
-def _listed(columns: list[int]) -> str:
-    return f"columns {columns}" if len(columns) <= 10 else f"{len(columns)} columns"
-
-
 def learn_one(
     whole: Estimate, held_out: Tensor | None, labels: Tensor | None, request: Request
 ) -> Outcome:
     """`whole` is an unbatched estimate whose bandwidth is ignored."""
     notes: list[str] = []
-    rows, d = _pool(whole.data, held_out, labels), whole.data.samples.shape[1]
-    pooled = rows.data
-    if pooled.log_weights is not None:
-        rows = rows.where(pooled.log_weights > -math.inf)
-    constant = measure_spread(rows.data, correlated=False).constant.tolist()
-    varying = [k for k in range(d) if not constant[k]]
-    if len(varying) < d:
-        notes.append(
-            f"constant: {_listed([k for k in range(d) if constant[k]])} took no part in the fit"
-        )
-        rows = rows._replace(data=rows.data.select(varying))
-
-    outliers, steps = torch.zeros_like(rows.is_held_out), [0.0] * len(varying)
-    if request.robust:
-        rows, columns = _merge_copies(rows, whole, notes)
-        outliers = safeguards.find_outliers(replace(whole, data=rows.unwrapped()), columns)
-        steps = [column.step for column in columns]
-        if count := rows.total(outliers):
-            notes.append(f"outliers: {count} of the rows stay in the density but were not scored")
+    rows, varying, steps = screen(whole, held_out, labels, request.robust, notes)
     if request.least_steps is not None:
         steps = [max(step, request.least_steps[k]) for step, k in zip(steps, varying, strict=True)]
+    used, kept = rows._replace(data=rows.data.select(varying)), rows.places[~rows.is_held_out]
 
-    inliers = rows.where(~outliers & ~rows.is_held_out).data
-    inliers = inliers if _varies(inliers) else rows.data
-    family = _family(inliers.normalised(), steps, request, notes)
-    objective, converged = _fit_kernel(_likelihood(rows, outliers, whole, request), family)
+    inliers = used.where(~rows.is_outlier & ~rows.is_held_out).data
+    family = _family(
+        (inliers if varying_columns(inliers) else used.data).normalised(), steps, request, notes
+    )
+    objective, converged = _fit_kernel(_likelihood(used, whole, request), family)
     bandwidth, history = objective.result(), objective.history
     floored = (bandwidth.scale <= 1.05 * objective.family.floor).tolist()
     if held := [k for k, flag, step in zip(varying, floored, steps, strict=True) if flag and step]:
-        notes.append(f"ties: {_listed(held)} were held at half their rounding step")
+        notes.append(f"ties: {listed(held)} were held at half their rounding step")
 
     if request.adaptive:
-        objective, factors = _adapt(
-            objective, whole.data.samples[:, varying], rows.places[~rows.is_held_out]
-        )
+        objective, factors = _adapt(objective, whole.data.samples[:, varying], kept)
         converged = _maximise(objective) and converged
-        bandwidth = replace(objective.family, per_sample=factors).bandwidth(
-            objective.family.shaped(objective.best)
+        family = replace(objective.family, per_sample=factors)
+        bandwidth, history = (
+            family.bandwidth(family.shaped(objective.best)),
+            history + objective.history,
         )
-        history = history + objective.history
-
     if not objective.history:
         raise ValueError(
             f"No bandwidth gives every scored row a positive density with the {whole.kernel.name} "
             "kernel; check held_out for rows far from the samples."
         )
+
+    d = whole.data.samples.shape[1]
     bandwidth = _with_constant_columns(bandwidth, varying, d).to(whole.data.samples.dtype)
     if len(varying) < d:
-        restored = _likelihood(
-            rows._replace(data=pooled.map_rows(lambda x: x[rows.places])), outliers, whole, request
-        )
-        kept = (
-            None
-            if bandwidth.per_sample is None
-            else bandwidth.per_sample[rows.places[~rows.is_held_out]]
-        )
-        gain = (
-            restored(Bandwidth.unchecked(bandwidth.factor, bandwidth.is_matrix, kept)).item()
-            - history[-1]
-        )
+        gain = _likelihood(rows, whole, request)(bandwidth.of_rows(kept)).item() - history[-1]
         history = [value + gain for value in history]
     return Outcome(bandwidth, history, converged, notes)
-
-
-def _varies(data: Data) -> bool:
-    extremes = data.shards.largest(torch.stack([data.samples.T, -data.samples.T]))
-    return bool((extremes.sum(0) > 0).any())

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import replace
+from numbers import Real
 from typing import Any, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchparzen._bandwidth import Bandwidth, BandwidthLike
+from torchparzen._bandwidth import BandwidthLike
 from torchparzen._estimate import Estimate, Options, make_estimate
 from torchparzen._inputs import ArrayLike, as_tensor, require
 from torchparzen._learning.classes import class_bandwidths
@@ -17,20 +18,25 @@ from torchparzen.nn.density import ParzenDensity, decode, encode, structure_of
 
 def _read_labels(labels: ArrayLike, n: int) -> tuple[list[Any], Tensor]:
     """The distinct labels in ascending order, and each row's place among them."""
-    values = labels.detach().cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+    values = np.array(labels.tolist() if hasattr(labels, "tolist") else labels, dtype=object)
     if values.shape != (n,):
         raise ValueError(
             f"labels has shape {values.shape}, but there are {n} samples; give one for each."
         )
-    for row, value in enumerate(values.tolist() if values.dtype.kind not in "biuU" else ()):
-        if not isinstance(value, str | int) and not (
-            isinstance(value, float) and value.is_integer()
-        ):
+    for row, value in enumerate(values):
+        is_integer = isinstance(value, Real | np.bool_) and float(value).is_integer()
+        if not (isinstance(value, str) if isinstance(values[0], str) else is_integer):
             raise ValueError(
-                f"labels[{row}] is {value!r}, but a label must be an integer or a string."
+                f"labels[{row}] is {value!r}, but labels must be all integers or all strings."
             )
-    classes, places = np.unique(values, return_inverse=True)
+    classes, places = np.unique(values.tolist(), return_inverse=True)
     return classes.tolist(), torch.from_numpy(places)
+
+
+def in_class_order(priors: Any, classes: list[Any]) -> Any:
+    """Priors given by label, in a dict or a pandas Series, as a list."""
+    by_label = hasattr(priors, "keys") and set(priors.keys()) == set(classes)
+    return [priors[label] for label in classes] if by_label else priors
 
 
 def _log_priors(priors: ArrayLike | None, members: list[Estimate], like: Tensor) -> Tensor:
@@ -65,7 +71,7 @@ class ParzenClassifier(nn.Module):
         "learn" fits each class by `learn_bandwidth`, and a rule is applied to each class.
         Any other bandwidth is where all classes start.
     priors : array of shape (classes,), optional
-        Relative, in the order of `classes`. By default each class's share of the weight.
+        Relative, by label or in the order of `classes`. By default, shares of the weight.
     structure, learn_bandwidth
         As in `ParzenDensity`. By default, bandwidths are parameters if the kernel has a gradient.
     **options
@@ -113,7 +119,9 @@ class ParzenClassifier(nn.Module):
         ]
         self.classes = [label for label, mask in zip(classes, masks, strict=True) if mask.any()]
         members = [_rows_of(pooled, mask) for mask in masks if mask.any()]
-        self.register_buffer("log_priors", _log_priors(priors, members, data.samples))
+        self.register_buffer(
+            "log_priors", _log_priors(in_class_order(priors, self.classes), members, data.samples)
+        )
 
         if isinstance(bandwidth, str):
             starts = class_bandwidths(
@@ -154,10 +162,5 @@ class ParzenClassifier(nn.Module):
 
 
 def _rows_of(estimate: Estimate, mask: Tensor) -> Estimate:
-    bandwidth = estimate.bandwidth
-    factors = None if bandwidth.per_sample is None else bandwidth.per_sample[mask]
-    return replace(
-        estimate,
-        data=estimate.data.map_rows(lambda x: x.detach()[mask]),
-        bandwidth=Bandwidth.unchecked(bandwidth.factor, bandwidth.is_matrix, factors),
-    )
+    data = estimate.data.map_rows(lambda x: x.detach()[mask])
+    return replace(estimate, data=data, bandwidth=estimate.bandwidth.of_rows(mask))

@@ -215,7 +215,9 @@ class ParzenDensity(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ParzenDensity":
         for name, tensor in self._fixed_tensors().items():
-            setattr(self, name, fn(tensor))
+            moved = fn(tensor)
+            # Half precision would destroy the data, and is computed in float32 anyway.
+            setattr(self, name, moved if moved.element_size() >= 4 else tensor.to(moved.device))
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -264,11 +266,8 @@ class ParzenDensity(nn.Module):
         self.structure, self._is_scalar = record["structure"], record["scalar"]
         self._domain = record["axes"] and Domain(tuple(Axis(*axis) for axis in record["axes"]))
         self._columns = record["columns"] and tuple(record["columns"])
-        like = (
-            state[prefix + "samples"]
-            if metadata.get("assign_to_params_buffers")
-            else self.samples.detach()
-        )
+        assign = metadata.get("assign_to_params_buffers")
+        like = state[prefix + "samples"] if assign else self.samples.detach()
         for name in _TENSORS:
             saved = state.get(prefix + name)
             if name not in self._parameters:

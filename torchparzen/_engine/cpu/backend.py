@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from torchparzen._engine import product_form
-from torchparzen._engine.cpu import nearest
+from torchparzen._engine.cpu import distances, nearest, panel
 from torchparzen._engine.cpu import sweep as source
 from torchparzen._engine.cpu.compiler import compile_work, launch
 from torchparzen._engine.cpu.lanes import register_file
 from torchparzen._engine.problem import BITS_PER_NAT, Sums, Sweep, lowest_shift, merge
 from torchparzen._kernels import GAUSSIAN, Kernel, support_edge
 
+SWEEP = (panel, distances, source)  # the modules of its routine
 UNROLLED_UP_TO = 3
 PRODUCT_FROM = 10  # features from which matrix products beat differences
 WORK_PER_THREAD = 500_000  # work is pairs times (features + 4)
@@ -113,7 +114,7 @@ def run(sweep: Sweep) -> Sums:
     panels = own.shape[0] * -(-own.shape[1] // variant.lanes)
     splits = max(1, min(LEAST_TASKS // panels, other.shape[1] // 4096))
     parts = sweep.empty_sums() if splits == 1 else sweep.empty_sums(splits)
-    _execute(sweep, variant, (source,), splits, parts._asdict())
+    _execute(sweep, variant, SWEEP, splits, parts._asdict())
     return parts if splits == 1 else merge(parts)
 
 
@@ -124,7 +125,7 @@ def kth_nearest(sweep: Sweep, k: int) -> Tensor:
     variant = _variant(sweep)
     shape = (torch.get_num_threads(), k, variant.lanes)
     ranked = {"ranked": own.new_full(shape, math.inf), "ranked_rows": rows.new_zeros(shape)}
-    _execute(sweep, variant, (source, nearest), 1, ranked | {"kth_rows": rows, "k": k})
+    _execute(sweep, variant, (*SWEEP, nearest), 1, ranked | {"kth_rows": rows, "k": k})
     return rows
 
 
@@ -151,7 +152,7 @@ def _execute(
         stretch=sweep.fused_stretch(pairs.stretch),
         own_groups=sweep.groups[0],
         other_groups=sweep.groups[1],
-        scratch=own.new_empty(workers, source.POINTS + 2 * d, lanes),
+        scratch=own.new_empty(workers, panel.POINTS + 2 * d, lanes),
         sums=own.new_empty(workers, 1 + 2 * d, lanes, dtype=torch.float64),
         labels=None if pairs.query_groups is None else pairs.query_groups.new_empty(workers, lanes),
         batch=batch,
@@ -174,4 +175,4 @@ def _execute(
         fields.update(
             counter=own.new_full((1,), task, dtype=torch.int64), stop=min(task + step, tasks)
         )
-        launch(routine, source.Job, fields, workers)
+        launch(routine, panel.Job, fields, workers)
