@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._engine.context import readable
-from torchparzen._engine.problem import take
-from torchparzen._inputs import as_tensor, constants, require, require_memory
+from torchparzen._inputs import as_tensor, constants, require
 
 
 class Axis(NamedTuple):
@@ -54,8 +53,11 @@ class Axis(NamedTuple):
             return [-1] * (self.low > -math.inf) + [1] * (self.high < math.inf)
         return [copy for copy in range(-rings, rings + 1) if copy]
 
-    def images(self, x: Tensor, copies: list[int]) -> Tensor:
-        """The image of x in each of these copies of the interval, along a new first axis."""
+    def images(self, x: Tensor, copies: list[int], origin: Tensor | None = None) -> Tensor:
+        """The image of x in each of these copies of the interval, along a new first axis.
+
+        With an `origin` in a wide dtype, x and its images are measured from there.
+        """
         signs, offsets = [], []
         for copy in copies:
             mirrored = copy % 2 == 1 and not self.periodic
@@ -64,12 +66,11 @@ class Axis(NamedTuple):
             signs.append(-1.0 if mirrored else 1.0)
             offsets.append(edge + (lengths * self.length if lengths else 0.0))
         shape = (-1,) + (1,) * x.ndim
-        return torch.addcmul(constants(offsets, x).view(shape), constants(signs, x).view(shape), x)
-
-
-class Images(NamedTuple):
-    rows: Tensor  # (k,), the query that each image belongs to
-    points: Tensor  # (batch, k, d)
+        sign, offset = (
+            constants(y, x if origin is None else origin).view(shape) for y in (signs, offsets)
+        )
+        offset = offset if origin is None else offset + (sign - 1) * origin
+        return torch.addcmul(offset.to(x), sign.to(x), x)
 
 
 @dataclass(frozen=True)
@@ -101,44 +102,6 @@ class Domain:
         entered, inside = self.enter(samples)
         require(samples, inside, name, rule)
         return entered if readable(inside) else entered.where(inside, math.nan)
-
-    def images(
-        self, x: Tensor, scale: Tensor, reach: Tensor, rings: list[int], round_: bool, prune: bool
-    ) -> Images:
-        """The images of queries (batch, m, d) that lie within `reach` (batch, m) of the domain.
-
-        Distances are in units of `scale` (batch, d): Euclidean if `round_`, else the largest
-        along any axis. Without `prune`, every image in the `rings` is returned.
-        """
-        m, limit = x.shape[1], reach.square()
-        rows, t = torch.arange(m, device=x.device), x.new_zeros(x.shape[:2])
-        for k, axis in enumerate(self.axes):
-            if not (copies := axis.copies(rings[k])):
-                continue
-            require_memory(
-                4 * t.numel() * len(copies), x, "A bandwidth this wide beside the bounds"
-            )
-            moved = axis.images(x[..., k], copies)  # (copies, batch, points)
-            far = (
-                (moved - moved.clamp(axis.low, axis.high))
-                .detach()
-                .div_(scale[:, k, None])
-                .square_()
-            )
-            far = far + t if round_ else far.maximum(t)
-            if prune:
-                copy, source = (far <= limit).any(1).nonzero().unbind(1)
-            else:
-                every = torch.arange(len(copies) * t.shape[1], device=x.device)
-                copy, source = every // t.shape[1], every % t.shape[1]
-            require_memory(8 * len(x) * len(copy) * x.shape[2], x, "Folding at this many bounds")
-            added = take(x, source).select_scatter(moved[copy, :, source].T, 2, k)
-            x, t = torch.cat([x, added], 1), torch.cat([t, far[copy, :, source].T], 1)
-            limit, rows = (
-                torch.cat([limit, take(limit, source)], 1),
-                torch.cat([rows, rows[source]]),
-            )
-        return Images(rows[m:], x[:, m:])
 
 
 def _per_feature(value: Any, d: int, name: str) -> list[Any]:

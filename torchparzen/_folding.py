@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torchparzen._engine.context import readable
 from torchparzen._engine.planner import Settings
 from torchparzen._engine.problem import Pairs, lowest_shift, take
 from torchparzen._engine.pruned import skipped_share
-from torchparzen._inputs import constants, widest_float
+from torchparzen._inputs import constants, require_memory, widest_float
 from torchparzen._kernels import GAUSSIAN, Kernel
 from torchparzen._whitening import median_sample, whitened_log_sum
 
@@ -23,6 +24,55 @@ def flatten_wide(kernel: Kernel, domain: Domain, scale: Tensor) -> Tensor:
     if kernel is not GAUSSIAN:
         return scale
     return scale.minimum(constants([FLAT_FROM * axis.length for axis in domain.axes], scale))
+
+
+class _Images(NamedTuple):
+    """Points (batch, k, d) that fold onto queries."""
+
+    points: Tensor
+    room: Tensor  # (batch, k), the squared reach that each has left, in units of the scale
+    rows: Tensor  # (1, k), the query that each belongs to
+
+
+def _find_images(
+    domain: Domain,
+    queries: _Images,
+    origin: Tensor,
+    scale: Tensor,
+    rings: list[int],
+    round_: bool,
+    prune: bool,
+) -> _Images:
+    """The images, other than the queries themselves, that have the domain within their reach.
+
+    Distance is Euclidean if `round_`, else the largest along any axis. Without `prune`, every
+    image in the `rings` is returned.
+    """
+
+    def along(k: int, source: _Images) -> _Images:
+        axis, x, centre = domain.axes[k], source.points, origin[..., k]
+        copies, request = axis.copies(rings[k]), "Folding this bandwidth at these bounds"
+        require_memory(4 * source.room.numel() * len(copies), x, request)
+        moved = axis.images(x[..., k].contiguous(), copies, centre)  # (copies, batch, points)
+        outside = moved.detach()
+        nearest = outside.clamp((axis.low - centre).to(x), (axis.high - centre).to(x))
+        used = (nearest.sub_(outside) / scale[:, k, None]).square()
+        if prune:
+            copy, index = (used <= source.room).any(1).nonzero().unbind(1)
+        else:
+            every = torch.arange(len(copies) * x.shape[1], device=x.device)
+            copy, index = every // x.shape[1], every % x.shape[1]
+        require_memory(8 * len(x) * len(copy) * x.shape[2], x, request)
+        points, room, rows = (take(field, index) for field in source)
+        room = room - used[copy, :, index].T if round_ else room
+        return _Images(points.select_scatter(moved[copy, :, index].T, 2, k), room, rows)
+
+    found = _Images._make(field[:, :0] for field in queries)
+    for k, axis in enumerate(domain.axes):
+        if not axis.is_open:
+            parts = [found, along(k, queries)] + ([along(k, found)] if found.rows.numel() else [])
+            found = _Images._make(torch.cat(fields, 1) for fields in zip(*parts, strict=True))
+    return found
 
 
 def _add_by_row(base: Tensor, logs: Tensor, rows: Tensor) -> Tensor:
@@ -73,14 +123,16 @@ def folded_log_sum(
     else:
         rings = [2 if sum(axis.length < math.inf for axis in domain.axes) <= 2 else 1] * d
     round_ = shear is None and not kernel.box
-    # Images are formed in the widest dtype and rounded only after centring, as an image may
-    # need more digits than its query has.
-    origin = median_sample(pairs).to(widest_float(base.device))
-    rows, points = domain.images(pairs.queries.to(origin), scale, reach, rings, round_, prune=exact)
+    # Centred first, as an image may need more digits than its query has.
+    origin = median_sample(pairs)
+    every_row = torch.arange(base.shape[1], device=base.device)[None]
+    queries = _Images(pairs.queries - origin, reach.square(), every_row)
+    wide_origin = origin.to(widest_float(base.device))
+    points, _, (rows,) = _find_images(
+        domain, queries, wide_origin, scale, rings, round_, prune=exact
+    )
     images = pairs._replace(
-        queries=(points - origin).to(base),
-        samples=pairs.samples - origin.to(base),
-        query_groups=take(pairs.query_groups, rows),
+        queries=points, samples=pairs.samples - origin, query_groups=take(pairs.query_groups, rows)
     )
     logs = whitened_log_sum(
         kernel, images, shear, replace(settings, memo=None, floor=take(base.detach(), rows))

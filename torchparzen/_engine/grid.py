@@ -94,8 +94,8 @@ def fit_grid(samples: Tensor, width: Tensor, max_nodes: float) -> Grid | None:
     columns = samples.T.contiguous()
     if grid := around(columns.amin(1), columns.amax(1), complete=True):
         return grid
-    ranked = probe(samples, 4096).sort(0).values
-    for trim in (len(ranked) // share for share in (4096, 512, 64, 16)):
+    ranked = probe(samples, min(4096, max(256, len(samples) // 32))).sort(0).values
+    for trim in sorted({len(ranked) // share for share in (8192, 512, 64, 16)}):
         if grid := around(ranked[trim], ranked[-1 - trim], complete=False):
             return grid
     return None

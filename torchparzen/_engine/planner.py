@@ -61,7 +61,7 @@ class Costs(NamedTuple):
 
 
 COSTS = {
-    "numba": Costs(0.045, 0.008, 60.0, 8.0, 0.04, 5.0, 5e5),
+    "numba": Costs(0.045, 0.008, 45.0, 8.0, 0.04, 5.0, 5e5),
     # From instruction counts and launch latencies, not from timings.
     "triton": Costs(2e-4, 7e-5, 1.0, 2.0, 5e-3, 5.0, 3e6),
 }
@@ -98,7 +98,7 @@ def choose(sweep: Sweep, backend: str, may_read: bool, exact: bool = False) -> s
         return "direct"
     costs = COSTS[backend]
     direct = _direct_cost(sweep, costs)
-    ordering = costs.setup + costs.ordering * (m + n)
+    ordering = (costs.setup + costs.ordering * (m + n)) * (1 + d / 4)
     if not may_read:
         return "pruned" if ordering < 0.1 * direct else "direct"
 
@@ -109,7 +109,9 @@ def choose(sweep: Sweep, backend: str, may_read: bool, exact: bool = False) -> s
 
     choice, cost = "direct", 0.8 * direct
     if ordering < 0.5 * direct:
-        estimate = ordering + 1.1 * pruned.visited_share(sweep, queries, samples) * direct
+        # Boxes are looser than the estimate takes them to be, the more so the more features.
+        share = pruned.visited_share(sweep, queries, samples) ** (1 if d <= 3 else 3 / d)
+        estimate = ordering + 1.1 * share * direct
         choice, cost = ("pruned", estimate) if estimate < cost else (choice, cost)
     if not eligible:
         return choice
@@ -125,7 +127,7 @@ def may_plan(sweep: Sweep, backend: str, settings: Settings) -> bool:
     """Whether one problem of the batch is large enough for any route but the direct one."""
     if settings.method == "direct" or backend not in COSTS:
         return False
-    return _direct_cost(sweep, COSTS[backend]) > 3 * COSTS[backend].setup
+    return _direct_cost(sweep, COSTS[backend]) > 5 * COSTS[backend].setup
 
 
 def _may_read(sweep: Sweep, settings: Settings) -> bool:

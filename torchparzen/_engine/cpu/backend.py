@@ -54,7 +54,7 @@ def _routine(modules: tuple[ModuleType, ...], variant: Variant) -> Any:
         COMPACT=kernel.compact,
         GAUSSIAN=kernel is GAUSSIAN,
         BOX=kernel.box,
-        EDGE=support_edge(dtype),
+        EDGE=torch.finfo(dtype).tiny if kernel.box else support_edge(dtype),
         LOWEST=lowest_shift(dtype),
         ERROR=error,
         MARGIN=margin,

@@ -68,16 +68,18 @@ def excess_over_box(job: Job, panel: Panel, row: int) -> Any:
 
 
 def measure_box(job: Job, panel: Panel, start: int, count: int) -> None:
-    """Zero inside the box and infinity outside. A stretched box comes in float64."""
+    """In place of a distance, the excess over the box. A stretched box comes in float64."""
+    on_face = fill(0.0) > 0.0
     for j in range(count):
-        row = start + j
-        excess = excess_over_box(job, panel, row)
-        t = where(excess > 0.0, INF, fill(0.0))
-        if any_lane(excess == 0.0) and not given(job.stretch):
-            # A float32 difference may have been rounded onto the face.
-            for k in range(job.d):
-                gap = abs(widen(coordinate(panel, k)) - job.other[row * job.d + k])
-                t = where(gap > panel.scale[k], INF, t)
+        excess = excess_over_box(job, panel, start + j)
+        on_face = on_face | (excess == 0.0)
+        store(panel.scratch, j * LANES, excess)
+    # A float32 difference may have been rounded onto the face.
+    for j in range(count if any_lane(on_face) and not given(job.stretch) else 0):
+        t = load(panel.scratch, j * LANES)
+        for k in range(job.d if any_lane(t == 0.0) else 0):
+            gap = abs(widen(coordinate(panel, k)) - job.other[(start + j) * job.d + k])
+            t = where(gap > panel.scale[k], INF, t)
         store(panel.scratch, j * LANES, t)
 
 
