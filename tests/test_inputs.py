@@ -185,7 +185,7 @@ def test_dtypes_promote(x, samples, options, expected):
     kernel=st.sampled_from(["gaussian", "exponential", "hypercube", "epanechnikov"]),
     dtype=st.sampled_from(conformance.DTYPES),
     backend=st.sampled_from(["torch", "numba"]),
-    sizes=st.tuples(st.integers(1, 70), st.integers(1, 140), st.integers(4, 9)),
+    sizes=st.tuples(st.integers(1, 70), st.integers(1, 140), st.sampled_from([4, 10])),
     batch=st.sampled_from([(), (1,), (3,)]),
     unit=st.integers(-25, 25),
     offset=st.sampled_from([0, 1e4]),

@@ -17,8 +17,9 @@ from torchparzen._engine.problem import BITS_PER_NAT, Sums, Sweep, lowest_shift,
 from torchparzen._kernels import GAUSSIAN, Kernel, support_edge
 
 SWEEP = (panel, distances, source)  # the modules of its routine
-UNROLLED_UP_TO = 3
+UNROLLED_UP_TO = 9  # features
 PRODUCT_FROM = 10  # features from which matrix products beat differences
+CACHED_BYTES = 2**22  # of other points, which every panel in turn then finds in the cache
 WORK_PER_THREAD = 500_000  # work is pairs times (features + 4)
 WORK_PER_LAUNCH = 10**10  # Python sees Ctrl-C only between launches
 LEAST_TASKS = 64  # fixed, so that results do not depend on the number of threads
@@ -113,6 +114,8 @@ def run(sweep: Sweep) -> Sums:
     (own, other), variant = sweep.sides, _variant(sweep)
     panels = own.shape[0] * -(-own.shape[1] // variant.lanes)
     splits = max(1, min(LEAST_TASKS // panels, other.shape[1] // 4096))
+    if variant.product and not variant.moments:  # the moments of many splits would not fit
+        splits = max(splits, min(other[0].nbytes // CACHED_BYTES, own.shape[2]))
     parts = sweep.empty_sums() if splits == 1 else sweep.empty_sums(splits)
     _execute(sweep, variant, SWEEP, splits, parts._asdict())
     return parts if splits == 1 else merge(parts)

@@ -123,7 +123,7 @@ def _pick(builder: Any, left: Any, right: Any, start: int, count: int) -> Any:
 
 def _exp2_of_fraction(builder: Any, fraction: Any, lowest: float) -> Any:
     """A polynomial for fractions from `lowest` to one above it."""
-    degree = 4 if isinstance(fraction.type.element, ir.FloatType) else 8
+    degree = 4 if isinstance(fraction.type.element, ir.FloatType) else 7
     # Fitting (2^f - 1) / f keeps the value at zero exactly one.
     nodes = (np.polynomial.chebyshev.chebpts1(2 * degree + 2) + 1) / 2 + lowest
     fit = np.polyfit(nodes, np.expm1(nodes * math.log(2)) / nodes, degree, w=abs(nodes))
