@@ -30,6 +30,7 @@ for ax, (name, bandwidth) in zip(axes, bandwidths.items(), strict=True):
     score = tp.log_density(test, train, bandwidth, backend=backend).mean()
     print(f"{name:<13} {bandwidth}  held-out log-likelihood {score:.3f}")
     tp.plot.density(train, bandwidth, ax=ax, levels=[0.5, 0.8, 0.95])
+    ax.get_legend().set_loc("lower right")
     ax.set(title=f"{name}: held-out log-likelihood {score:.2f}", xlabel="eruption (minutes)")
 axes[0].set(ylabel="waiting time (minutes)", xlim=(0.6, 6), ylim=(30, 108))
 figure.savefig("density.png", dpi=110)
