@@ -55,10 +55,10 @@ def tensor_core_dots(own, other):
         [x.double().numpy() for x in backend.split_halves(p)] for p in (own, other)
     )
     dots = np.zeros((len(own), len(other)), np.float32)
-    for block in range(0, own.shape[1], product_form.FEATURE_BLOCK):
+    for block in range(0, own.shape[1], backend.PRODUCT_BLOCK):
         part = np.zeros_like(dots)
         for a, b in ((a_low, b_high), (a_high, b_low), (a_high, b_high)):
-            for low in range(block, block + product_form.FEATURE_BLOCK, 8):
+            for low in range(block, block + backend.PRODUCT_BLOCK, 8):
                 part = truncated(part + a[:, low : low + 8] @ b[:, low : low + 8].T)
         dots += part
     return torch.from_numpy(dots)

@@ -18,6 +18,7 @@ from torchparzen._engine.problem import BITS_PER_NAT, Sums, Sweep, lowest_shift,
 from torchparzen._kernels import GAUSSIAN, support_edge
 
 PRODUCT_FROM = 16  # features from which tensor cores beat differences
+PRODUCT_BLOCK = 32  # features in one product; more would not fit the registers of sm_80
 SPLIT_ELEMENTS = 2**25  # the most memory that partial sums may take
 PRESCALE = math.sqrt(BITS_PER_NAT / 2)  # in these units a Gaussian is 2^-(squared distance)
 
@@ -114,10 +115,9 @@ def tensor_core_trust(sweep: Sweep) -> product_form.Trust:
 
 def _product_arguments(sweep: Sweep, tiling: Tiling) -> dict[str, Any]:
     pairs, d = sweep.pairs, sweep.pairs.samples.shape[2]
-    block = 32 if d <= 32 else product_form.FEATURE_BLOCK
 
     def widen(x: Tensor) -> Tensor:
-        return functional.pad(x, (0, -d % block))
+        return functional.pad(x, (0, -d % PRODUCT_BLOCK))
 
     arguments: dict[str, Any] = {"scale": _fresh(widen(sweep.scale))}
     standard = product_form.standardise(pairs)[:: 1 if sweep.upstream is None else -1]
@@ -134,7 +134,7 @@ def _product_arguments(sweep: Sweep, tiling: Tiling) -> dict[str, Any]:
     arguments.update(
         is_doubtful=for_triton(product_form.is_doubtful), ERROR=error, MARGIN=margin, SLACK=slack
     )
-    return arguments | {"blocks": -(-d // block), "BLOCK": block}
+    return arguments | {"blocks": -(-d // PRODUCT_BLOCK), "BLOCK": PRODUCT_BLOCK}
 
 
 def prepare(sweep: Sweep) -> Launch:
