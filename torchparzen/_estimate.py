@@ -180,7 +180,7 @@ class Estimate:
 
     def at(self, x: Tensor, formula: Formula | None = None) -> Tensor:
         """The log density at any queries (*batch, m, d): NaN and infinity stay in their rows."""
-        formula = formula or self.log_density
+        formula = self.log_density if formula is None else formula
         if x.is_cpu and readable(x) and all_finite(x):
             return formula(x)
         finite = x.isfinite().all(-1)
