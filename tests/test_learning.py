@@ -237,3 +237,16 @@ def test_weighted_copies_in_any_order():
     expected = scale_of(samples[:200], weights=weights[:200] + weights[200:])
     assert_close(scale_of(samples, weights=weights), expected)
     assert_close(scale_of(samples.flip(0), weights=weights.flip(0)), expected)
+
+
+def test_values_derived_from_rounded_ones_make_no_spike():
+    levels = (20 * torch.randn(600).double()).round(decimals=2)
+    samples = levels[torch.randint(600, (9000,))]
+    assert scale_of(samples).item() > 2
+
+
+def test_a_nearly_constant_column_does_not_set_a_shared_length():
+    samples = torch.randn(300, 30).double()
+    rare = torch.cat([samples, 8.0 * (torch.arange(300) % 30 == 0)[:, None]], 1)
+    shared, clean = (scale_of(x, structure="scalar")[0] for x in (rare, samples))
+    assert_close(shared, clean, rtol=0.1, atol=0)

@@ -68,7 +68,8 @@ class Family:
         if is_matrix(self.structure):
             low = np.full_like(low, -np.inf)  # a matrix meets its floor in `bandwidth`
         if self.structure in ("scalar", "covariance"):
-            low, high = low.max(keepdims=True), high.max(keepdims=True)
+            # Among many columns, a few that are nearly constant show steps far too coarse.
+            low, high = np.sort(low)[[-1 - len(low) // 11]], high.max(keepdims=True)
         low = low.clip(min=-LOG_RANGE)
         high = high.clip(low, LOG_RANGE)
         if self.structure != "full":

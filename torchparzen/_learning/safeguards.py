@@ -122,7 +122,10 @@ def are_true_copies(estimate: Estimate, columns: list[Column], copies: Copies) -
     pilot = _gaussian(estimate, [column.spread * factor for column in columns])
     log_cell = sum(math.log(column.cell) for column in columns)
     explained = (n - 1) * shards.total((pilot.at(pilot.data.samples) + log_cell).exp().sum())
-    return _count(shards, copies.multiplicity - 1) > UNEXPLAINED_COPIES * float(explained)
+    excess = _count(shards, copies.multiplicity - 1) / max(float(explained), 1e-300)
+    # Merging flattens only a grid whose cells are mostly occupied; elsewhere less proof will do.
+    occupancy = float(explained) / (n * (n - 1)) * (n - redundant)
+    return excess > (UNEXPLAINED_COPIES if occupancy > 0.5 else 3)
 
 
 def find_outliers(estimate: Estimate, columns: list[Column]) -> Tensor:
