@@ -133,11 +133,6 @@ class Bandwidth:
         per_sample = None if self.per_sample is None else self.per_sample.to(*args, **kwargs)
         return self.unchecked(self.factor.to(*args, **kwargs), self.is_matrix, per_sample)
 
-    def detach(self) -> "Bandwidth":
-        """The same bandwidth, cut off from autograd."""
-        per_sample = None if self.per_sample is None else self.per_sample.detach()
-        return self.unchecked(self.factor.detach(), self.is_matrix, per_sample)
-
     def of_rows(self, rows: Tensor) -> "Bandwidth":
         """The bandwidth for some of the samples, given by indices or a mask."""
         per_sample = None if self.per_sample is None else self.per_sample[..., rows]
