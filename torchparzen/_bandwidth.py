@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchparzen._engine.context import readable
+from torchparzen._compat import readable
 from torchparzen._inputs import (
     ArrayLike,
     as_tensor,

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchparzen._compat import may_differentiate, readable
 from torchparzen._domain import Domain, as_domain
-from torchparzen._engine.context import may_differentiate, readable
 from torchparzen._inputs import (
     ArrayLike,
     as_rows,

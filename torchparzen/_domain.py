@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchparzen._engine.context import readable
+from torchparzen._compat import readable
 from torchparzen._inputs import as_tensor, constants, require
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth import Bandwidth, BandwidthLike, as_bandwidth
+from torchparzen._compat import readable
 from torchparzen._data import Data, read_data
 from torchparzen._engine import reduction
-from torchparzen._engine.context import readable
 from torchparzen._engine.planner import Plan, Settings
 from torchparzen._engine.problem import Pairs
 from torchparzen._folding import flatten_wide, folded_log_sum

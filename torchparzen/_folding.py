@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchparzen._compat import readable
 from torchparzen._domain import Domain
-from torchparzen._engine.context import readable
 from torchparzen._engine.planner import Settings
 from torchparzen._engine.problem import Pairs, lowest_shift, take
 from torchparzen._engine.pruned import skipped_share

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchparzen._engine.context import readable
+from torchparzen._compat import readable
 
 ArrayLike = Any  # a tensor, a NumPy array, a pandas object, a number or nested lists
 

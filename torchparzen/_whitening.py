@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchparzen._engine.context import readable
+from torchparzen._compat import readable
 from torchparzen._engine.planner import Settings
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.product_form import typical_values

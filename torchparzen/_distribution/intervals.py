@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchparzen._compat import may_differentiate, readable
 from torchparzen._domain import Axis
-from torchparzen._engine.context import may_differentiate, readable
 from torchparzen._engine.rowwise import RowMap, Rowwise, Tensors
 from torchparzen._estimate import Estimate, flatten_batch
 from torchparzen._inputs import broadcast_batches, require_memory

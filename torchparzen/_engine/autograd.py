@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchparzen._compat import forward_mode_depth, may_differentiate
 from torchparzen._engine import plain
-from torchparzen._engine.context import forward_mode_depth, may_differentiate
 from torchparzen._engine.problem import QUERY_FIELDS, Pairs, Runner, Sums, Sweep, Upstream
 from torchparzen._engine.rowwise import RowMap, Rowwise, apply_folded, scatter
 from torchparzen._kernels import Kernel

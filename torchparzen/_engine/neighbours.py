@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchparzen._compat import readable, transformed
 from torchparzen._engine import backends, plain, product_form, pruned
-from torchparzen._engine.context import readable, transformed
 from torchparzen._engine.problem import Pairs, Sweep
 from torchparzen._kernels import KERNELS
 

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchparzen._compat import readable, transformed
 from torchparzen._engine import backends, plain
 from torchparzen._engine.autograd import differentiable_log_sum
-from torchparzen._engine.context import readable, transformed
 from torchparzen._engine.planner import Plan, Route, Settings, describe
 from torchparzen._engine.problem import Pairs, Sweep
 from torchparzen._kernels import Kernel

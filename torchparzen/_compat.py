@@ -1,4 +1,7 @@
-"""What may be done with a tensor under torch's compilers and transforms."""
+"""What may be done with a tensor under torch's compilers and transforms.
+
+Every use of a private torch name is here.
+"""
 
 import torch
 from torch import Tensor
