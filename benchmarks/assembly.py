@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from torchparzen._engine.cuda.backend import prepare
+from torchparzen._engine.backends.cuda.backend import prepare
 from torchparzen._engine.problem import Pairs, Sweep, Tree, Upstream
 from torchparzen._kernels import KERNELS
 

@@ -15,7 +15,7 @@ import torch
 import torchparzen as tp
 from tests import oracle
 from torchparzen._engine import backends, planner
-from torchparzen._engine.grid import fit_grid
+from torchparzen._engine.methods.grid import fit_grid
 
 MODULES = {"torch": "plain", "numba": "cpu.backend", "triton": "cuda.backend"}
 DTYPES = [torch.float32, torch.float64]

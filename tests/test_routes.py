@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import torchparzen as tp
 from tests import conformance, oracle
 from torchparzen._engine import lattice, ordering
-from torchparzen._engine.cpu import backend, transfer
+from torchparzen._engine.backends.cpu import backend, transfer
 
 DATA = {
     "normal": lambda x: x,

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from tests import conformance, oracle
-from torchparzen._engine import product_form
+from torchparzen._engine.backends import product_form
 from torchparzen._engine.problem import Pairs, Sweep
 from torchparzen._kernels import KERNELS
 
 pytest.importorskip("triton")
-from torchparzen._engine.cuda import backend
+from torchparzen._engine.backends.cuda import backend
 
 ROOT = Path(__file__).parents[1]
 

@@ -11,7 +11,7 @@ from torchparzen._compat import readable
 from torchparzen._domain import Domain
 from torchparzen._engine.planner import Settings
 from torchparzen._engine.problem import Pairs, lowest_shift, take
-from torchparzen._engine.pruned import skipped_share
+from torchparzen._engine.methods.pruned import skipped_share
 from torchparzen._inputs import constants, require_memory, widest_float
 from torchparzen._kernels import GAUSSIAN, Kernel
 from torchparzen._whitening import median_sample, whitened_log_sum

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchparzen._engine.neighbours import kth_nearest
 from torchparzen._engine.problem import Pairs
-from torchparzen._engine.product_form import typical_values
+from torchparzen._engine.backends.product_form import typical_values
 from torchparzen._estimate import flatten_batch, make_estimate
 from torchparzen._inputs import ArrayLike, broadcast_batches
 from torchparzen._kernels import log_ball_volume

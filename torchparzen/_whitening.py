@@ -6,7 +6,7 @@ from torch import Tensor
 from torchparzen._compat import readable
 from torchparzen._engine.planner import Settings
 from torchparzen._engine.problem import Pairs
-from torchparzen._engine.product_form import typical_values
+from torchparzen._engine.backends.product_form import typical_values
 from torchparzen._engine.reduction import log_sum
 from torchparzen._inputs import widest_float
 from torchparzen._kernels import Kernel

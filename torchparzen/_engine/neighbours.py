@@ -34,7 +34,7 @@ def kth_nearest(pairs: Pairs, k: int) -> Tensor:
         or backends.is_small(pairs)
     ):
         return _by_tiles(pairs, k)
-    from torchparzen._engine.cpu import backend
+    from torchparzen._engine.backends.cpu import backend
 
     # The exponential kernel's distances are trusted only to a small relative error.
     sweep, find = Sweep(KERNELS["exponential"], pairs), partial(backend.kth_nearest, k=k)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchparzen._engine import backends, lattice, pruned
-from torchparzen._engine.grid import PRECISION, Grid, fit_grid
-from torchparzen._engine.ordering import OrderMemo, probe
+from torchparzen._engine.methods.grid import PRECISION, Grid, fit_grid
+from torchparzen._engine.methods.ordering import OrderMemo, probe
 from torchparzen._engine.problem import Runner, Sums, Sweep
 from torchparzen._kernels import GAUSSIAN
 
@@ -141,7 +141,7 @@ def _single_route(sweep: Sweep, backend: str, settings: Settings, exact: bool = 
         return run if choice == "direct" else pruned.PrunedRoute(run, sweep.pairs, settings.memo)
     transfer: lattice.Transfer = lattice.SweptTransfer(run)
     if backend == "numba":
-        from torchparzen._engine.cpu.transfer import WindowTransfer
+        from torchparzen._engine.backends.cpu.transfer import WindowTransfer
 
         transfer = WindowTransfer()
     return lattice.LatticeRoute(

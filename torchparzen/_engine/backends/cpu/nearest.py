@@ -5,10 +5,10 @@ Each lane keeps its k least squared distances in ascending order, infinite at fi
 
 from typing import Any
 
-from torchparzen._engine.cpu.compiler import PER_VARIANT, at
-from torchparzen._engine.cpu.distances import distance_to_node, measure
-from torchparzen._engine.cpu.lanes import any_lane, where
-from torchparzen._engine.cpu.panel import INF, Job, Panel
+from torchparzen._engine.backends.cpu.compiler import PER_VARIANT, at
+from torchparzen._engine.backends.cpu.distances import distance_to_node, measure
+from torchparzen._engine.backends.cpu.lanes import any_lane, where
+from torchparzen._engine.backends.cpu.panel import INF, Job, Panel
 
 LANES: int = PER_VARIANT
 fill: Any = PER_VARIANT

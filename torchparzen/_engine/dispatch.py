@@ -60,7 +60,7 @@ def choose(backend: str, pairs: Pairs) -> str:
 
 
 def _run_triton(sweep: Sweep) -> Sums:
-    return importlib.import_module("torchparzen._engine.cuda.backend").run(sweep)
+    return importlib.import_module("torchparzen._engine.backends.cuda.backend").run(sweep)
 
 
 def _run_triton_or_torch(sweep: Sweep) -> Sums:
@@ -80,7 +80,7 @@ def runner(chosen: str, requested: str) -> Runner:
         return plain.run
     if chosen == "triton":
         return _run_triton_or_torch if requested == "auto" else _run_triton
-    from torchparzen._engine.cpu import backend
+    from torchparzen._engine.backends.cpu import backend
 
     return backend.run
 

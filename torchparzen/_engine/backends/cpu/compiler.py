@@ -24,9 +24,9 @@ from numba import types
 from numba.core import cgutils
 from numba.core.ccallback import CFunc
 
-from torchparzen._engine.cpu import lanes
-from torchparzen._engine.cpu.lanes import intrinsic
-from torchparzen._engine.rebind import rebind
+from torchparzen._engine.backends.cpu import lanes
+from torchparzen._engine.backends.cpu.lanes import intrinsic
+from torchparzen._engine.backends.cuda.rebind import rebind
 
 PER_VARIANT: Any = None  # the value of a kernel module's global until it is compiled
 

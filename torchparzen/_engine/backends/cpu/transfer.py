@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchparzen._engine.cpu import windows
-from torchparzen._engine.cpu.compiler import compile_work, launch
-from torchparzen._engine.grid import PRECISION, Grid
+from torchparzen._engine.backends.cpu import windows
+from torchparzen._engine.backends.cpu.compiler import compile_work, launch
+from torchparzen._engine.methods.grid import PRECISION, Grid
 
 POINTS_PER_THREAD = 2048
 NODES_IN_CACHE = 2**17  # on a larger grid, points are visited cell by cell

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from torchparzen._engine.cpu.compiler import PER_VARIANT, at, given
-from torchparzen._engine.cpu.lanes import any_lane, maximum, where, widen
-from torchparzen._engine.cpu.panel import INF, NORM, POINTS, STEEPNESS, Job, Panel, coordinate
-from torchparzen._engine.product_form import FEATURE_BLOCK, is_doubtful
+from torchparzen._engine.backends.cpu.compiler import PER_VARIANT, at, given
+from torchparzen._engine.backends.cpu.lanes import any_lane, maximum, where, widen
+from torchparzen._engine.backends.cpu.panel import INF, NORM, POINTS, STEEPNESS, Job, Panel, coordinate
+from torchparzen._engine.backends.product_form import FEATURE_BLOCK, is_doubtful
 
 LANES: int = PER_VARIANT
 FEATURES: int = PER_VARIANT  # d where a loop over it is worth unrolling, else zero

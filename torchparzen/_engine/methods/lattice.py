@@ -13,9 +13,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from torchparzen._engine.grid import Grid
+from torchparzen._engine.methods.grid import Grid
 from torchparzen._engine.problem import Pairs, Runner, Sums, Sweep
-from torchparzen._engine.pruned import PrunedRoute, skipped_share
+from torchparzen._engine.methods.pruned import PrunedRoute, skipped_share
 from torchparzen._kernels import GAUSSIAN
 
 MAX_FEATURES = 3

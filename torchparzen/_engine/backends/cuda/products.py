@@ -11,7 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from torchparzen._engine.cuda.terms import INF, add_compensated, locate, log_terms, weigh
+from torchparzen._engine.backends.cuda.terms import INF, add_compensated, locate, log_terms, weigh
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchparzen._engine.ordering import probe
+from torchparzen._engine.methods.ordering import probe
 
 
 class Precision(NamedTuple):

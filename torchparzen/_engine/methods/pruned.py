@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchparzen._engine.ordering import Frame, Order, OrderMemo
+from torchparzen._engine.methods.ordering import Frame, Order, OrderMemo
 from torchparzen._engine.problem import BITS_PER_NAT, LEAF, Pairs, Runner, Sums, Sweep, Tree, take
 
 MAX_FEATURES = 8  # beyond this, boxes around tiles are too loose to skip any

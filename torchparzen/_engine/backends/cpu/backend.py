@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._engine import product_form
-from torchparzen._engine.cpu import distances, nearest, panel
-from torchparzen._engine.cpu import sweep as source
-from torchparzen._engine.cpu.compiler import compile_work, launch
-from torchparzen._engine.cpu.lanes import register_file
+from torchparzen._engine.backends import product_form
+from torchparzen._engine.backends.cpu import distances, nearest, panel
+from torchparzen._engine.backends.cpu import sweep as source
+from torchparzen._engine.backends.cpu.compiler import compile_work, launch
+from torchparzen._engine.backends.cpu.lanes import register_file
 from torchparzen._engine.problem import BITS_PER_NAT, Sums, Sweep, lowest_shift, merge
 from torchparzen._kernels import GAUSSIAN, Kernel, support_edge
 

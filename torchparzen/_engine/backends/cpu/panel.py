@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from torchparzen._engine.cpu.compiler import PER_VARIANT, Doubles, Integers, Reals, at, given
-from torchparzen._engine.cpu.lanes import widen
+from torchparzen._engine.backends.cpu.compiler import PER_VARIANT, Doubles, Integers, Reals, at, given
+from torchparzen._engine.backends.cpu.lanes import widen
 from torchparzen._engine.problem import LEAF
 
 LANES: int = PER_VARIANT

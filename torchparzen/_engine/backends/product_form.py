@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._engine.problem import Pairs
+from torchparzen._engine.problem import Pairs, batch_shape_of
 from torchparzen._kernels import GAUSSIAN, Kernel
 
 FEATURE_BLOCK = 64  # features summed in one run, which bounds the rounding error
@@ -46,25 +46,36 @@ def is_doubtful(t: Any, error: Any, margin: Any, slack: Any, compact: Any) -> An
 
 
 def typical_values(samples: Tensor, log_weights: Tensor | None) -> Tensor:
-    """Up to 64 values of each feature, ascending on axis -2, drawn where the weight is."""
+    """Up to 64 values of each feature, ascending on axis -2, drawn where the weight is.
+
+    The result has the samples' batch shape: weightings that share samples share it too.
+    """
     probes = 64
     if log_weights is None:
         return samples[..., :: -(-samples.shape[-2] // probes), :].sort(-2).values
+    shares, rows_shape = log_weights.softmax(-1), samples.shape[:-1]
+    shares = shares.expand(batch_shape_of((shares, samples), ("n", "nd")) + rows_shape[-1:])
+    shares = shares.sum_to_size(rows_shape)
     # Integers, because a GPU's floating cumulative sum differs from run to run.
-    mass = (log_weights.softmax(-1) * 2**40).long().cumsum(-1)
+    mass = (shares * 2**32).long().cumsum(-1)
     levels = torch.arange(1, 2 * probes, 2, device=mass.device) * mass[..., -1:] // (2 * probes)
     rows = torch.searchsorted(mass, levels).clamp_max(mass.shape[-1] - 1)
     return samples.take_along_dim(rows[..., None], -2).sort(-2).values
 
 
-def centre(samples: Tensor, log_weights: Tensor | None) -> Tensor:
-    """A trimmed mean (batch, 1, d) of the samples, which a few outliers cannot move."""
-    values = typical_values(samples, log_weights)
+def centre(pairs: Pairs) -> Tensor:
+    """A trimmed mean (batch or 1, 1, d) of the samples, which a few outliers cannot move."""
+    logs = pairs.log_weights
+    if pairs.pair_log_weights is not None:
+        # A few queries' weights show well enough which samples are padding.
+        some = pairs.pair_log_weights[:, :: -(-pairs.queries.shape[1] // 4)].amax(1)
+        logs = some if logs is None else some + logs
+    values = typical_values(pairs.samples, logs)
     trim = (values.shape[1] + 5) // 8
     return values[:, trim : values.shape[1] - trim].mean(1, keepdim=True)
 
 
 def standardise(pairs: Pairs) -> tuple[Tensor, Tensor]:
     """The queries and the samples, centred on the samples and in bandwidths."""
-    origin, width = centre(pairs.samples, pairs.log_weights), pairs.width[:, None]
-    return (pairs.queries - origin).div_(width), (pairs.samples - origin).div_(width)
+    origin, width = centre(pairs), pairs.width[:, None]
+    return (pairs.queries - origin) / width, (pairs.samples - origin) / width

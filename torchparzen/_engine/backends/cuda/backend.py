@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchparzen._engine import product_form
-from torchparzen._engine.cuda import differences, products
-from torchparzen._engine.cuda.terms import for_triton
+from torchparzen._engine.backends import product_form
+from torchparzen._engine.backends.cuda import differences, products
+from torchparzen._engine.backends.cuda.terms import for_triton
 from torchparzen._engine.problem import BITS_PER_NAT, Sums, Sweep, lowest_shift, merge
 from torchparzen._kernels import GAUSSIAN, support_edge
 

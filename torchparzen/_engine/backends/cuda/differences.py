@@ -10,9 +10,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from torchparzen._engine.cuda.terms import INF, add_compensated, locate, log_terms, weigh
+from torchparzen._engine.backends.cuda.terms import INF, add_compensated, locate, log_terms, weigh
 from torchparzen._engine.problem import LEAF as POINTS_IN_LEAF
-from torchparzen._engine.product_form import FEATURE_BLOCK as FEATURES_IN_BLOCK
+from torchparzen._engine.backends.product_form import FEATURE_BLOCK as FEATURES_IN_BLOCK
 
 LEAF = tl.constexpr(POINTS_IN_LEAF)
 FEATURE_BLOCK = tl.constexpr(FEATURES_IN_BLOCK)

@@ -1,0 +1,163 @@
+"""The reduction in ordinary torch: the dense formula, and a sweep of it tile by tile."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchparzen._engine.problem import Pairs, Totals, lowest_shift
+from torchparzen._engine.sweep import BITS_PER_NAT, Drift, Sums, Sweep, merge
+from torchparzen._kernels import Kernel, support_edge
+
+
+def tile_elements(device: torch.device) -> int:
+    """Pairs times features in one tile: cache-sized, or enough to hide a launch."""
+    return 2**19 if device.type == "cpu" else 2**24
+
+
+def _differences(queries: Tensor, samples: Tensor) -> Tensor:
+    """Query minus sample as (..., d, m, n): torch is slow along a short last axis."""
+    return queries.mT.contiguous().unsqueeze(-1) - samples.mT.contiguous().unsqueeze(-2)
+
+
+def _squared_distances(kernel: Kernel, pairs: Pairs) -> tuple[Tensor, Tensor]:
+    """The offsets (..., d, m, n) in bandwidths, and the squared distances."""
+    differences = _differences(pairs.queries, pairs.samples)
+    width = pairs.width[..., None, None]
+    if pairs.stretch is not None:
+        width = width * pairs.stretch[..., None, None, :]
+    offsets = differences / width
+    if kernel.box:
+        # Compared before any scaling, which would round a sample off the face.
+        outside = (differences.abs() > width / 2).any(-3)
+        return offsets, offsets[..., 0, :, :].nan_to_num() * 0 + 2 * outside
+    return offsets, (offsets * offsets).sum(-3)
+
+
+def _with_weights(log_terms: Tensor, pairs: Pairs) -> Tensor:
+    if pairs.log_weights is not None:
+        log_terms = log_terms + pairs.log_weights.unsqueeze(-2)
+    if pairs.pair_log_weights is not None:
+        log_terms = log_terms + pairs.pair_log_weights
+    if pairs.query_groups is not None and pairs.sample_groups is not None:
+        same = pairs.query_groups.unsqueeze(-1) == pairs.sample_groups.unsqueeze(-2)
+        log_terms = torch.where(same, -math.inf, log_terms)
+    return log_terms
+
+
+def totals(kernel: Kernel, pairs: Pairs) -> Totals:
+    """The whole reduction at once. Autograd gives its derivatives of every order."""
+    logs = _with_weights(kernel.log_profile(_squared_distances(kernel, pairs)[1]), pairs)
+    lowest = lowest_shift(logs.dtype)
+    shift = logs.detach().amax(-1, keepdim=True).clamp_min(lowest)
+    # Denormal results would make the exponential many times slower.
+    terms = (logs - shift).clamp_min(-80.0).exp()
+    total, empty = terms.sum(-1, keepdim=True), shift == lowest
+    log_sum = (total.log() + shift).masked_fill(empty, -math.inf).squeeze(-1)
+    if pairs.values is None:
+        return Totals(log_sum)
+    means = (_product(terms, pairs.values) / total).masked_fill(empty, 0)
+    return Totals(log_sum.expand(means.shape[:-1]), means)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """A matrix product that neither autocast nor TF32 can coarsen."""
+    wide = left.dtype if left.device.type == "mps" else torch.float64
+    return torch.einsum("...ij,...jk->...ik", left.to(wide), right.to(wide)).to(left.dtype)
+
+
+def _shifted_terms(sweep: Sweep, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The shift, each pair's p, and its c but for the stretch."""
+    kernel = sweep.kernel
+    value, slope = kernel.formula(t.clamp_max(1) if kernel.compact else t)
+    if kernel.compact:
+        logs = torch.zeros_like(t).masked_fill_(t >= support_edge(t.dtype), -math.inf)
+    else:
+        logs, value = value, 1.0
+    logs = _with_weights(logs, sweep.pairs).mul_(BITS_PER_NAT)
+    if sweep.upstream is None:
+        shift = logs.amax(-1).clamp_min_(lowest_shift(t.dtype))
+    else:
+        shift = sweep.upstream.shift
+    logs = logs - shift[..., None]
+    negligible = logs < -100
+    weight = logs.clamp_min_(-100).exp2_().masked_fill_(negligible, 0)
+    return shift, weight * value, weight * slope
+
+
+def _drift_of_offsets(sweep: Sweep, drift: Drift, offsets: Tensor) -> Tensor:
+    """The w of `Drift`, from sample to query and over the stretch like the `offsets`."""
+    pairs = sweep.pairs
+    moved = _differences(
+        torch.zeros_like(pairs.queries) if drift.queries is None else drift.queries,
+        torch.zeros_like(pairs.samples) if drift.samples is None else drift.samples,
+    )
+    if pairs.stretch is not None:
+        moved = moved / pairs.stretch[:, None, None]
+    if drift.width is not None:
+        moved = moved - offsets * drift.width[..., None, None]
+    if drift.stretch is not None:
+        moved = moved - offsets * drift.stretch[:, None, None]
+    return moved
+
+
+def _sweep_tile(sweep: Sweep) -> Sums:
+    pairs, upstream, drift = sweep.pairs, sweep.upstream, sweep.drift
+    offsets, t = _squared_distances(sweep.kernel, pairs)
+    shift, terms, pulls = _shifted_terms(sweep, t)
+    axis, sign = (-2, -1) if sweep.owns_samples else (-1, 1)
+    carried = first = second = None
+    if sweep.carried and (values := sweep.values[1]) is not None:
+        carried = _product(terms.mT if sweep.owns_samples else terms, values)
+
+    if upstream is not None:
+        factor = upstream.gain[..., None]
+        if upstream.value_gain is not None and pairs.values is not None:
+            factor = factor + _product(upstream.value_gain, pairs.values.mT)
+        if drift is not None:
+            moved = _drift_of_offsets(sweep, drift, offsets)
+            rate = -(offsets * moved).sum(-3)
+            if drift.log_weights is not None:
+                rate = rate + drift.log_weights[:, None]
+            still = (terms * factor)[:, None]
+            factor = factor * (rate - drift.centre[..., None]) + drift.gain[..., None]
+            factor = factor.where(terms > 0, 0)  # a far pair's rate may have overflowed
+        terms, pulls = terms * factor, pulls * factor
+
+    if sweep.first or sweep.second:
+        linear = pulls[:, None] * offsets
+        if drift is not None:
+            linear = linear + still * moved
+        if sweep.second:
+            squares = linear if drift is None else linear + still * moved
+            second = (squares * offsets).sum(axis).mT
+        if sweep.first:
+            if drift is not None and drift.stretch is not None:
+                linear = linear - still * offsets * drift.stretch[:, None, None]
+            if pairs.stretch is not None:
+                linear = linear / pairs.stretch[:, None, None]
+            first = sign * linear.sum(axis).mT
+    total = terms.sum(axis)
+    shift = shift if upstream is None else torch.zeros_like(total)
+    return Sums(shift, total, first, second, carried, terms if sweep.terms else None)
+
+
+def run(sweep: Sweep) -> Sums:
+    own, other = sweep.sides
+    _, count, d = own.shape
+    budget = max(1, tile_elements(own.device) // (sweep.batch * d))
+    columns = min(other.shape[1], max(math.isqrt(budget), budget // count))
+    rows = max(1, budget // columns)
+    spans = [slice(start, start + columns) for start in range(0, other.shape[1], columns)]
+
+    sums = sweep.empty_sums()
+    for row in range(0, count, rows):
+        kept = slice(row, row + rows)
+        block = sweep.select_own(kept)
+        parts = block._replace(terms=False).empty_sums(len(spans))
+        for index, span in enumerate(spans):
+            parts.fill(index, tile := _sweep_tile(block.select_other(span)))
+            if sums.terms is not None and tile.terms is not None:
+                sums.terms[:, span, kept] = tile.terms
+        sums.fill((slice(None), kept), merge(parts))
+    return sums

@@ -1,0 +1,215 @@
+"""What a back end is asked, and what it answers.
+
+A back end computes the reduction and its derivatives with one routine, the *sweep*. A sweep
+keeps one side of the pairs, its *own* points, and sums over the *other* side, so it never
+needs an atomic addition. Write ``p_ij = K_ij / 2^shift_i`` for a pair's shifted term.
+
+- The *forward* sweep owns the queries, and finds a shift for each that keeps its terms in range.
+- A *replay* is given those shifts and may own either side. It multiplies each pair by the
+  gradient that arrives from upstream, ``f_ij = gain_i + value_gain_i · values_j``.
+- A replay with a `Drift` gives the derivative of its sums along a direction instead.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchparzen._engine.problem import PAIR_AXES, Pairs, declared_axes, select
+from torchparzen._kernels import Kernel
+
+BITS_PER_NAT = 1 / math.log(2)
+LEAF = 64  # points under one leaf of a tree
+
+
+class Upstream(NamedTuple):
+    """What a replay knows about each query."""
+
+    shift: Annotated[Tensor, "m"]  # exactly as the forward sweep returned it
+    total: Annotated[Tensor, "m"]  # likewise; it tells which pairs are negligible
+    gain: Annotated[Tensor, "m"]
+    value_gain: Annotated[Tensor | None, "mc"] = None  # given if and only if there are values
+
+
+class Drift(NamedTuple):
+    """How fast each operand of a Gaussian replay changes; None where it does not.
+
+    There are no values or pair weights. With ``ρ = 1 / stretch²``, a pair's offset and log term
+    change by::
+
+        w = own − other − u · (width + stretch),    s = log_weights − ρ Σ_k u_k w_k,
+
+    so ``q = p · gain`` changes by ``q̇ = p · (gain · (s − centre) + drift.gain)``. The sums are
+    ``total = Σ q̇``, ``first = Σ ρ (q̇ u + q (w − stretch · u))`` and
+    ``second = Σ ρ (q̇ u² + 2 q u w)``.
+    """
+
+    centre: Annotated[Tensor, "m"]  # near the mean of s, so that the sums do not cancel
+    gain: Annotated[Tensor, "m"]
+    queries: Annotated[Tensor | None, "md"] = None  # over the width
+    samples: Annotated[Tensor | None, "nd"] = None  # over the width
+    width: Annotated[Tensor | None, "d"] = None  # over itself
+    log_weights: Annotated[Tensor | None, "n"] = None
+    stretch: Annotated[Tensor | None, "n"] = None  # over itself
+
+
+UPSTREAM_AXES, DRIFT_AXES = declared_axes(Upstream), declared_axes(Drift)
+
+
+class Sums(NamedTuple):
+    """A sweep's results, for the whole batch.
+
+    Here ``c_ij = -2 ∂p_ij/∂‖u_ij‖²``, ``u`` points from other to own, and going forward f is one.
+    """
+
+    shift: Tensor  # (batch, own), in bits; zero in a replay
+    total: Tensor  # (batch, own), Σ f p
+    first: Tensor | None = None  # (batch, own, d), Σ f c u
+    second: Tensor | None = None  # (batch, own, d), Σ f c u²
+    carried: Tensor | None = None  # (batch, own, c), Σ p v for the other side's `Sweep.values` v
+    terms: Tensor | None = None  # (batch, m, n), every f p
+
+    def fill(self, index: Any, part: "Sums") -> None:
+        for whole, piece in zip(self, part, strict=True):
+            if whole is not None and piece is not None:
+                whole[index] = piece
+
+
+class Tree(NamedTuple):
+    """Boxes around runs of a sweep's other points, as a binary heap rooted at node 1."""
+
+    low: Tensor  # (nodes, d)
+    high: Tensor  # (nodes, d)
+    # (nodes,). Of samples, the largest log2 weight; of queries, minus the least log2 sum.
+    peak: Tensor
+    stretch: Tensor  # (nodes,), the largest stretch
+    home: Tensor  # int64, a leaf near each run of LEAF own points
+    tolerance: float  # the largest share of a query's total that one skipped pair may hold
+
+    @property
+    def depth(self) -> int:
+        return len(self.peak).bit_length() - 2
+
+
+class Sweep(NamedTuple):
+    """One request to a back end. Each tensor's batch axis is the whole batch's, or one."""
+
+    kernel: Kernel
+    pairs: Pairs
+    upstream: Upstream | None = None  # given for a replay
+    drift: Drift | None = None
+    owns_samples: bool = False  # only a replay does
+    first: bool = False  # this and the next three say which `Sums` are wanted
+    second: bool = False
+    carried: bool = False  # not from a replay that owns the queries
+    terms: bool = False  # only from a replay that owns the samples
+    tree: Tree | None = None  # given to skip pairs of one problem, which has no pair weights
+
+    def own_first(self, of_queries: Any, of_samples: Any) -> tuple[Any, Any]:
+        return (of_samples, of_queries) if self.owns_samples else (of_queries, of_samples)
+
+    @property
+    def sides(self) -> tuple[Tensor, Tensor]:
+        """The own points and the other points; `groups` and `values` are in the same order."""
+        return self.own_first(self.pairs.queries, self.pairs.samples)
+
+    @property
+    def groups(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.own_first(self.pairs.query_groups, self.pairs.sample_groups)
+
+    @property
+    def values(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.own_first(self.upstream and self.upstream.value_gain, self.pairs.values)
+
+    @property
+    def batch(self) -> int:
+        tensors = (*self.pairs, *(self.upstream or ()), *(self.drift or ()))
+        return max([x.shape[0] for x in tensors if x is not None])
+
+    @property
+    def columns(self) -> int:
+        return 0 if self.pairs.values is None else self.pairs.values.shape[2]
+
+    @property
+    def scale(self) -> Tensor:
+        """The width as fused kernels take it: inverted, or for a box halved."""
+        return self.pairs.width / 2 if self.kernel.box else self.pairs.width.reciprocal()
+
+    def fused_stretch(self, stretch: Tensor | None) -> Any:
+        """A stretch as fused kernels take it: a factor on squared distances, or on a box."""
+        return stretch if stretch is None or self.kernel.box else stretch.pow(-2)
+
+    def select(self, axis: str, index: Tensor | slice) -> "Sweep":
+        """Some queries ("m"), samples ("n") or problems ("b")."""
+        upstream, drift = self.upstream, self.drift
+        return self._replace(
+            pairs=Pairs(*select(self.pairs, PAIR_AXES, axis, index)),
+            upstream=upstream and Upstream(*select(upstream, UPSTREAM_AXES, axis, index)),
+            drift=drift and Drift(*select(drift, DRIFT_AXES, axis, index)),
+        )
+
+    def select_own(self, index: Tensor | slice) -> "Sweep":
+        return self.select("n" if self.owns_samples else "m", index)
+
+    def select_other(self, index: Tensor | slice) -> "Sweep":
+        return self.select("m" if self.owns_samples else "n", index)
+
+    def empty_sums(self, *parts: int) -> Sums:
+        """Room for the results, or for several `parts` to `merge`, which share their terms."""
+        own, batch = self.sides[0], self.batch
+        _, count, d = own.shape
+        shape, pairs = (*parts, batch, count), (batch, self.pairs.queries.shape[1], count)
+        return Sums(
+            own.new_empty(shape),
+            own.new_empty(shape),
+            own.new_empty((*shape, d)) if self.first else None,
+            own.new_empty((*shape, d)) if self.second else None,
+            own.new_empty((*shape, self.columns)) if self.carried else None,
+            own.new_empty(pairs) if self.terms else None,
+        )
+
+    def check(self) -> None:
+        """Raise unless every tensor has the device, dtype and shape that a kernel will assume."""
+        queries, samples = self.pairs.queries, self.pairs.samples
+        sizes = {"m": queries.shape[1], "n": samples.shape[1], "d": samples.shape[-1]}
+        sizes["c"], batch, device, real = self.columns, self.batch, samples.device, samples.dtype
+        if real not in (torch.float32, torch.float64):
+            raise TypeError(f"samples is {real}, but the kernels take float32 or float64.")
+        records = ((self.pairs, PAIR_AXES), (self.upstream, UPSTREAM_AXES), (self.drift, DRIFT_AXES))
+        for record, axes in records:
+            if record is None:
+                continue
+            for name, x, last in zip(record._fields, record, axes, strict=True):
+                if x is None:
+                    continue
+                dtype = torch.int64 if name.endswith("groups") else real
+                shape = (1 if len(x) == 1 else batch, *[sizes[axis] for axis in last])
+                if x.shape != shape or x.dtype != dtype or x.device != device:
+                    raise ValueError(
+                        f"{name} is {x.dtype} of shape {tuple(x.shape)} on {x.device}, but the "
+                        f"samples and queries call for {dtype} of shape {shape} on {device}."
+                    )
+        for both in (self.groups, self.values if self.upstream else (None, None)):
+            if (both[0] is None) != (both[1] is None):
+                raise ValueError("Groups, and a replay's values, must be given for both sides.")
+
+
+Runner = Callable[[Sweep], Sums]
+
+
+def merge(parts: Sums) -> Sums:
+    """Add partial sums along their leading axis, in a fixed order."""
+    single = len(parts.shift) == 1
+    shift = parts.shift[0] if single else parts.shift.amax(0)
+    factor = None if single else (parts.shift - shift).exp2_()
+
+    def add(part: Tensor | None) -> Any:
+        if part is None or factor is None:
+            return part if part is None else part[0]
+        return (part * (factor if part.ndim == factor.ndim else factor[..., None])).sum(0)
+
+    return Sums(
+        shift, add(parts.total), add(parts.first), add(parts.second), add(parts.carried), parts.terms
+    )
