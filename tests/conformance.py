@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import itertools
 import math
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -14,10 +15,11 @@ import torch
 
 import torchparzen as tp
 from tests import oracle
-from torchparzen._engine import backends, planner
+from torchparzen._engine import backends, dispatch
+from torchparzen._engine.methods import Offer, lattice, pruned
 from torchparzen._engine.methods.grid import fit_grid
 
-MODULES = {"torch": "plain", "numba": "cpu.backend", "triton": "cuda.backend"}
+MODULES = {"torch": "dense", "numba": "cpu.backend", "triton": "cuda.backend"}
 DTYPES = [torch.float32, torch.float64]
 FORMS = ["scalar", "diagonal", "full", "per_sample"]
 
@@ -25,7 +27,7 @@ FORMS = ["scalar", "diagonal", "full", "per_sample"]
 @contextlib.contextmanager
 def watching(backend):
     """The sweeps that a back end runs. Small problems are made to take its sweep too."""
-    module = importlib.import_module(f"torchparzen._engine.{MODULES[backend]}")
+    module = importlib.import_module(f"torchparzen._engine.backends.{MODULES[backend]}")
     with (
         mock.patch.object(backends, "SMALL", 0),
         mock.patch.object(module, "run", wraps=module.run) as run,
@@ -34,19 +36,32 @@ def watching(backend):
 
 
 @contextlib.contextmanager
-def forcing(method):
-    """Take a route that the cost model would keep for larger problems."""
+def forcing(method, must_run=True):
+    """Take a method that the cost model would keep for larger problems, and check that it ran.
 
-    def choose(sweep, backend, may_read, exact=False):
-        if method == "pruned" or exact or not planner._suits_lattice(sweep):
-            return "pruned"
-        return fit_grid(sweep.pairs.samples[0], sweep.pairs.width[0], 2**21) or "pruned"
+    It gives the sweeps that the method ran. Where no lattice fits, pruning takes its place.
+    """
+    ran, runner = [], {"pruned": pruned.Pruned, "lattice": lattice.Lattice}[method]
+    call = runner.__call__
 
-    def may_plan(sweep, backend, settings):
+    def best_offer(task, methods):
+        offered, pairs = {x.name: x for x in methods if x.serves(task.sweep)}, task.sweep.pairs
+        if method == "lattice" and method in offered and lattice._leaves_out_only_itself(pairs):
+            grid = fit_grid(pairs.samples[0], pairs.width[0], 2**21)
+            if grid is not None:
+                return Offer(offered[method], 1, lambda: lattice.Lattice(grid, task))
+        start = partial(pruned.Pruned, task.backend.run, pairs, task.settings)
+        return Offer(offered["pruned"], 1, start)
+
+    def worth_planning(sweep, backend, settings):
         return settings.method == "auto"
 
-    with mock.patch.multiple(planner, choose=choose, may_plan=may_plan):
-        yield
+    with (
+        mock.patch.multiple(dispatch, best_offer=best_offer, worth_planning=worth_planning),
+        mock.patch.object(runner, "__call__", lambda *given: ran.append(given[1]) or call(*given)),
+    ):
+        yield ran
+    assert ran or not must_run, f"the {method} method never ran"
 
 
 def evaluate(tensors, kernel, groups=None, **options):
@@ -178,7 +193,7 @@ class Case(NamedTuple):
     def run(self, backend, device="cpu"):
         groups = torch.arange(self.n) * 7 % 5 if self.scoring == "groups" else None
         route = contextlib.nullcontext() if self.method == "direct" else forcing(self.method)
-        with route, watching(backend) as sweeps:
+        with route as routed, watching(backend) as sweeps:
             check(
                 self.tensors(),
                 self.kernel,
@@ -188,13 +203,12 @@ class Case(NamedTuple):
                 centred=self.form == "full",
                 backend=backend,
             )
-        ran = [call.args[0] for call in sweeps.call_args_list]
+        ran = routed or [call.args[0] for call in sweeps.call_args_list]
+        replays = self.weighted or self.form == "per_sample" or self.kernel not in oracle.FLAT
+        assert {sweep.owns_samples for sweep in ran} == {False, replays}
         if self.method != "lattice":
-            sweeps_backward = (
-                self.weighted or self.form == "per_sample" or self.kernel not in oracle.FLAT
-            )
-            assert {sweep.upstream is not None for sweep in ran} == {False, sweeps_backward}
-            assert all((sweep.tree is not None) == (self.method == "pruned") for sweep in ran)
+            trees = {call.args[0].tree is not None for call in sweeps.call_args_list}
+            assert trees == {self.method == "pruned"}
 
 
 def _direct_cases():

@@ -30,6 +30,15 @@ def transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_mapped(*tensors: Tensor | None) -> bool:
+    """Whether the innermost transform is a vmap, and over one of these."""
+    level = _functorch.maybe_current_level()
+    return any(
+        x is not None and _functorch.is_batchedtensor(x) and _functorch.maybe_get_level(x) == level
+        for x in tensors
+    )
+
+
 def may_differentiate(*tensors: Tensor | None) -> bool:
     """Whether a derivative by any of these might be asked for, in either mode."""
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):

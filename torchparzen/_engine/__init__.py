@@ -1,1 +1,35 @@
-"""The one reduction behind the library: plain tensors in, plain tensors out."""
+"""The engine's only entrance. Plain tensors go in, and plain tensors come out.
+
+A call goes down through these steps:
+
+1. `reduction` arranges the batch so that nothing shared is copied (`weightings`, `batches`).
+2. `autograd` turns the value and each derivative into sweeps (`derivatives`, `rowwise`).
+3. `dispatch` gives each sweep to a method, which decides which pairs are summed,
+4. and to a back end, which sums them.
+"""
+
+from torchparzen._engine.backends import check_device
+from torchparzen._engine.backends.product_form import typical_values
+from torchparzen._engine.dispatch import Plan
+from torchparzen._engine.methods.ordering import OrderMemo
+from torchparzen._engine.neighbours import kth_nearest
+from torchparzen._engine.problem import Pairs, Totals, lowest_shift, skipped_share
+from torchparzen._engine.reduction import plan, sum_pairs
+from torchparzen._engine.rowwise import map_queries
+from torchparzen._engine.settings import Settings
+
+__all__ = [
+    "OrderMemo",
+    "Pairs",
+    "Plan",
+    "Settings",
+    "Totals",
+    "check_device",
+    "kth_nearest",
+    "lowest_shift",
+    "map_queries",
+    "plan",
+    "skipped_share",
+    "sum_pairs",
+    "typical_values",
+]

@@ -1,4 +1,8 @@
-"""The reduction as a differentiable function: sweeps for its value and its gradient."""
+"""The reduction as a differentiable function of operands with one batch axis.
+
+Every derivative is a `RowMap` of the dense formula. Those that `derivatives` can compute from
+sweeps take that shortcut, and the rest run in chunks.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,114 +12,157 @@ import torch
 from torch import Tensor
 
 from torchparzen._compat import forward_mode_depth, may_differentiate
-from torchparzen._engine import plain
-from torchparzen._engine.problem import QUERY_FIELDS, Pairs, Runner, Sums, Sweep, Upstream
-from torchparzen._engine.rowwise import RowMap, Rowwise, apply_folded, scatter
-from torchparzen._kernels import Kernel
+from torchparzen._engine import derivatives
+from torchparzen._engine.backends import dense
+from torchparzen._engine.batches import Tensors, over_mapped_batch
+from torchparzen._engine.derivatives import OF_QUERIES, ByName, Forward
+from torchparzen._engine.problem import PAIR_AXES, TOTAL_AXES, Pairs, Totals
+from torchparzen._engine.rowwise import Pull, Push, RowMap, Steps
+from torchparzen._engine.sweep import Runner, Sums, Sweep
+from torchparzen._kernels import GAUSSIAN, Kernel
 
-QUERIES, SAMPLES, WIDTH, LOG_WEIGHTS, STRETCH = range(5)
-OPERANDS = len(Pairs._fields)
-
-
-def _dense(kernel: Kernel) -> RowMap:
-    by_row = tuple(name in QUERY_FIELDS for name in Pairs._fields)
-    return RowMap(lambda tensors: [plain.dense_log_sum(kernel, Pairs(*tensors))], by_row, (True,))
-
-
-def _log_of(sums: Sums) -> Tensor:
-    return sums.total.log().add_(sums.shift, alpha=math.log(2))
+NAMES = Pairs._fields
+SUM_AXES = ("m", "m", "md", "md", "mc", "mn")
+# A derivative's inputs are the operands, the forward sweep's sums, then what each step appends.
+APPENDED = len(NAMES) + len(SUM_AXES)
+TIED_FROM = 10  # features from which the width's gradient is cheaper from the points' gradients
 
 
-@dataclass(frozen=True)
-class _Call:
+@dataclass(eq=False)
+class Reduction:
+    """One call, from its forward sweep to its last derivative."""
+
     kernel: Kernel
     run: Runner
-    first: bool  # the forward sweep also gathers what the queries' gradient needs
-    second: bool  # and what the width's needs
+    may_read: bool  # whether values can be read without waiting for a device
+    swept_queries: int = 0  # in each problem of the forward sweep; vmap may add to them
+
+    def __call__(self, operands: Tensors) -> Totals:
+        pairs = Pairs(*operands)
+        if not may_differentiate(*pairs):
+            return _totals(self.run(Sweep(self.kernel, pairs, carried=pairs.values is not None)))
+        if forward_mode_depth() > 1:
+            return self._in_plain_chunks(pairs)
+        return Totals(*self.apply(pairs)[: len(TOTAL_AXES)])
+
+    def apply(self, operands: Tensors) -> Tensors:
+        """The totals, then the sums. These include the moments that the gradients will need."""
+        pairs = Pairs(*operands)
+        gathers = torch.is_grad_enabled() and not self.kernel.flat and pairs.values is None
+        first, second = (gathers and x.requires_grad for x in (pairs.queries, pairs.width))
+        wide = pairs.width.shape[1] >= TIED_FROM
+        if second and wide and self.may_read and pairs.samples.requires_grad:
+            first, second = True, False
+        return _Sums.apply(self, (first, second), *pairs)
+
+    @property
+    def row_map(self) -> RowMap:
+        def function(tensors: Tensors) -> Tensors:
+            return dense.totals(self.kernel, Pairs(*tensors[: len(NAMES)]))
+
+        return RowMap(function, PAIR_AXES + SUM_AXES, TOTAL_AXES, shortcut=self._fused)
+
+    def _in_plain_chunks(self, pairs: Pairs) -> Totals:
+        """torch drops the outer tangent inside a custom jvp. Forward mode keeps no chunk."""
+        row_map, groups = self.row_map, {}  # type: ignore[var-annotated]
+        for some, _, chunk in row_map.chunks((*pairs, *[None] * len(SUM_AXES))):
+            groups.setdefault(some.start, []).append(row_map.function(chunk))
+        return Totals(*_joined([_joined(chunks, 1) for chunks in groups.values()], 0))
+
+    def _fused(self, steps: Steps, tensors: Tensors) -> Tensors | None:
+        pairs, sums = Pairs(*tensors[: len(NAMES)]), Sums(*tensors[len(NAMES) : APPENDED])
+        regrouped = pairs.queries.shape[1] != self.swept_queries
+        forward = Forward(self.kernel, self.run, pairs, sums, self.may_read, regrouped)
+        drifts = self.kernel is GAUSSIAN and pairs.values is None and pairs.pair_log_weights is None
+        batch = max(len(x) for x in tensors if x is not None)
+
+        def named(indices: tuple[int, ...], values: Tensors) -> ByName:
+            paired = zip(indices, values, strict=True)
+            return {NAMES[i]: x for i, x in paired if i < len(NAMES) and x is not None}
+
+        def names(indices: tuple[int, ...]) -> list[str]:
+            return [NAMES[index] for index in indices if index < len(NAMES)]
+
+        def whole(x: Tensor) -> Tensor:
+            return x if len(x) == batch else x.expand(batch, *x.shape[1:]).contiguous()
+
+        def listed(found: ByName, wanted: list[str]) -> list[Tensor]:
+            """With zeros for the gradients that were left out."""
+            return [
+                whole(found[name] if name in found else torch.zeros_like(getattr(pairs, name)))
+                for name in wanted
+            ]
+
+        match steps, tensors[APPENDED:]:
+            case [Pull(wanted)], [of_log_sum, of_means]:
+                found = derivatives.gradient(forward, names(wanted), of_log_sum, of_means)
+                return listed(found, names(wanted))
+            case [Push(moving)], tangents if drifts or (
+                pairs.values is None and set(names(moving)) <= OF_QUERIES
+            ):
+                return whole(derivatives.tangent(forward, named(moving, tangents))), None
+            case [Pull(wanted), Push(moving)], [of_log_sum, _, *tangents] if drifts:
+                its_tangent = tangents[-1] if moving[-1] == APPENDED else None
+                found, _ = derivatives.tangent_of_gradient(
+                    forward, names(wanted), of_log_sum, named(moving, tangents), its_tangent
+                )
+                return listed(found, names(wanted))
+            case [Pull(moving), Pull(wanted)], [of_log_sum, _, *tangents] if drifts:
+                found, tangent = derivatives.tangent_of_gradient(
+                    forward, names(wanted), of_log_sum, named(moving, tangents)
+                )
+                return listed(found, names(wanted)) + [whole(tangent)] * (APPENDED in wanted)
+            case [Push(moving), Pull(wanted)], [*tangents, of_tangent, _] if drifts:
+                found, _ = derivatives.tangent_of_gradient(
+                    forward, names(wanted), of_tangent, named(moving, tangents)
+                )
+                linear = [NAMES[moving[index - APPENDED]] for index in wanted if index >= APPENDED]
+                plain = derivatives.gradient(forward, linear, of_tangent, None)
+                return listed(found, names(wanted)) + listed(plain, linear)
+        return None
 
 
-@dataclass(frozen=True)
-class _GradientMap(RowMap):
-    call: _Call
-    wanted: tuple[int, ...]
+def _joined(parts: list[Any], dim: int) -> list[Any]:
+    return [None if x[0] is None else torch.cat(x, dim) for x in zip(*parts, strict=True)]
 
 
-class _Gradient(Rowwise):
-    """The fused gradient. Its own derivatives come from the dense formula."""
+def _totals(sums: Sums) -> Totals:
+    log_sum = sums.total.log().add_(sums.shift, alpha=math.log(2))
+    if sums.carried is None:
+        return Totals(log_sum)
+    return Totals(log_sum, sums.carried / sums.total.masked_fill(sums.total == 0, 1)[..., None])
 
+
+class _Sums(torch.autograd.Function):
     @staticmethod
-    def forward(task: _GradientMap, *tensors: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
-        first: Any
-        second: Any
-        pairs = Pairs(*tensors[:OPERANDS])
-        gradient, shift, total, first, second = tensors[OPERANDS:]
-        kernel, run = task.call.kernel, task.call.run
-        wanted = set(task.wanted) & {LOG_WEIGHTS} if kernel.flat else set(task.wanted)
-        gain = (gradient / total).masked_fill_(total == 0, 0)
-        width = pairs.width[:, None]
-        found: dict[int, Tensor] = {}
-
-        if (QUERIES in wanted and first is None) or (WIDTH in wanted and second is None):
-            _, _, first, second = run(Sweep(kernel, pairs, True, True))
-        if QUERIES in wanted:
-            found[QUERIES] = (first * -gain[..., None]).div_(width)
-        if WIDTH in wanted:
-            found[WIDTH] = (second * gain[..., None]).sum(1) / pairs.width
-
-        if wanted - {QUERIES, WIDTH}:
-            sweep = Sweep(
-                kernel, pairs, SAMPLES in wanted, STRETCH in wanted, Upstream(shift, gain)
-            )
-            _, found[LOG_WEIGHTS], first, second = run(sweep)
-            if SAMPLES in wanted:
-                found[SAMPLES] = first / -width
-            if STRETCH in wanted:
-                found[STRETCH] = second.sum(-1) / pairs.stretch
-        return tuple(found[i] if i in found else torch.zeros_like(tensors[i]) for i in task.wanted)
-
-
-class _LogSum(torch.autograd.Function):
-    @staticmethod
-    def forward(call: _Call, *operands: Any) -> Any:
-        sums = call.run(Sweep(call.kernel, Pairs(*operands), call.first, call.second))
-        return _log_of(sums), *sums
+    def forward(reduction: Reduction, moments: tuple[bool, bool], *operands: Any) -> Any:
+        pairs, (first, second) = Pairs(*operands), moments
+        carried, reduction.swept_queries = pairs.values is not None, pairs.queries.shape[1]
+        sums = reduction.run(
+            Sweep(reduction.kernel, pairs, first=first, second=second, carried=carried)
+        )
+        return *_totals(sums), *sums
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.call, *operands = inputs
-        ctx.mark_non_differentiable(*(x for x in output[1:] if x is not None))
+        (ctx.reduction, _, *operands), sums = inputs, output[len(TOTAL_AXES) :]
+        ctx.mark_non_differentiable(*(x for x in sums if x is not None))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*operands, *output[1:])
-        ctx.save_for_forward(*operands, *output[1:])
+        ctx.save_for_backward(*operands, *sums)
+        ctx.save_for_forward(*operands, *sums)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any, *_: Any) -> Any:
-        if gradient is None:
-            return (None,) * (1 + OPERANDS)
-        wanted = tuple(index for index, flag in enumerate(ctx.needs_input_grad[1:]) if flag)
-        dense, saved = _dense(ctx.call.kernel).pullback(wanted), ctx.saved_tensors
-        task = _GradientMap(dense.function, dense.inputs, dense.outputs, ctx.call, wanted)
-        found = _Gradient.apply(task, *saved[:OPERANDS], gradient, *saved[OPERANDS:])
-        return None, *scatter(found, wanted, OPERANDS)
+    def backward(ctx: Any, of_log_sum: Any, of_means: Any, *_: Any) -> Any:
+        row_map, needed = ctx.reduction.row_map, ctx.needs_input_grad[2:]
+        return None, None, *row_map.pull(ctx.saved_tensors, (of_log_sum, of_means), needed)
 
     @staticmethod
-    def jvp(ctx: Any, _: Any, *tangents: Any) -> Any:
-        saved = ctx.saved_tensors
-        (tangent,) = _dense(ctx.call.kernel).push(saved[:OPERANDS], [saved[OPERANDS]], tangents)
-        return tangent, None, None, None, None
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return *ctx.reduction.row_map.push(ctx.saved_tensors, tangents[2:]), *[None] * len(SUM_AXES)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, *arguments: Any) -> Any:
-        return apply_folded(_LogSum, info, dims, *arguments)
+    def vmap(info: Any, dims: Any, reduction: Reduction, moments: Any, *operands: Any) -> Any:
+        def function(folded: Tensors) -> Tensors:
+            return _Sums.apply(reduction, moments, *folded)
 
-
-def differentiable_log_sum(kernel: Kernel, pairs: Pairs, run: Runner) -> Tensor:
-    if forward_mode_depth() > 1:
-        # torch drops the outer tangent inside a custom jvp. Forward mode keeps no chunk.
-        dense = _dense(kernel)
-        return torch.cat([dense.function(chunk)[0] for _, chunk in dense.chunks(pairs)], 1)
-    if not may_differentiate(*pairs):
-        return _log_of(run(Sweep(kernel, pairs)))
-    recording = torch.is_grad_enabled() and not kernel.flat
-    first, second = (recording and x.requires_grad for x in (pairs.queries, pairs.width))
-    return _LogSum.apply(_Call(kernel, run, first, second), *pairs)[0]
+        return over_mapped_batch(function, operands, dims[2:], PAIR_AXES, TOTAL_AXES + SUM_AXES)

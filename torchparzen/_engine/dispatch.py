@@ -1,89 +1,117 @@
-"""Choose a back end and load it. Numba and Triton are imported only when they run."""
+"""Give each sweep to a back end, by the method that offers to be fastest."""
 
-import importlib
-import importlib.util
-import os
-import warnings
-from functools import cache
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
-import torch
+from torchparzen._compat import readable
+from torchparzen._engine import backends
+from torchparzen._engine.backends import Backend
+from torchparzen._engine.methods import Method, Offer, Task, every_pair_cost
+from torchparzen._engine.methods.direct import DirectMethod
+from torchparzen._engine.methods.lattice import LatticeMethod
+from torchparzen._engine.methods.pruned import PrunedMethod
+from torchparzen._engine.problem import Pairs
+from torchparzen._engine.settings import Settings
+from torchparzen._engine.sweep import Runner, Sums, Sweep
 
-from torchparzen._engine import plain
-from torchparzen._engine.problem import Pairs, Runner, Sums, Sweep
-
-BACKENDS = ("auto", "torch", "numba", "triton")
-SMALL = 2**16  # pairs times features that torch sums faster than a kernel is launched
-
-_triton_failed = False
-
-
-def is_small(pairs: Pairs) -> bool:
-    return pairs.queries.numel() * pairs.samples.shape[1] <= SMALL
-
-
-def _give_up_on_triton(reason: object) -> None:
-    global _triton_failed
-    _triton_failed = True
-    message = f"torchparzen is using its slower torch back end, because Triton failed: {reason}"
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+DIRECT = DirectMethod()
+EXACT: tuple[Method, ...] = (DIRECT, PrunedMethod())
+METHODS: tuple[Method, ...] = (*EXACT, LatticeMethod())
 
 
-@cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+class Plan(NamedTuple):
+    """How a call is evaluated.
+
+    Attributes
+    ----------
+    backend : {"torch", "numba", "triton"}
+    method : {"direct", "pruned", "lattice"}
+    """
+
+    backend: str
+    method: str
 
 
-def check_device(backend: str, device: torch.device) -> None:
-    interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
-    needed = "cpu" if backend == "numba" else "cuda" if backend == "triton" else device.type
-    if device.type != needed and not interpreted:
-        raise ValueError(
-            f"backend={backend!r} needs {needed} tensors, but these are on {device}; "
-            "move them, or use backend='auto'."
-        )
+def work_of(pairs: Pairs, problems: int) -> int:
+    """Pairs times features, counting each carried value as a feature."""
+    n, d = pairs.samples.shape[-2:]
+    columns = 0 if pairs.values is None else pairs.values.shape[-1]
+    return problems * pairs.queries.shape[-2] * n * (d + columns)
 
 
-def choose(backend: str, pairs: Pairs) -> str:
-    """The back end that serves this call. It depends on no value in the tensors."""
-    device = pairs.samples.device
-    if backend != "auto":
-        check_device(backend, device)
-        return backend
-    if device.type == "cpu":
-        return "torch" if is_small(pairs) else "numba"
-    if device.type != "cuda" or _triton_failed:
-        return "torch"
-    if not _has_triton():
-        _give_up_on_triton("it is not installed")
-        return "torch"
-    return "triton"
+def choose_backend(sweep: Sweep, settings: Settings) -> Backend:
+    pairs = sweep.pairs
+    return backends.choose(settings.backend, pairs.samples, work_of(pairs, sweep.batch))
 
 
-def _run_triton(sweep: Sweep) -> Sums:
-    return importlib.import_module("torchparzen._engine.backends.cuda.backend").run(sweep)
+def worth_planning(sweep: Sweep, backend: Backend, settings: Settings) -> bool:
+    """Whether one problem of the batch is large enough for any method but the direct one."""
+    return (
+        settings.method == "auto"
+        and backend.costs is not None
+        and every_pair_cost(sweep, backend.costs) > 5 * backend.costs.setup
+        and readable(sweep.pairs.samples)
+    )
 
 
-def _run_triton_or_torch(sweep: Sweep) -> Sums:
-    if not _triton_failed:
-        try:
-            return _run_triton(sweep)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Triton's compilers and loaders share no error class
-            _give_up_on_triton(error)
-    return plain.run(sweep)
+def best_offer(task: Task, methods: Sequence[Method]) -> Offer:
+    best = None
+    for method in methods:
+        if method.serves(task.sweep):
+            best = method.offer(task, math.inf if best is None else best.cost) or best
+    assert best is not None
+    return best
 
 
-def runner(chosen: str, requested: str) -> Runner:
-    """The sweep of a chosen back end. Only one that was not asked for by name may give way."""
-    if chosen == "torch":
-        return plain.run
-    if chosen == "triton":
-        return _run_triton_or_torch if requested == "auto" else _run_triton
-    from torchparzen._engine.backends.cpu import backend
-
-    return backend.run
+def _plan(backend: Backend, settings: Settings, methods: Sequence[Method], sweep: Sweep) -> Offer:
+    assert backend.costs is not None
+    exact = partial(_plan, backend, settings, EXACT)
+    task = Task(sweep, backend, backend.costs, settings, lambda rest: exact(rest).start())
+    return best_offer(task, methods)
 
 
-def run_directly(requested: str, sweep: Sweep) -> Sums:
-    return runner(choose(requested, sweep.pairs), requested)(sweep)
+def first_offer(sweep: Sweep, backend: Backend, settings: Settings) -> Offer:
+    """How the first problem of a batch would be summed. The torch back end states no cost."""
+    if worth_planning(sweep, backend, settings):
+        return _plan(backend, settings, METHODS, sweep.select("b", slice(1)))
+    cost = 0.0 if backend.costs is None else every_pair_cost(sweep, backend.costs)
+    return Offer(DIRECT, cost, lambda: backend.run)
+
+
+class Route:
+    """Runs the sweeps of one call. The first picks the back end and the method for the rest.
+
+    A replay must meet the same back end as the forward sweep did: far in the tails, another's
+    rounding would not fit the shift.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._backend: Backend | None = None
+        self._planned: dict[tuple[int, ...], list[tuple[Method, Runner]]] = {}
+
+    def __call__(self, sweep: Sweep) -> Sums:
+        backend = self._backend = self._backend or choose_backend(sweep, self._settings)
+        if not worth_planning(sweep, backend, self._settings):
+            return backend.run(sweep)
+        # Under vmap a replay may hold more problems or queries than the forward sweep did.
+        size = (batch := sweep.batch, sweep.pairs.queries.shape[1])
+        if batch == 1:
+            return self._runner((*size, 0), backend, sweep)(sweep)
+        sums = sweep.empty_sums()
+        for index in range(batch):
+            problem = sweep.select("b", one := slice(index, index + 1))
+            sums.fill(one, self._runner((*size, index), backend, problem)(problem))
+        return sums
+
+    def _runner(self, key: tuple[int, ...], backend: Backend, sweep: Sweep) -> Runner:
+        planned = self._planned.setdefault(key, [])
+        for method, runner in planned:
+            if method.serves(sweep):
+                return runner
+        # A lattice can replay only a forward sweep of its own.
+        offer = _plan(backend, self._settings, EXACT if sweep.upstream else METHODS, sweep)
+        planned.append((offer.method, runner := offer.start()))
+        return runner

@@ -65,7 +65,10 @@ def batch_shape_of(tensors: Any, axes: tuple[str, ...]) -> tuple[int, ...]:
     for tensor, last in zip(tensors, axes, strict=True):
         if tensor is not None and tensor.ndim > len(last):
             own = tuple(tensor.shape[: -len(last)])
-            own, batch = (1,) * (len(batch) - len(own)) + own, (1,) * (len(own) - len(batch)) + batch
+            own, batch = (
+                (1,) * (len(batch) - len(own)) + own,
+                (1,) * (len(own) - len(batch)) + batch,
+            )
             batch = tuple(a if b == 1 else b for a, b in zip(batch, own, strict=True))
     return batch
 

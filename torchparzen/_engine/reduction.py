@@ -1,50 +1,135 @@
-"""The engine's entrance."""
+"""From the entrance to a differentiable sum of operands with one batch axis."""
 
+import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from torchparzen._compat import readable, transformed
-from torchparzen._engine import backends, plain
-from torchparzen._engine.autograd import differentiable_log_sum
-from torchparzen._engine.planner import Plan, Route, Settings, describe
-from torchparzen._engine.problem import Pairs, Sweep
+from torchparzen._compat import is_mapped, transformed
+from torchparzen._engine import backends, dispatch
+from torchparzen._engine.autograd import Reduction
+from torchparzen._engine.backends import dense
+from torchparzen._engine.batches import Tensors, over_batch
+from torchparzen._engine.dispatch import Plan
+from torchparzen._engine.problem import PAIR_AXES, Pairs, Totals
+from torchparzen._engine.settings import Settings
+from torchparzen._engine.sweep import Runner, Sums, Sweep
+from torchparzen._engine.weightings import sum_weightings
 from torchparzen._kernels import Kernel
 
+Router = Callable[[Settings], Runner]  # makes what runs the sweeps of one call
 
-def _exact_for(kernel: Kernel, pairs: Pairs, settings: Settings) -> Pairs:
+
+def sum_pairs(kernel: Kernel, pairs: Pairs, settings: Settings) -> Totals:
+    """The reduction that `problem` describes, differentiable in every floating operand.
+
+    Unless the kernel is compact, a query that is not finite gives a log sum that is not, in
+    its own row alone.
+    """
+    if torch.compiler.is_compiling():
+        from torchparzen._engine.traced import traced_totals
+
+        options = (kernel.name, settings.method, settings.backend, settings.may_sync)
+        return Totals(*traced_totals(*options, *pairs))
+    return reduce_with(dispatch.Route, kernel, pairs, settings)
+
+
+def reduce_with(router: Router, kernel: Kernel, pairs: Pairs, settings: Settings) -> Totals:
+    if transformed():
+        if is_mapped(*pairs):
+            return Totals(*_Unmapped.apply((router, kernel, settings), *pairs))
+        # An outer vmap may make the sweeps far larger than they look here.
+        is_dense = dispatch.work_of(pairs, math.prod(pairs.batch_shape)) == 0
+    else:
+        is_dense = _is_dense(pairs, settings)
+    if is_dense:
+        return _exactly(partial(dense.totals, kernel), kernel, pairs, backends.TORCH)
+    return sum_weightings(partial(_sum_arranged, router, kernel), kernel, pairs, settings)
+
+
+def _is_dense(pairs: Pairs, settings: Settings) -> bool:
+    """Whether the formula, with all pairs at once, takes the place of sweeps."""
+    work = dispatch.work_of(pairs, math.prod(pairs.batch_shape))
+    if not work <= backends.SMALL:
+        return False
+    return work == 0 or backends.choose(settings.backend, pairs.samples, work) is backends.TORCH
+
+
+def _sum_arranged(router: Router, kernel: Kernel, pairs: Pairs, settings: Settings) -> Totals:
+    def function(operands: Tensors) -> Tensors:
+        pairs = Pairs(*operands)
+        # Only the CPU's values can be read with no wait, and only a route's sweeps see them.
+        reduction = Reduction(
+            kernel, router(settings), pairs.samples.is_cpu and router is dispatch.Route
+        )
+        if not kernel.box:
+            return reduction(pairs)
+        return _exactly(
+            reduction, kernel, pairs, dispatch.choose_backend(Sweep(kernel, pairs), settings)
+        )
+
+    return Totals(*over_batch(function, pairs, PAIR_AXES))
+
+
+def _exactly(
+    function: Callable[[Pairs], Totals], kernel: Kernel, pairs: Pairs, backend: backends.Backend
+) -> Totals:
     """A box's counts are exact only in float64, or where the back end settles ties itself."""
     if not kernel.box or pairs.samples.device.type == "mps":
-        return pairs
-    if (
-        pairs.stretch is None
-        and pairs.samples.is_cpu
-        and backends.choose(settings.backend, pairs) == "numba"
-    ):
-        return pairs
-    return pairs.map(lambda x: x.double() if x.is_floating_point() else x)
+        return function(pairs)
+    if backend is backends.NUMBA and pairs.stretch is None:
+        return function(pairs)
+    wide = function(pairs.map(lambda x: x.double() if x.is_floating_point() else x))
+    return Totals._make(x if x is None else x.to(pairs.samples.dtype) for x in wide)
 
 
-def log_sum(kernel: Kernel, pairs: Pairs, settings: Settings) -> Tensor:
-    """The reduction that `problem` describes, of shape (batch, m). The queries are finite."""
-    dtype, pairs = pairs.samples.dtype, _exact_for(kernel, pairs, settings)
-    if pairs.queries.numel() == 0:
-        return plain.dense_log_sum(kernel, pairs).to(dtype)
-    if torch.compiler.is_compiling():
-        from torchparzen._engine.traced import traced_log_sum
+class _Unmapped(torch.autograd.Function):
+    """Under vmap, makes the mapped axis a batch axis and starts again."""
 
-        return traced_log_sum(kernel.name, settings.backend, *pairs).to(dtype)
+    @staticmethod
+    def forward(*_: Any) -> Any:
+        raise AssertionError("An operand is mapped, so only the vmap rule runs.")
 
-    if transformed() or not readable(pairs.samples):
-        # Under vmap the true sizes show only when a sweep runs.
-        run = partial(backends.run_directly, settings.backend)
-        return differentiable_log_sum(kernel, pairs, run).to(dtype)
-    backend = backends.choose(settings.backend, pairs)
-    if backend == "torch" and backends.is_small(pairs):
-        return plain.dense_log_sum(kernel, pairs).to(dtype)
-    return differentiable_log_sum(kernel, pairs, Route(backend, settings)).to(dtype)
+    @staticmethod
+    def setup_context(*_: Any) -> None:  # type: ignore[override]
+        pass
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, call: Any, *operands: Any) -> Any:
+        router, kernel, settings = call
+        moved = [
+            x if dim is None else x.movedim(dim, 0)
+            for x, dim in zip(operands, dims[1:], strict=True)
+        ]
+        described = list(zip(moved, dims[1:], PAIR_AXES, strict=True))
+        rank = max(
+            x.ndim - (dim is not None) - len(last) for x, dim, last in described if x is not None
+        )
+        pairs = Pairs._make(
+            x if dim is None else x[(slice(None), *[None] * (rank + len(last) + 1 - x.ndim))]
+            for x, dim, last in described
+        )
+        totals = reduce_with(router, kernel, pairs, settings)
+        return tuple(totals), tuple(None if x is None else 0 for x in totals)
 
 
 def plan(kernel: Kernel, pairs: Pairs, settings: Settings) -> Plan:
-    return describe(Sweep(kernel, _exact_for(kernel, pairs, settings).map(Tensor.detach)), settings)
+    """How `sum_pairs` would sum its first problem."""
+    if _is_dense(pairs, settings):
+        return Plan(backends.TORCH.name, dispatch.DIRECT.name)
+    plans = []
+
+    def router(settings: Settings) -> Runner:
+        def note(sweep: Sweep) -> Sums:
+            backend = dispatch.choose_backend(sweep, settings)
+            plans.append(
+                Plan(backend.name, dispatch.first_offer(sweep, backend, settings).method.name)
+            )
+            return Sums._make(x if x is None else x.fill_(1) for x in sweep.empty_sums())
+
+        return note
+
+    reduce_with(router, kernel, pairs.map(torch.Tensor.detach), settings)
+    return plans[0]

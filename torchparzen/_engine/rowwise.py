@@ -5,113 +5,158 @@ derivative of one is another, so `Rowwise` is closed under differentiation: noth
 kept between chunks, and each order recomputes what it needs.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchparzen._engine.plain import tile_elements
+from torchparzen._compat import may_differentiate
+from torchparzen._engine.backends.dense import tile_elements
+from torchparzen._engine.batches import Axes, Tensors, over_batch, over_mapped_batch
+from torchparzen._engine.problem import batch_shape_of, select
 
-Tensors = Sequence[Any]  # tensors with a leading batch axis; None where an operand is absent
+
+class Pull(NamedTuple):
+    """Reverse mode: append the outputs' gradients, and give those of these inputs."""
+
+    wanted: tuple[int, ...]
+
+
+class Push(NamedTuple):
+    """Forward mode: append the tangents of these inputs, and give the outputs'."""
+
+    moving: tuple[int, ...]
+
+
+Steps = tuple[Pull | Push, ...]
 
 
 @dataclass(frozen=True)
 class RowMap:
-    """The first two inputs are the queries and the samples.
+    """The first two inputs are the queries and the samples. All have one batch axis.
 
-    `inputs` and `outputs` mark the tensors that run along the queries on axis 1. The
-    other outputs are sums over the queries.
+    Inputs may share it, and outputs have the whole batch. An output that does not run along
+    the queries is a sum over them.
     """
 
     function: Callable[[Tensors], Tensors]
-    inputs: tuple[bool, ...]
-    outputs: tuple[bool, ...]
+    inputs: Axes
+    outputs: Axes
+    steps: Steps = ()  # how this map was derived from the first
+    # A faster way to evaluate the map after some steps. It returns None where it knows none.
+    shortcut: Callable[[Steps, Tensors], Tensors | None] | None = None
 
-    def chunks(self, tensors: Tensors) -> list[tuple[slice, Tensors]]:
-        queries, samples = tensors[:2]
-        step = max(1, tile_elements(samples.device) // samples.numel())
-        flagged = list(zip(tensors, self.inputs, strict=True))
-        spans = [slice(start, start + step) for start in range(0, queries.shape[1], step)]
-        return [
-            (span, [x[:, span] if by_row and x is not None else x for x, by_row in flagged])
-            for span in spans
-        ]
+    def __call__(self, tensors: Tensors) -> Tensors:
+        if may_differentiate(*tensors):
+            return Rowwise.apply(self, *tensors)
+        return self.evaluate(tensors)
+
+    def chunks(self, tensors: Tensors) -> Iterator[tuple[slice, slice, Tensors]]:
+        """Some problems, some of their queries, and the inputs for those with the whole batch."""
+        (batch,), m = batch_shape_of(tensors, self.inputs), tensors[0].shape[1]
+        budget = max(1, tile_elements(tensors[1].device) // tensors[1][0].numel())
+        problems = min(batch, budget)
+        rows = budget // problems
+        whole = [x if x is None else x.expand(batch, *x.shape[1:]) for x in tensors]
+        for problem in range(0, batch, problems):
+            group = select(whole, self.inputs, "b", some := slice(problem, problem + problems))
+            for row in range(0, m, rows):
+                yield some, (span := slice(row, row + rows)), select(group, self.inputs, "m", span)
 
     def evaluate(self, tensors: Tensors) -> tuple[Tensor, ...]:
-        m = tensors[0].shape[1]
-        results: list[Tensor] = []
-        for span, chunk in self.chunks([x if x is None else x.detach() for x in tensors]):
+        if self.shortcut and (found := self.shortcut(self.steps, tensors)) is not None:
+            return tuple(found)
+        (batch,), m = batch_shape_of(tensors, self.inputs), tensors[0].shape[1]
+        results: list[Any] = []
+        for some, span, chunk in self.chunks([x if x is None else x.detach() for x in tensors]):
             parts = list(zip(self.function(chunk), self.outputs, strict=True))
             results = results or [
-                x.new_zeros((len(x), m, *x.shape[2:]) if by_row else x.shape) for x, by_row in parts
+                x
+                if x is None
+                else x.new_zeros(batch, m if "m" in last else x.shape[1], *x.shape[2:])
+                for x, last in parts
             ]
-            for result, (part, by_row) in zip(results, parts, strict=True):
-                (result[:, span] if by_row else result).add_(part)
+            for result, (part, last) in zip(results, parts, strict=True):
+                if part is not None:
+                    (result[some, span] if "m" in last else result[some]).add_(part)
         return tuple(results)
 
-    def pullback(self, wanted: Sequence[int]) -> "RowMap":
-        """The map from inputs and output gradients to the gradients of the `wanted` inputs."""
-        count = len(self.inputs)
+    def _traced(self, tensors: Tensors, chosen: Sequence[int]) -> tuple[list[Tensor], Tensors]:
+        """Nodes of their own for some inputs, so that derivatives are partial, and the outputs."""
+        inputs = list(tensors[: len(self.inputs)])
+        for index in chosen:
+            x = inputs[index].clone()
+            inputs[index] = x if x.requires_grad else x.requires_grad_()
+        return [inputs[index] for index in chosen], self.function(inputs)
 
+    def pullback(self, wanted: tuple[int, ...]) -> "RowMap":
         def function(tensors: Tensors) -> Tensors:
             nested = torch.is_grad_enabled()
             with torch.enable_grad():
-                inputs = list(tensors[:count])
-                for index in wanted:
-                    # A node of its own, so that the derivative is a partial one.
-                    x = inputs[index]
-                    inputs[index] = x.clone() if x.requires_grad else x.clone().requires_grad_()
-                leaves = [inputs[index] for index in wanted]
-                paired = zip(self.function(inputs), tensors[count:], strict=True)
-                inner = torch.stack(
-                    [(output * gradient).sum() for output, gradient in paired]
-                ).sum()
-                if not inner.requires_grad:
-                    return [torch.zeros_like(leaf) for leaf in leaves]
-                return torch.autograd.grad(
-                    inner, leaves, create_graph=nested, materialize_grads=True
-                )
+                leaves, outputs = self._traced(tensors, wanted)
+                return _gradients(outputs, tensors[len(self.inputs) :], leaves, nested)
 
-        return RowMap(function, self.inputs + self.outputs, tuple(self.inputs[i] for i in wanted))
+        return replace(
+            self,
+            function=function,
+            inputs=self.inputs + self.outputs,
+            outputs=tuple(self.inputs[index] for index in wanted),
+            steps=(*self.steps, Pull(wanted)),
+        )
+
+    def pushforward(self, moving: tuple[int, ...]) -> "RowMap":
+        def function(tensors: Tensors) -> Tensors:
+            # The pullback is linear in the outputs' gradients, and this is its transpose.
+            nested = torch.is_grad_enabled()
+            with torch.enable_grad():
+                leaves, outputs = self._traced(tensors, moving)
+                zeros = [x if x is None else torch.zeros_like(x).requires_grad_() for x in outputs]
+                pulled = _gradients(outputs, zeros, leaves, True)
+                return _gradients(pulled, tensors[len(self.inputs) :], zeros, nested)
+
+        return replace(
+            self,
+            function=function,
+            inputs=self.inputs + tuple(self.inputs[index] for index in moving),
+            steps=(*self.steps, Push(moving)),
+        )
 
     def pull(self, tensors: Tensors, gradients: Tensors, needed: Sequence[bool]) -> list[Any]:
         """One gradient or None for each input."""
-        wanted = [index for index, flag in enumerate(needed) if flag]
-        found = Rowwise.apply(self.pullback(wanted), *tensors, *gradients)
-        return scatter(found, wanted, len(needed))
+        wanted = tuple(index for index, flag in enumerate(needed) if flag)
+        if all(gradient is None for gradient in gradients):
+            return [None] * len(needed)
+        found = dict(zip(wanted, self.pullback(wanted)((*tensors, *gradients)), strict=True))
+        return [
+            found[index].sum_to_size(tensors[index].shape) if flag else None
+            for index, flag in enumerate(needed)
+        ]
 
-    def push(self, tensors: Tensors, outputs: Tensors, tangents: Tensors) -> tuple[Tensor, ...]:
-        """The outputs' tangents: the pullback is linear, and this is its transpose."""
-        moving = [index for index, tangent in enumerate(tangents) if tangent is not None]
-        transpose = self.pullback(moving).pullback(range(len(tensors), len(tensors) + len(outputs)))
-        zeros = [torch.zeros_like(output) for output in outputs]
-        return Rowwise.apply(transpose, *tensors, *zeros, *(tangents[index] for index in moving))
-
-
-def scatter(values: Tensors, places: Sequence[int], length: int) -> list[Any]:
-    found = dict(zip(places, values, strict=True))
-    return [found.get(index) for index in range(length)]
+    def push(self, tensors: Tensors, tangents: Tensors) -> Tensors:
+        """The outputs' tangents."""
+        moving = tuple(index for index, tangent in enumerate(tangents) if tangent is not None)
+        return self.pushforward(moving)((*tensors, *(tangents[index] for index in moving)))
 
 
-def apply_folded(function: Any, info: Any, dims: Tensors, task: Any, *tensors: Any) -> Any:
-    """A vmap rule: fold the mapped axis into the batch axis that every tensor has."""
-
-    def fold(x: Any, dim: int | None) -> Any:
-        if x is None:
-            return None
-        x = x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
-        return x.flatten(0, 1)
-
-    outputs = function.apply(task, *map(fold, tensors, dims[1:]))
-    unfolded = tuple(x if x is None else x.unflatten(0, (info.batch_size, -1)) for x in outputs)
-    return unfolded, tuple(None if x is None else 0 for x in outputs)
+def _gradients(outputs: Tensors, gradients: Tensors, leaves: Tensors, nested: bool) -> Tensors:
+    """`torch.autograd.grad`, for any of whose tensors there may be None or no connection."""
+    paired = zip(outputs, gradients, strict=True)
+    inner = sum(
+        (x * gradient).sum() for x, gradient in paired if x is not None and gradient is not None
+    )
+    present = [leaf for leaf in leaves if leaf is not None]
+    if isinstance(inner, Tensor) and inner.requires_grad:
+        found = iter(
+            torch.autograd.grad(inner, present, create_graph=nested, materialize_grads=True)
+        )
+    else:
+        found = map(torch.zeros_like, present)
+    return [leaf if leaf is None else next(found) for leaf in leaves]
 
 
 class Rowwise(torch.autograd.Function):
-    """Apply a `RowMap`. A subclass may evaluate it faster, from further tensors."""
-
     @staticmethod
     def forward(row_map: RowMap, *tensors: Any) -> tuple[Tensor, ...]:
         return row_map.evaluate(tensors)
@@ -119,21 +164,31 @@ class Rowwise(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.row_map, *tensors = inputs
-        ctx.count = len(ctx.row_map.inputs)
-        ctx.save_for_backward(*tensors[: ctx.count])
-        ctx.save_for_forward(*tensors[: ctx.count], *output)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        needed = ctx.needs_input_grad[1:]
-        found = ctx.row_map.pull(ctx.saved_tensors, gradients, needed[: ctx.count])
-        return None, *found, *[None] * (len(needed) - ctx.count)
+        return None, *ctx.row_map.pull(ctx.saved_tensors, gradients, ctx.needs_input_grad[1:])
 
     @staticmethod
     def jvp(ctx: Any, _: Any, *tangents: Any) -> Any:
-        saved, count = ctx.saved_tensors, ctx.count
-        return ctx.row_map.push(saved[:count], saved[count:], tangents[:count])
+        return ctx.row_map.push(ctx.saved_tensors, tangents)
 
-    @classmethod
-    def vmap(cls, info: Any, dims: Any, *arguments: Any) -> Any:  # type: ignore[override]
-        return apply_folded(cls, info, dims, *arguments)
+    @staticmethod
+    def vmap(info: Any, dims: Any, row_map: RowMap, *tensors: Any) -> Any:
+        return over_mapped_batch(row_map, tensors, dims[1:], row_map.inputs, row_map.outputs)
+
+
+def map_queries(
+    function: Callable[..., Tensor], queries: Tensor, samples: Tensor, *others: Tensor | None
+) -> Tensor:
+    """``function(queries, samples, *others)``, a few queries at a time, as (*batch, m).
+
+    Each argument is (..., rows, columns), and the batch axes broadcast. The function sees one
+    batch axis, and returns (batch, queries).
+    """
+    axes = ("md", "nd", *["nc"] * len(others))
+    row_map = RowMap(lambda tensors: [function(*tensors)], axes, ("m",))
+    return over_batch(row_map, (queries, samples, *others), axes)[0]

@@ -177,7 +177,11 @@ class Sweep(NamedTuple):
         sizes["c"], batch, device, real = self.columns, self.batch, samples.device, samples.dtype
         if real not in (torch.float32, torch.float64):
             raise TypeError(f"samples is {real}, but the kernels take float32 or float64.")
-        records = ((self.pairs, PAIR_AXES), (self.upstream, UPSTREAM_AXES), (self.drift, DRIFT_AXES))
+        records = (
+            (self.pairs, PAIR_AXES),
+            (self.upstream, UPSTREAM_AXES),
+            (self.drift, DRIFT_AXES),
+        )
         for record, axes in records:
             if record is None:
                 continue
@@ -211,5 +215,10 @@ def merge(parts: Sums) -> Sums:
         return (part * (factor if part.ndim == factor.ndim else factor[..., None])).sum(0)
 
     return Sums(
-        shift, add(parts.total), add(parts.first), add(parts.second), add(parts.carried), parts.terms
+        shift,
+        add(parts.total),
+        add(parts.first),
+        add(parts.second),
+        add(parts.carried),
+        parts.terms,
     )

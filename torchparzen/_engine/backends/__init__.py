@@ -1,1 +1,116 @@
-"""How pairs are summed."""
+"""How pairs are summed. Numba and Triton are imported only when they run."""
+
+import importlib.util
+import os
+import warnings
+from functools import cache
+from typing import NamedTuple, Protocol
+
+import torch
+
+from torchparzen._engine.backends import dense
+from torchparzen._engine.sweep import Sums, Sweep
+
+SMALL = 2**16  # pairs times features that torch sums faster than a kernel is launched
+
+
+class Costs(NamedTuple):
+    """Nanoseconds in float32. Only their ratios matter, so threads do not enter."""
+
+    pair: float  # the kernel, for one pair
+    feature: float  # one feature of one pair
+    column: float  # one carried value of one pair
+    ordering: float  # ordering and permuting one point
+    window: float  # spreading or gathering one point, before the nodes of its window
+    window_node: float
+    node: float  # keeping one node of a lattice
+    setup: float  # the fixed cost of any method but the direct one
+
+
+class Backend(Protocol):
+    name: str
+    costs: Costs | None  # None if it can only sum every pair
+
+    def run(self, sweep: Sweep) -> Sums: ...
+
+
+class TorchBackend:
+    name = "torch"
+    costs: Costs | None = None
+
+    def run(self, sweep: Sweep) -> Sums:
+        return dense.run(sweep)
+
+
+class NumbaBackend:
+    name = "numba"
+    costs: Costs | None = Costs(0.045, 0.008, 0.004, 45.0, 8.0, 0.04, 5.0, 5e5)
+
+    def run(self, sweep: Sweep) -> Sums:
+        from torchparzen._engine.backends.cpu import backend
+
+        return backend.run(sweep)
+
+
+class TritonBackend:
+    name = "triton"
+    # From instruction counts and launch latencies, not from timings.
+    costs: Costs | None = Costs(2e-4, 7e-5, 3.5e-5, 1.0, 2.0, 5e-3, 5.0, 3e6)
+
+    def run(self, sweep: Sweep) -> Sums:
+        from torchparzen._engine.backends.cuda import backend
+
+        return backend.run(sweep)
+
+
+class TritonOrTorchBackend(TritonBackend):
+    """What "auto" takes on CUDA. If Triton fails, it warns once and gives way to torch."""
+
+    failed = False
+
+    def give_up(self, reason: object) -> None:
+        self.failed = True
+        message = f"torchparzen is using its slower torch back end, because Triton failed: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def run(self, sweep: Sweep) -> Sums:
+        if not self.failed:
+            sweep.check()  # bad input is no failure of Triton's
+            try:
+                return super().run(sweep)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # Triton's compilers and loaders share no error class
+                self.give_up(error)
+        return dense.run(sweep)
+
+
+TORCH, NUMBA, AUTOMATIC_TRITON = TorchBackend(), NumbaBackend(), TritonOrTorchBackend()
+BY_NAME: dict[str, Backend] = {"torch": TORCH, "numba": NUMBA, "triton": TritonBackend()}
+
+
+@cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def check_device(backend: str, device: torch.device) -> None:
+    interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    needed = "cpu" if backend == "numba" else "cuda" if backend == "triton" else device.type
+    if device.type != needed and not interpreted:
+        raise ValueError(
+            f"backend={backend!r} needs {needed} tensors, but these are on {device}; "
+            "move them, or use backend='auto'."
+        )
+
+
+def choose(requested: str, like: torch.Tensor, work: int) -> Backend:
+    """The back end for tensors `like` this one, and for this many pairs times features."""
+    if requested != "auto":
+        check_device(requested, like.device)
+        return BY_NAME[requested]
+    if like.is_cpu:
+        return TORCH if work <= SMALL else NUMBA
+    if like.is_cuda and not AUTOMATIC_TRITON.failed and not _has_triton():
+        AUTOMATIC_TRITON.give_up("it is not installed")
+    return AUTOMATIC_TRITON if like.is_cuda and not AUTOMATIC_TRITON.failed else TORCH

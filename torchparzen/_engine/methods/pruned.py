@@ -6,15 +6,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchparzen._engine.methods.ordering import Frame, Order, OrderMemo
-from torchparzen._engine.problem import BITS_PER_NAT, LEAF, Pairs, Runner, Sums, Sweep, Tree, take
+from torchparzen._engine.methods import Offer, Task
+from torchparzen._engine.methods.ordering import Frame, Order
+from torchparzen._engine.problem import Pairs, skipped_share, take
+from torchparzen._engine.settings import Settings
+from torchparzen._engine.sweep import BITS_PER_NAT, LEAF, Runner, Sums, Sweep, Tree
 
 MAX_FEATURES = 8  # beyond this, boxes around tiles are too loose to skip any
-
-
-def skipped_share(dtype: torch.dtype) -> float:
-    """The most that all skipped pairs together may hold of a query's total."""
-    return 1e-5 if dtype == torch.float32 else 1e-11
 
 
 def _heap(values: Tensor, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
@@ -30,7 +28,7 @@ def _heap(values: Tensor, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
     return torch.cat([levels[-1], *reversed(levels)])
 
 
-def _tree(sweep: Sweep, own: Order, other: Order) -> Tree:
+def _tree(sweep: Sweep, own: Order, other: Order, share: float) -> Tree:
     pairs, points = sweep.pairs, sweep.sides[1][0]
     low, high = _heap(points, torch.amin), _heap(points, torch.amax)
 
@@ -39,50 +37,54 @@ def _tree(sweep: Sweep, own: Order, other: Order) -> Tree:
             return low.new_full((len(low),), default)
         return _heap(values[0, :, None], torch.amax)[:, 0]
 
-    if sweep.upstream is None:
-        peak, stretch = largest(pairs.log_weights, 0) * BITS_PER_NAT, largest(pairs.stretch, 1)
+    if sweep.owns_samples and (upstream := sweep.upstream) is not None:
+        log_sums = upstream.total.log2().add_(upstream.shift)
+        peak = largest(-log_sums.masked_fill_(upstream.total == 0, math.inf), 0)
+        stretch = largest(None, 1)
     else:
-        peak, stretch = largest(-sweep.upstream.shift, 0), largest(None, 1)
+        peak, stretch = largest(pairs.log_weights, 0) * BITS_PER_NAT, largest(pairs.stretch, 1)
     place = torch.searchsorted(other.keys, own.keys[::LEAF].contiguous())
     home = place.clamp_max_(len(points) - 1) // LEAF
-    return Tree(low, high, peak, stretch, home, skipped_share(low.dtype) / pairs.samples.shape[1])
+    return Tree(low, high, peak, stretch, home, share / pairs.samples.shape[1])
 
 
 def _inverse(rows: Tensor) -> Tensor:
     return torch.empty_like(rows).scatter_(0, rows, torch.arange(len(rows), device=rows.device))
 
 
-class PrunedRoute:
+def _skippable_share(pairs: Pairs, settings: Settings) -> float:
+    share = skipped_share(pairs.samples.dtype)
+    return share if pairs.values is None else share * settings.least_mean
+
+
+class Pruned:
     """Runs the sweeps of one problem, forward and backward, on one ordering."""
 
-    def __init__(self, run: Runner, pairs: Pairs, memo: OrderMemo | None = None) -> None:
-        queries, samples = pairs.queries[0], pairs.samples[0]
+    def __init__(self, run: Runner, pairs: Pairs, settings: Settings | None = None) -> None:
+        queries, samples, settings = pairs.queries[0], pairs.samples[0], settings or Settings()
         frame = Frame.around(samples, pairs.width[0])
-        self._run = run
-        self._samples = Order.of(samples, frame) if memo is None else memo.order(samples, frame)
+        self._run, self._share = run, _skippable_share(pairs, settings)
+        self._samples = (settings.memo.order if settings.memo else Order.of)(samples, frame)
         self._queries = self._samples if queries.is_set_to(samples) else Order.of(queries, frame)
 
-    def _orders(self, sweep: Sweep) -> tuple[Order, Order]:
-        backward = sweep.upstream is not None
-        return (self._samples, self._queries) if backward else (self._queries, self._samples)
-
     def _ordered(self, sweep: Sweep) -> Sweep:
-        own, other = self._orders(sweep)
-        ordered = sweep.take_own(own.rows).take_other(other.rows)
-        return ordered._replace(tree=_tree(ordered, own, other))
+        own, other = sweep.own_first(self._queries, self._samples)
+        ordered = sweep.select_own(own.rows).select_other(other.rows)
+        return ordered._replace(tree=_tree(ordered, own, other, self._share))
 
     def __call__(self, sweep: Sweep) -> Sums:
-        inverse = _inverse(self._orders(sweep)[0].rows)
-        return Sums._make(take(part, inverse) for part in self._run(self._ordered(sweep)))
+        inverse = _inverse(sweep.own_first(self._queries, self._samples)[0].rows)
+        sums = self._run(self._ordered(sweep))
+        return Sums._make(part if part is None else take(part, 1, inverse) for part in sums)
 
     def search(self, sweep: Sweep, find: Callable[[Sweep], Tensor]) -> Tensor:
         """Run a sweep that finds the index of one sample for each query."""
-        return self._samples.rows[take(find(self._ordered(sweep)), _inverse(self._queries.rows))]
+        return self._samples.rows[take(find(self._ordered(sweep)), 1, _inverse(self._queries.rows))]
 
 
-def visited_share(sweep: Sweep, queries: Tensor, samples: Tensor) -> float:
+def _visited_share(task: Task) -> float:
     """Estimate, from a few of the points, what share of the pairs a pruned sweep visits."""
-    kernel, pairs = sweep.kernel, sweep.pairs
+    kernel, pairs, (queries, samples) = task.sweep.kernel, task.sweep.pairs, task.probes
     (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
     width = pairs.width[0] * (1 if pairs.stretch is None else pairs.stretch.mean())
     ranked = samples.sort(0).values
@@ -91,5 +93,27 @@ def visited_share(sweep: Sweep, queries: Tensor, samples: Tensor) -> float:
     gaps = (queries.T[:, :, None] - samples.T[:, None]).abs_().sub_(tile_reach[:, None, None])
     t = gaps.clamp_min_(0).div_(width[:, None, None]).square_().sum(0)
     logs = kernel.log_profile(4 * t / d if kernel.box else t)
-    floor = logs.amax(1, keepdim=True) + math.log(skipped_share(t.dtype) / len(samples))
-    return (logs > floor).float().mean().item()
+    depth = math.log(_skippable_share(pairs, task.settings) / len(samples))
+    share = (logs > logs.amax(1, keepdim=True) + depth).float().mean().item()
+    # Boxes are looser than this takes them to be, the more so the more features.
+    return share ** (1 if d <= 3 else 3 / d)
+
+
+class PrunedMethod:
+    name = "pruned"
+
+    def serves(self, sweep: Sweep) -> bool:
+        pairs = sweep.pairs
+        return pairs.samples.shape[2] <= MAX_FEATURES and pairs.pair_log_weights is None
+
+    def offer(self, task: Task, limit: float) -> Offer | None:
+        pairs, costs, every_pair = task.sweep.pairs, task.costs, task.every_pair_cost
+        (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
+        cost = (costs.setup + costs.ordering * (m + n)) * (1 + d / 4)
+        # Unable to look at the data, it stakes no more than a tenth of the direct sum.
+        if cost >= min(limit, (0.5 if task.may_read else 0.1) * every_pair):
+            return None
+        cost += (1.1 * _visited_share(task) if task.may_read else 0.5) * every_pair
+        if cost >= limit:
+            return None
+        return Offer(self, cost, lambda: Pruned(task.backend.run, pairs, task.settings))

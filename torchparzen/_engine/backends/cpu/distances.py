@@ -4,7 +4,15 @@ from typing import Any
 
 from torchparzen._engine.backends.cpu.compiler import PER_VARIANT, at, given
 from torchparzen._engine.backends.cpu.lanes import any_lane, maximum, where, widen
-from torchparzen._engine.backends.cpu.panel import INF, NORM, POINTS, STEEPNESS, Job, Panel, coordinate
+from torchparzen._engine.backends.cpu.panel import (
+    INF,
+    NORM,
+    POINTS,
+    STEEPNESS,
+    Job,
+    Panel,
+    coordinate,
+)
 from torchparzen._engine.backends.product_form import FEATURE_BLOCK, is_doubtful
 
 LANES: int = PER_VARIANT

@@ -3,7 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
-from torchparzen._engine.backends.cpu.compiler import PER_VARIANT, Doubles, Integers, Reals, at, given
+from torchparzen._engine.backends.cpu.compiler import (
+    PER_VARIANT,
+    Doubles,
+    Integers,
+    Reals,
+    at,
+    given,
+)
 from torchparzen._engine.backends.cpu.lanes import widen
 from torchparzen._engine.problem import LEAF
 

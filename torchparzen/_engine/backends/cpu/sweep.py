@@ -8,8 +8,21 @@ level cache: measure the squared distances, weigh them by the kernel, add the mo
 from typing import Any
 
 from torchparzen._engine.backends.cpu.compiler import PER_VARIANT, at, claim, given
-from torchparzen._engine.backends.cpu.distances import distance_to_node, four_dots, measure, steepness
-from torchparzen._engine.backends.cpu.lanes import any_lane, exp2, maximum, minimum, root, where, widen
+from torchparzen._engine.backends.cpu.distances import (
+    distance_to_node,
+    four_dots,
+    measure,
+    steepness,
+)
+from torchparzen._engine.backends.cpu.lanes import (
+    any_lane,
+    exp2,
+    maximum,
+    minimum,
+    root,
+    where,
+    widen,
+)
 from torchparzen._engine.backends.cpu.panel import (
     BIAS,
     INF,

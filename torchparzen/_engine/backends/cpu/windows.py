@@ -7,7 +7,14 @@ fewer than three dimensions has a single row along each axis that it lacks.
 
 from typing import Any, NamedTuple
 
-from torchparzen._engine.backends.cpu.compiler import PER_VARIANT, Doubles, Integers, Reals, at, given
+from torchparzen._engine.backends.cpu.compiler import (
+    PER_VARIANT,
+    Doubles,
+    Integers,
+    Reals,
+    at,
+    given,
+)
 from torchparzen._engine.backends.cpu.lanes import exp2, lane_sum
 from torchparzen._engine.problem import BITS_PER_NAT
 

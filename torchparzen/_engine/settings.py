@@ -1,0 +1,26 @@
+"""The caller's say in how a reduction runs."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torchparzen._engine.methods.ordering import OrderMemo
+
+METHODS = ("auto", "direct")
+BACKENDS = ("auto", "torch", "numba", "triton")
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str = "auto"
+    backend: str = "auto"
+    may_sync: bool = True  # whether the host may wait for a GPU in order to read values
+    memo: "OrderMemo | None" = None
+    # A mean that is this share of the largest value is as accurate as a sum is.
+    least_mean: float = 2**-7
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise ValueError(f"method={self.method!r} is unknown; choose one of {METHODS}.")
+        if self.backend not in BACKENDS:
+            raise ValueError(f"backend={self.backend!r} is unknown; choose one of {BACKENDS}.")
