@@ -1,181 +1,209 @@
-"""Turn a sweep into a job for the compiled CPU kernel."""
+"""Turn a sweep into a job for a compiled routine."""
 
-import math
-from functools import cache
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchparzen._engine.backends import product_form
-from torchparzen._engine.backends.cpu import distances, nearest, panel
-from torchparzen._engine.backends.cpu import sweep as source
-from torchparzen._engine.backends.cpu.compiler import compile_work, launch
+from torchparzen._engine.backends.cpu.compiler import compiled, routine
 from torchparzen._engine.backends.cpu.lanes import register_file
-from torchparzen._engine.problem import BITS_PER_NAT, Sums, Sweep, lowest_shift, merge
-from torchparzen._kernels import GAUSSIAN, Kernel, support_edge
+from torchparzen._engine.backends.cpu.launcher import launch
+from torchparzen._engine.backends.cpu.nearest import NearestJob, search_panel
+from torchparzen._engine.backends.cpu.panel import TILE, StandardJob, write_standard
+from torchparzen._engine.backends.cpu.sweep import sum_panel
+from torchparzen._engine.backends.cpu.sweep_job import SweepJob
+from torchparzen._engine.problem import lowest_shift, skipped_share
+from torchparzen._engine.sweep import BITS_PER_NAT, Drift, Sums, Sweep, merge
+from torchparzen._kernels import GAUSSIAN, support_edge
 
-SWEEP = (panel, distances, source)  # the modules of its routine
 UNROLLED_UP_TO = 9  # features
 PRODUCT_FROM = 10  # features from which matrix products beat differences
+PRODUCT_WORK = 2**21  # pairs times features under which they do not repay their set-up
 CACHED_BYTES = 2**22  # of other points, which every panel in turn then finds in the cache
-WORK_PER_THREAD = 500_000  # work is pairs times (features + 4)
-WORK_PER_LAUNCH = 10**10  # Python sees Ctrl-C only between launches
 LEAST_TASKS = 64  # fixed, so that results do not depend on the number of threads
+INSERTED_UP_TO = 32  # nearest neighbours; more are collected
+
+Fields = dict[str, Any]
 
 
-class Variant(NamedTuple):
-    """What a compiled routine is specialised for."""
-
-    kernel: Kernel
-    dtype: torch.dtype
-    lanes: int
-    features: int
-    backward: bool
-    moments: bool
-    product: bool
-    pruned: bool
-
-
-@cache
-def _routine(modules: tuple[ModuleType, ...], variant: Variant) -> Any:
-    kernel, dtype = variant[:2]
-    error, margin, slack = product_form.trust(kernel, dtype)
-    return compile_work(
-        modules,
-        dtype,
-        variant.lanes,
-        formula=kernel.formula,
-        FEATURES=variant.features,
-        BACKWARD=variant.backward,
-        MOMENTS=variant.moments,
-        PRODUCT=variant.product,
-        PRUNED=variant.pruned,
-        COMPACT=kernel.compact,
-        GAUSSIAN=kernel is GAUSSIAN,
-        BOX=kernel.box,
-        EDGE=torch.finfo(dtype).tiny if kernel.box else support_edge(dtype),
-        LOWEST=lowest_shift(dtype),
-        ERROR=error,
-        MARGIN=margin,
-        SLACK=slack,
-    )
-
-
-def _variant(sweep: Sweep) -> Variant:
-    own, other = sweep.sides
-    (_, own_count, d), other_count = own.shape, other.shape[1]
+def _lanes(own: Tensor, few: bool = False) -> int:
+    """One register's worth for `few` own points, and else several."""
     register_bytes, registers = register_file()
-    lanes = register_bytes // own.element_size()
-    if own_count > 2 * lanes or other_count < 10_000:
-        lanes *= registers
+    return register_bytes // own.element_size() * (1 if few else registers)
+
+
+def _panel_constants(sweep: Sweep) -> Fields:
+    (own, other), kernel, pairs = sweep.sides, sweep.kernel, sweep.pairs
+    (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
     # The choice is the same in both directions, which must measure the same distances.
-    product = d >= PRODUCT_FROM and min(own_count, other_count) > 64 and not sweep.kernel.box
-    features, backward = d if d <= UNROLLED_UP_TO else 0, sweep.upstream is not None
-    return Variant(
-        sweep.kernel,
-        own.dtype,
-        lanes,
-        features,
-        backward,
-        sweep.first or sweep.second,
-        product,
-        sweep.tree is not None,
-    )
+    product = d >= PRODUCT_FROM and m > 64 and n > 4 and m * n * d >= PRODUCT_WORK
+    few = own.shape[1] <= 2 * _lanes(own, few=True) and other.shape[1] >= 10_000
+    return {
+        "dtype": own.dtype,
+        "lanes": _lanes(own, few),
+        "features": d if d <= UNROLLED_UP_TO else 0,
+        "owns_samples": sweep.owns_samples,
+        "compact": kernel.compact,
+        "box": kernel.box,
+        "product": product and not kernel.box,
+        "trust": tuple(product_form.trust(kernel, own.dtype)),
+        "pruned": sweep.tree is not None,
+    }
+
+
+def _sweep_constants(sweep: Sweep) -> Fields:
+    constants, kernel, pairs = _panel_constants(sweep), sweep.kernel, sweep.pairs
+    dtype, moments = constants["dtype"], sweep.first or sweep.second
+    extras = {
+        "replay": sweep.upstream is not None,
+        "moments": moments,
+        "has_values": pairs.values is not None,
+        "by_pair": pairs.pair_log_weights is not None,
+        "drifts": sweep.drift is not None,
+    }
+    return {
+        **constants,
+        **extras,
+        "task": sum_panel,
+        "formula": compiled(kernel.formula),
+        "gaussian": kernel is GAUSSIAN,
+        "edge": torch.finfo(dtype).tiny if kernel.box else support_edge(dtype),
+        "lowest": lowest_shift(dtype),
+        "streams": kernel is GAUSSIAN and constants["features"] > 0 and not any(extras.values()),
+        "sifts": constants["product"] and moments and sweep.drift is None,
+    }
 
 
 def _in_safe_units(sweep: Sweep) -> Sweep:
     """Rescale by exact powers of two if squared differences could leave the dtype's range."""
-    queries, samples, width = sweep.pairs[:3]
-    least, greatest = width.aminmax()
+    pairs = sweep.pairs
+    least, greatest = pairs.width.aminmax()
     if least.item() > 1e-9 and greatest.item() < 1e9:
         return sweep
-    unit = width.log2().round().exp2()[:, None]
-    pairs = sweep.pairs._replace(queries=queries / unit, samples=samples / unit)
+    unit = pairs.width.log2().round().exp2()[:, None]
+    pairs = pairs._replace(
+        queries=pairs.queries / unit, samples=pairs.samples / unit, width=pairs.width / unit[:, 0]
+    )
     tree = sweep.tree and sweep.tree._replace(
         low=sweep.tree.low / unit[0], high=sweep.tree.high / unit[0]
     )
-    return sweep._replace(pairs=pairs._replace(width=width / unit[:, 0]), tree=tree)
+    return sweep._replace(pairs=pairs, tree=tree)
 
 
-def _product_fields(sweep: Sweep) -> dict[str, Tensor | None]:
-    own, other = product_form.standardise(sweep.pairs)[:: 1 if sweep.upstream is None else -1]
+def _standard_form(points: Tensor, origin: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The points centred and in bandwidths, and their squared norms."""
+    batch, (_, count, d) = max(len(points), len(origin), len(scale)), points.shape
+    standard, norms = points.new_empty(batch, count, d), points.new_empty(batch, count)
+    fields = {"batch": batch, "d": d, "own_count": count, "own": points, "scale": scale}
+    fields |= {"origin": origin, "out": standard, "out_norms": norms}
+    lanes = _lanes(points)
+    compiled_routine = routine(StandardJob, task=write_standard, dtype=points.dtype, lanes=lanes)
+    launch(compiled_routine, fields, -(-count // lanes), 16 * lanes * d)
+    return standard, norms
+
+
+def _panel_fields(sweep: Sweep, product: bool) -> Fields:
+    (own, other), pairs, tree = sweep.sides, sweep.pairs, sweep.tree
+    fields = {
+        "batch": sweep.batch,
+        "d": own.shape[2],
+        "own_count": own.shape[1],
+        "other_count": other.shape[1],
+        "sample_count": pairs.samples.shape[1],
+        "splits": 1,
+        "own": own,
+        "other": other,
+        "scale": sweep.scale,
+        "stretch": sweep.fused_stretch(pairs.stretch),
+    }
+    if product:
+        origin = fields["origin"] = product_form.centre(pairs)
+        fields["other_standard"], fields["other_norms"] = _standard_form(other, origin, fields["scale"])
+    if tree is not None:
+        fields |= {"nodes": 2 << tree.depth, "depth": tree.depth, "homes": -(-own.shape[1] // TILE)}
+        fields |= {"low": tree.low, "high": tree.high, "peak": tree.peak, "home": tree.home}
+        fields["node_stretch"] = sweep.fused_stretch(tree.stretch)
+    return fields
+
+
+def _drift_fields(sweep: Sweep, drift: Drift) -> Fields:
+    pairs = sweep.pairs
+
+    def or_zeros(rate: Tensor | None, like: Tensor) -> Tensor:
+        return like.new_zeros(like.shape[1:]) if rate is None else rate
+
+    own, other = sweep.own_first(
+        or_zeros(drift.queries, pairs.queries), or_zeros(drift.samples, pairs.samples)
+    )
     return {
-        "own_standard": own,
-        "other_standard": other,
-        "other_squares": other.square() if sweep.second else None,
-        "own_norms": torch.linalg.vector_norm(own, dim=-1).square_(),
-        "other_norms": torch.linalg.vector_norm(other, dim=-1).square_(),
+        "own_drift": own,
+        "other_drift": other,
+        "width_drift": or_zeros(drift.width, pairs.width),
+        "weight_drift": or_zeros(drift.log_weights, pairs.samples[..., 0]),
+        "stretch_drift": or_zeros(drift.stretch, pairs.samples[..., 0]),
+        "centre": drift.centre,
+        "gain_drift": drift.gain,
     }
 
 
+def _sweep_fields(sweep: Sweep, constants: Fields) -> Fields:
+    fields, pairs, upstream = _panel_fields(sweep, constants["product"]), sweep.pairs, sweep.upstream
+    d, share = fields["d"], skipped_share(constants["dtype"])
+    fields["own_groups"], fields["other_groups"] = sweep.groups
+    fields["own_values"], fields["other_values"] = sweep.values
+    fields |= {
+        "query_count": pairs.queries.shape[1],
+        "columns": sweep.columns,
+        "sum_count": (2 * d if sweep.second else d * sweep.first) + sweep.columns * sweep.carried,
+        "tolerance": share / fields["other_count"] if sweep.tree is None else sweep.tree.tolerance,
+        "pair_log_weights": pairs.pair_log_weights,
+    }
+    if pairs.log_weights is not None:
+        fields["log_weights"] = pairs.log_weights * BITS_PER_NAT
+        fields["ceiling"] = fields["log_weights"].amax(1) if upstream is None else None
+    if upstream is not None:
+        fields.update(query_shift=upstream.shift, query_total=upstream.total, query_gain=upstream.gain)
+    if sweep.drift is not None:
+        fields |= _drift_fields(sweep, sweep.drift)
+    elif constants["product"] and sweep.second:
+        fields["other_squares"] = fields["other_standard"].square()
+    return fields
+
+
 def run(sweep: Sweep) -> Sums:
-    (own, other), variant = sweep.sides, _variant(sweep)
-    panels = own.shape[0] * -(-own.shape[1] // variant.lanes)
-    splits = max(1, min(LEAST_TASKS // panels, other.shape[1] // 4096))
-    if variant.product and not variant.moments:  # the moments of many splits would not fit
-        splits = max(splits, min(other[0].nbytes // CACHED_BYTES, own.shape[2]))
+    sweep.check()
+    sweep, constants = _in_safe_units(sweep), _sweep_constants(sweep)
+    fields, lanes = _sweep_fields(sweep, constants), constants["lanes"]
+    batch, own_count, other_count, d = (fields[x] for x in ("batch", "own_count", "other_count", "d"))
+    panels = -(-own_count // lanes)
+    splits = max(1, min(LEAST_TASKS // (batch * panels), other_count // 4096))
+    if constants["product"] and not fields["sum_count"]:  # the sums of many splits would not fit
+        splits = max(splits, min(fields["other"][0].nbytes // CACHED_BYTES, d))
+
     parts = sweep.empty_sums() if splits == 1 else sweep.empty_sums(splits)
-    _execute(sweep, variant, SWEEP, splits, parts._asdict())
+    fields |= {f"{name}_out": part for name, part in zip(Sums._fields, parts, strict=True)}
+    fields["splits"] = splits
+    # Loading and storing a panel costs as much as a few other points.
+    work = lanes * (-(-other_count // splits) + 4) * (d + 4 + sweep.columns)
+    work *= 4 if sweep.drift else 1
+    launch(routine(SweepJob, **constants), fields, panels * splits, work)
     return parts if splits == 1 else merge(parts)
 
 
 def kth_nearest(sweep: Sweep, k: int) -> Tensor:
     """The index of each query's k-th nearest sample."""
-    own = sweep.pairs.queries
-    rows = own.new_empty(own.shape[:2], dtype=torch.int64)
-    variant = _variant(sweep)
-    shape = (torch.get_num_threads(), k, variant.lanes)
-    ranked = {"ranked": own.new_full(shape, math.inf), "ranked_rows": rows.new_zeros(shape)}
-    _execute(sweep, variant, (*SWEEP, nearest), 1, ranked | {"kth_rows": rows, "k": k})
+    sweep.check()
+    constants = _panel_constants(sweep) | {"task": search_panel, "collects": k > INSERTED_UP_TO}
+    fields = _panel_fields(sweep, constants["product"])
+    (_, m, d), n = sweep.pairs.queries.shape, fields["other_count"]
+    if not 1 <= k <= n:
+        raise ValueError(f"k={k} must be from 1 to the number of samples, {n}.")
+    if k > 1024:  # so that the candidates stay in the cache
+        constants["lanes"] = _lanes(sweep.pairs.queries, few=True)
+    rows = sweep.pairs.queries.new_empty((fields["batch"], m), dtype=torch.int64)
+    capacity = min(2 * k, n) + TILE if constants["collects"] else k
+    fields |= {"k": k, "capacity": capacity, "out": rows}
+    work = constants["lanes"] * (n * (d + 4) + 2000 * k)
+    launch(routine(NearestJob, **constants), fields, -(-m // constants["lanes"]), work)
     return rows
-
-
-def _execute(
-    sweep: Sweep,
-    variant: Variant,
-    modules: tuple[ModuleType, ...],
-    splits: int,
-    fields: dict[str, Any],
-) -> None:
-    sweep = _in_safe_units(sweep)
-    pairs, upstream, tree, lanes = sweep.pairs, sweep.upstream, sweep.tree, variant.lanes
-    own, other = sweep.sides
-    (batch, own_count, d), other_count = own.shape, other.shape[1]
-    task_work = lanes * -(-other_count // splits) * (d + 4)
-    tasks = batch * -(-own_count // lanes) * splits
-    workers = max(1, min(torch.get_num_threads(), tasks, tasks * task_work // WORK_PER_THREAD))
-
-    fields.update(
-        own=own.contiguous(),
-        other=other.contiguous(),
-        scale=sweep.scale,
-        log_weights=None if pairs.log_weights is None else pairs.log_weights * BITS_PER_NAT,
-        stretch=sweep.fused_stretch(pairs.stretch),
-        own_groups=sweep.groups[0],
-        other_groups=sweep.groups[1],
-        scratch=own.new_empty(workers, panel.POINTS + 2 * d, lanes),
-        sums=own.new_empty(workers, 1 + 2 * d, lanes, dtype=torch.float64),
-        labels=None if pairs.query_groups is None else pairs.query_groups.new_empty(workers, lanes),
-        batch=batch,
-        own_count=own_count,
-        other_count=other_count,
-        d=d,
-        splits=splits,
-    )
-    if upstream is not None:
-        fields.update(query_shift=upstream.shift, query_gain=upstream.gain)
-    if variant.product:
-        fields.update(_product_fields(sweep))
-    if tree is not None:
-        fields.update(low=tree.low, high=tree.high, peak=tree.peak, home=tree.home)
-        fields.update(node_stretch=sweep.fused_stretch(tree.stretch), tolerance=tree.tolerance)
-        fields.update(depth=tree.depth)
-    routine = _routine(modules, variant)
-    step = workers * max(1, WORK_PER_LAUNCH // task_work)
-    for task in range(0, tasks, step):
-        fields.update(
-            counter=own.new_full((1,), task, dtype=torch.int64), stop=min(task + step, tasks)
-        )
-        launch(routine, panel.Job, fields, workers)

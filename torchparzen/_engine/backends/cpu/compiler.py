@@ -1,209 +1,111 @@
-"""Compile a module of plain functions into one native routine, and run it on threads.
+"""Compile a job's task, and all that it calls, into one native routine."""
 
-A kernel module defines a `Job` record and ``work(job, worker)``. Its upper-case names
-are compile-time constants, which `compile_work` overrides for each variant. Jobs
-carry raw pointers: unlike arrays they need no reference counting or conversion.
-"""
-
-import ctypes
 import hashlib
-import inspect
-import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from types import ModuleType
-from typing import Annotated, Any, TypeAlias
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
 
 import numba
-import torch
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import ir, ir_utils
 from numba.core.ccallback import CFunc
+from numba.core.compiler import CompilerBase, DefaultPassBuilder
+from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.untyped_passes import IRProcessing
 
-from torchparzen._engine.backends.cpu import lanes
-from torchparzen._engine.backends.cpu.lanes import intrinsic
-from torchparzen._engine.backends.cuda.rebind import rebind
+from torchparzen._engine.backends.cpu.job import JobType, claim_tasks, view
 
-PER_VARIANT: Any = None  # the value of a kernel module's global until it is compiled
-
-# A job's pointers: tensors or None in Python, and indexable in a kernel.
-Reals: TypeAlias = Annotated[Any, "the variant's dtype"]
-Doubles: TypeAlias = Annotated[Any, "float64"]
-Integers: TypeAlias = Annotated[Any, "int64"]
-
-_NUMBA_TYPES: dict[torch.dtype, Any] = {torch.float32: types.float32, torch.float64: types.float64}
-_INLINED: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "forceinline": True}
-_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@intrinsic
-def given(typing: Any, pointer: Any) -> Any:
-    """Whether a job's field holds a tensor rather than None."""
-    return types.boolean(pointer), lambda _, builder, __, v: cgutils.is_not_null(builder, v[0])
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _InsertConstants(FunctionPass):
+    """Replace ``job.name`` by its value where that is constant, so that dead branches vanish."""
+
+    _name = "torchparzen_insert_constants"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        arguments = zip(state.func_ir.arg_names, state.args, strict=True)
+        jobs = {name: kind.constants for name, kind in arguments if isinstance(kind, JobType)}
+        for block in state.func_ir.blocks.values():
+            for statement in block.find_insts(ir.Assign):
+                read = statement.value
+                is_attribute = isinstance(read, ir.Expr) and read.op == "getattr"
+                if is_attribute and read.attr in (constants := jobs.get(read.value.name, ())):
+                    statement.value = ir.Global(read.attr, constants[read.attr], read.loc)
+        state.func_ir._definitions = ir_utils.build_definitions(state.func_ir.blocks)
+        return True
 
 
-@intrinsic
-def at(typing: Any, pointer: Any, offset: Any) -> Any:
-    """The pointer moved on by `offset` elements."""
-    return pointer(pointer, types.int64), lambda _, builder, __, v: builder.gep(v[0], [v[1]])
+class _Compiler(CompilerBase):
+    def define_pipelines(self) -> list[Any]:
+        passes = DefaultPassBuilder.define_nopython_pipeline(self.state)
+        passes.add_pass_after(_InsertConstants, IRProcessing)
+        passes.finalize()
+        return [passes]
 
 
-@intrinsic
-def claim(typing: Any, counter: Any) -> Any:
-    """Take the next number from a counter that the workers share."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.atomic_rmw("add", values[0], ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), emit
+@cache
+def _compiled(function: Any) -> Any:
+    options: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "forceinline": True}
+    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(pipeline_class=_Compiler, **options)(function)
 
 
-@intrinsic
-def _call_routine(typing: Any, routine: Any, job: Any, worker: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        function = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 2)
-        builder.call(builder.inttoptr(values[0], function.as_pointer()), values[1:])
-
-    return types.none(types.int64, types.int64, types.int64), emit
+def compiled(function: Function) -> Function:
+    """Make a function callable from routines, and only from them."""
+    return _compiled(function)
 
 
-def _job_reader(job_class: Any, real: types.Type) -> Any:
-    """An intrinsic that reads a job from the eight-byte slots that `launch` fills."""
-    pointers: dict[Any, Any] = {Reals: real, Doubles: types.float64, Integers: types.int64}
-    kinds: dict[Any, Any] = {name: types.CPointer(element) for name, element in pointers.items()}
-    kinds |= {int: types.int64, float: types.float64}
-    fields = [kinds[kind] for kind in job_class.__annotations__.values()]
-    job_type = types.NamedTuple(fields, job_class)
-
-    @intrinsic
-    def read_job(typing: Any, address: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            layout = context.get_value_type(job_type)
-            return builder.load(builder.inttoptr(values[0], layout.as_pointer()))
-
-        return job_type(types.int64), emit
-
-    return read_job
+def _work(shared: Any, worker: int) -> None:
+    while True:
+        first = claim_tasks(shared)
+        if first >= shared.stop:
+            return
+        for task in range(first, min(first + shared.run_length, shared.stop)):
+            shared.task(view(shared, worker, task // shared.tasks), task % shared.tasks)
 
 
 @cache
 def _source_digest() -> bytes:
     """Numba's cache watches one file; a routine is built from several."""
-    engine = Path(__file__).parents[1]
-    files = [*engine.glob("*.py"), *engine.glob("cpu/*.py"), engine.parent / "_kernels.py"]
+    engine = Path(__file__).parents[2]
+    files = [*engine.glob("*.py"), *engine.glob("backends/*.py"), *engine.glob("backends/cpu/*.py")]
+    files.append(engine.parent / "_kernels.py")
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).digest()
 
 
-def _cached(compiler: Any) -> Any:
+def with_cache(compiler: Any) -> Any:
     with suppress(RuntimeError):  # no folder is writable: compile in every process
         compiler.enable_caching()
     return compiler
 
 
-def _entry(address: int, worker: int) -> None:
-    work(read_job(address), worker)  # type: ignore[name-defined]  # noqa: F821
-
-
-def compile_work(
-    modules: tuple[ModuleType, ...],
-    dtype: torch.dtype,
-    count: int,
-    lane_dtype: torch.dtype | None = None,
-    **names: Any,
-) -> CFunc:
-    """The `work` function on `count` lanes. Later modules, then `names`, override globals."""
-    namespace = {name: value for module in modules for name, value in vars(module).items()}
-    namespace |= lanes.vector_operations(_NUMBA_TYPES[lane_dtype or dtype], count) | names
-    namespace |= {"LANES": count, "read_job": _job_reader(namespace["Job"], _NUMBA_TYPES[dtype])}
-
-    # Each variant has symbols, and so a cache file, of its own: processes cannot collide.
-    labels = {name: getattr(value, "__name__", value) for name, value in names.items()}
-    variant = repr((modules[-1].__name__, dtype, count, labels)).encode()
-    suffix = hashlib.sha256(_source_digest() + variant).hexdigest()[:16]
-
-    def specialised(function: Any) -> Any:
-        copy = rebind(function, namespace)
-        copy.__qualname__ = f"{function.__name__}_{suffix}"
-        return copy
-
-    for name, value in list(namespace.items()):
-        if inspect.isfunction(value) and value.__module__ != lanes.__name__:
-            # Each level of calls is optimised anew, so `work` is merged into the entry.
-            inline: Any = "always" if name == "work" else "never"
-            namespace[name] = numba.njit(inline=inline, **_INLINED, **_NO_WRAPPERS)(
-                specialised(value)
-            )
-    signature = ((types.int64, types.int64), types.none)
-    routine = _cached(CFunc(specialised(_entry), signature, locals={}, options={"_nrt": False}))
-    routine.compile()
-    return routine
-
-
-def _fan_out(routine: int, job: int, workers: int) -> None:
-    for worker in numba.prange(workers):
-        _call_routine(routine, job, worker)
-
-
-class _Pool:
-    """Numba's threads, which unlike a Python pool keep their speed beside torch's."""
-
-    lock = threading.Lock()  # Numba's fallback threading layer cannot be entered twice
-    usable = True
-    fan_out: Callable[[int, int, int], None] | None = None
-
-    @classmethod
-    def abandon(cls) -> None:
-        cls.usable = False
-
-    @classmethod
-    def run(cls, routine: int, job: int, workers: int) -> None:
-        torch_threads = torch.get_num_threads()
-        numba_threads = numba.get_num_threads()
-        try:
-            if cls.fan_out is None:
-                cls.fan_out = _cached(numba.njit(parallel=True, nogil=True)(_fan_out))
-            numba.set_num_threads(min(workers, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-            cls.fan_out(routine, job, workers)
-        finally:
-            # Both libraries may share one OpenMP runtime, whose thread count Numba sets.
-            numba.set_num_threads(numba_threads)
-            if torch.get_num_threads() != torch_threads:
-                torch.set_num_threads(torch_threads)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_Pool.abandon)  # OpenMP would kill the child
+class Routine(NamedTuple):
+    job_class: type
+    constants: dict[str, Any]
+    native: CFunc  # takes the address of a job's slots, and a worker's number
 
 
 @cache
-def _slots(job_class: Any) -> dict[str, tuple[int, bool]]:
-    """Each field's place in a job, and whether it is a pointer."""
-    fields = job_class.__annotations__.items()
-    return {name: (place, kind not in (int, float)) for place, (name, kind) in enumerate(fields)}
+def routine(job_class: type, **constants: Any) -> Routine:
+    """The routine for a job with these values of its constant fields."""
+    labels = {name: getattr(value, "__qualname__", value) for name, value in constants.items()}
+    variant = repr((job_class.__qualname__, labels)).encode()
+    name = f"job_{hashlib.sha256(_source_digest() + variant).hexdigest()[:16]}"
+    JobType.known[name] = job_class, constants
 
-
-def launch(routine: Any, job_class: Any, fields: dict[str, Any], workers: int) -> None:
-    """Call ``work(job, worker)`` once for each worker. A field that is left out is None."""
-    places = _slots(job_class)
-    slots, alive = (ctypes.c_int64 * len(places))(), []
-    for name, value in fields.items():
-        place, is_pointer = places[name]
-        if is_pointer and value is not None:
-            alive.append(value := value.contiguous())
-            slots[place] = value.data_ptr()
-        elif isinstance(value, float):
-            ctypes.c_double.from_buffer(slots, 8 * place).value = value
-        elif value:
-            slots[place] = value
-    if workers > 1 and _Pool.usable and _Pool.lock.acquire(blocking=False):
-        try:
-            _Pool.run(routine.address, ctypes.addressof(slots), workers)
-        finally:
-            _Pool.lock.release()
-    else:
-        for worker in range(workers):
-            routine.ctypes(ctypes.addressof(slots), worker)
+    # Under a name of its own each variant gets its own cache file, so processes cannot collide.
+    work = FunctionType(_work.__code__, globals())
+    work.__qualname__ = name
+    signature = ((JobType(name), types.int64), types.none)
+    options = {"_nrt": False, "error_model": "numpy"}
+    native = with_cache(CFunc(work, signature, {}, options, pipeline_class=_Compiler))
+    native.compile()
+    return Routine(job_class, constants, native)

@@ -1,57 +1,127 @@
-"""The k-th nearest sample, by overriding three steps of `sweep`; it is compiled with that module.
+"""The k-th nearest sample.
 
-Each lane keeps its k least squared distances in ascending order, infinite at first.
+For small k each lane keeps its k least squared distances in order, and all lanes insert at once.
+For large k each collects candidates under a limit, and now and then selects the k least.
 """
 
 from typing import Any
 
-from torchparzen._engine.backends.cpu.compiler import PER_VARIANT, at
+import torch
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.distances import distance_to_node, measure
-from torchparzen._engine.backends.cpu.lanes import any_lane, where
-from torchparzen._engine.backends.cpu.panel import INF, Job, Panel
-
-LANES: int = PER_VARIANT
-fill: Any = PER_VARIANT
-load: Any = PER_VARIANT
-store: Any = PER_VARIANT
+from torchparzen._engine.backends.cpu.job import array, constant, number, rows
+from torchparzen._engine.backends.cpu.lanes import any_lane, fill, lane_bits, where
+from torchparzen._engine.backends.cpu.memory import at, numbers
+from torchparzen._engine.backends.cpu.panel import INF, PanelJob, open_panel, visit_tiles
 
 
-def kth(job: Job, panel: Panel) -> int:
-    """Where the worker's k-th distances start."""
-    return ((panel.worker + 1) * job.k - 1) * LANES
+class NearestJob(PanelJob):
+    collects: bool = constant()
+    k: int = number()
+    capacity: int = number()  # k, or when collecting more
+    out: Any = array("own_count", dtype=torch.int64)
+
+    limit: Any = rows()  # no sample this far away is among the k nearest
+    # In order, these have a row for each rank. When collecting, each lane has a run of numbers.
+    found: Any = rows("capacity")
+    found_rows: Any = rows("capacity", torch.int64)
+    found_count: Any = rows(1, torch.int64)
 
 
-def insert(job: Job, panel: Panel, t: Any, row: int) -> None:
-    """One step of an insertion sort, in all lanes at once."""
-    ranked, rows = at(job.ranked, kth(job, panel)), at(job.ranked_rows, kth(job, panel))
-    here, here_rows = load(ranked, 0), load(rows, 0)
-    for back in range(job.k):
-        place, nearer = -back * LANES, t < here
+@compiled
+def _insert(job: NearestJob, t: Any, row: int) -> None:
+    """One step of an insertion sort."""
+    here, here_rows = job.found[job.k - 1], job.found_rows[job.k - 1]
+    for rank in range(job.k - 1, -1, -1):
+        nearer = t < here
         if not any_lane(nearer):
-            return
+            break
         kept, kept_rows = where(nearer, t, here), where(nearer, row, here_rows)
-        if back + 1 < job.k:
-            here, here_rows = load(ranked, place - LANES), load(rows, place - LANES)
+        if rank > 0:
+            here, here_rows = job.found[rank - 1], job.found_rows[rank - 1]
             kept, kept_rows = where(t < here, here, kept), where(t < here, here_rows, kept_rows)
-        store(ranked, place, kept)
-        store(rows, place, kept_rows)
+        job.found[rank], job.found_rows[rank] = kept, kept_rows
+    job.limit[0] = job.found[job.k - 1]
 
 
-def add_tile(job: Job, panel: Panel, start: int, count: int) -> None:
-    measure(job, panel, start, count)
-    first = start % job.other_count
+@compiled
+def _partition(found: Any, places: Any, low: int, high: int, pivot: float, ties: bool) -> int:
+    """Move what is under the pivot to the front, with no branch, and return where that ends."""
+    for i in range(low, high):
+        t, place = found[i], places[i]
+        found[i], places[i] = found[low], places[low]
+        found[low], places[low] = t, place
+        low += t <= pivot if ties else t < pivot
+    return low
+
+
+@compiled
+def _select(job: NearestJob, lane: int) -> None:
+    """Keep a lane's k least candidates, with the k-th last."""
+    found = at(numbers(job.found), lane * job.capacity)
+    places = at(numbers(job.found_rows), lane * job.capacity)
+    low, high = 0, numbers(job.found_count)[lane]
+    while high - low > 1:
+        a, b, c = found[low], found[(low + high) // 2], found[high - 1]
+        pivot = max(min(a, b), min(max(a, b), c))
+        middle = _partition(found, places, low, high, pivot, False)
+        if middle >= job.k:
+            high = middle
+        elif middle > low:
+            low = middle
+        else:  # the pivot is the least, so its ties go together
+            low = _partition(found, places, low, high, pivot, True)
+            if low >= job.k:
+                break
+    numbers(job.found_count)[lane], numbers(job.limit)[lane] = job.k, found[job.k - 1]
+
+
+@compiled
+def _collect(job: NearestJob, j: int, row: int) -> None:
+    lanes, counts = lane_bits(job.tile[j] < job.limit[0]), numbers(job.found_count)
+    while lanes:
+        lane = trailing_zeros(lanes)
+        place = lane * job.capacity + counts[lane]
+        numbers(job.found)[place] = numbers(at(job.tile, j))[lane]
+        numbers(job.found_rows)[place] = row
+        counts[lane] += 1
+        lanes &= lanes - 1
+
+
+@compiled
+def _search_tile(job: NearestJob, start: int, count: int) -> None:
+    measure(job, start, count)
+    if job.collects:
+        for lane in range(job.lanes):
+            if numbers(job.found_count)[lane] + count > job.capacity:
+                _select(job, lane)
     for j in range(count):
-        t = load(panel.scratch, j * LANES)
-        if any_lane(t < load(job.ranked, kth(job, panel))):
-            insert(job, panel, t, first + j)
+        if job.collects:
+            _collect(job, j, start + j)
+        elif any_lane(job.tile[j] < job.limit[0]):
+            _insert(job, job.tile[j], start + j)
 
 
-def matters(job: Job, panel: Panel, node: int) -> bool:
-    return any_lane(distance_to_node(job, panel, node) < load(job.ranked, kth(job, panel)))
+@compiled
+def _matters(job: NearestJob, node: int) -> bool:
+    return any_lane(distance_to_node(job, node) < job.limit[0])
 
 
-def close_panel(job: Job, panel: Panel, start: int, count: int) -> None:
-    for lane in range(count):
-        job.kth_rows[start + lane] = job.ranked_rows[kth(job, panel) + lane]
-    for back in range(job.k):
-        store(job.ranked, kth(job, panel) - back * LANES, fill(INF))
+@compiled
+def search_panel(job: NearestJob, task: int) -> None:
+    """Where fewer than k distances are finite, the answer is the first sample."""
+    open_panel(job, task)
+    job.limit[0], job.found_count[0] = fill(job.limit, INF), fill(job.found_count, 0)
+    for rank in range(0 if job.collects else job.k):
+        job.found[rank], job.found_rows[rank] = job.limit[0], job.found_count[0]
+    visit_tiles(job, 0, _matters, _search_tile)
+    for lane in range(job.count):
+        if not job.collects:
+            job.out[job.start + lane] = numbers(at(job.found_rows, job.k - 1))[lane]
+        elif numbers(job.found_count)[lane] < job.k:
+            job.out[job.start + lane] = 0
+        else:
+            _select(job, lane)
+            job.out[job.start + lane] = numbers(job.found_rows)[lane * job.capacity + job.k - 1]

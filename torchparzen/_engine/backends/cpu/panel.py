@@ -1,144 +1,177 @@
-"""The job of a `sweep`, and a worker's panel of own points. It is compiled with that module."""
+"""A *panel*: as many own points as there are lanes, which the other points pass in *tiles*."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-from torchparzen._engine.backends.cpu.compiler import (
-    PER_VARIANT,
-    Doubles,
-    Integers,
-    Reals,
-    at,
-    given,
-)
-from torchparzen._engine.backends.cpu.lanes import widen
-from torchparzen._engine.problem import LEAF
+import torch
 
-LANES: int = PER_VARIANT
-BACKWARD: bool = PER_VARIANT  # the lanes hold samples, not queries
-MOMENTS: bool = PER_VARIANT
-PRODUCT: bool = PER_VARIANT  # distances come from matrix products
-COMPACT: bool = PER_VARIANT
-LOWEST: float = PER_VARIANT
-fill: Any = PER_VARIANT
-load: Any = PER_VARIANT
-store: Any = PER_VARIANT
-
+from torchparzen._engine.backends.cpu.compiler import compiled
+from torchparzen._engine.backends.cpu.job import Job, array, constant, number, rows
+from torchparzen._engine.backends.cpu.lanes import fill
+from torchparzen._engine.backends.cpu.memory import BLOCK, at, given, numbers, transpose_block
+from torchparzen._engine.backends.product_form import FEATURE_BLOCK
+from torchparzen._engine.sweep import LEAF
 
 INF = math.inf
 TILE = LEAF
-# A worker's scratch has rows of LANES numbers: a tile's distances, then one row each for
-# these, then d rows for the own points and d for their standardised form.
-STEEPNESS, BIAS, NORM, SHIFT, POINTS = range(TILE, TILE + 5)
 
 
-class Job(NamedTuple):
-    """A sweep as pointers; see `problem.Sweep`. Outputs have a leading axis of splits."""
+class PointsJob(Job):
+    """Own points, and their standard form: centred and in bandwidths."""
 
-    own: Reals
-    other: Reals
-    scale: Reals  # one over the width; for a box, half the width
-    log_weights: Reals  # in bits
-    stretch: Reals  # one over its square; for a box, itself
-    own_groups: Integers
-    other_groups: Integers
-    query_shift: Reals
-    query_gain: Reals
-    own_standard: Reals  # this and the next four serve the product form
-    other_standard: Reals
-    other_squares: Reals
-    own_norms: Reals
-    other_norms: Reals
-    low: Reals  # this and the next six are the tree
-    high: Reals
-    peak: Reals
-    node_stretch: Reals
-    home: Integers
-    depth: int
-    tolerance: float
-    shift: Reals
-    total: Reals
-    first: Reals
-    second: Reals
-    ranked: Reals  # this and the next three serve `nearest`; (workers, k, LANES)
-    ranked_rows: Integers
-    kth_rows: Integers
-    k: int
-    scratch: Reals  # (workers, POINTS + 2 d, LANES)
-    sums: Doubles  # (workers, 1 + 2 d, LANES): the total, the first and second moments
-    labels: Integers  # (workers, LANES)
-    counter: Integers
-    stop: int
-    batch: int
-    own_count: int
-    other_count: int
-    d: int
-    splits: int
+    d: int = number()
+    own_count: int = number()
+    own: Any = array("own_count", "d")
+    scale: Any = array("d")  # one over the width; for a box, half the width
+    origin: Any = array("d")
+
+    start: int = number()  # the panel's first own point
+    count: int = number()  # and how many it has; further lanes repeat the last
+    points: Any = rows("d")
+    standard: Any = rows("d")
+    norm: Any = rows()  # squared, of the standard form
 
 
-class Panel(NamedTuple):
-    """One worker's memory, and the problem that it is working on."""
+class PanelJob(PointsJob):
+    """What it takes to measure distances. A task is a panel against one split of the others."""
 
-    worker: int
-    scratch: Reals
-    sums: Doubles
-    labels: Integers
-    scale: Reals
-    least_label: int
-    greatest_label: int
+    features: int = constant()  # d where a loop over it is worth unrolling, else zero
+    owns_samples: bool = constant()
+    compact: bool = constant()
+    box: bool = constant()
+    product: bool = constant()  # whether distances come from matrix products
+    trust: tuple[float, float, float] = constant()  # see `product_form.Trust`
+    pruned: bool = constant()
 
+    other_count: int = number()
+    sample_count: int = number()
+    splits: int = number()
+    other: Any = array("other_count", "d")
+    other_standard: Any = array("other_count", "d")
+    other_norms: Any = array("other_count")
+    stretch: Any = array("sample_count")  # one over its square; for a box, itself
 
-def pack(source: Any, target: Any, start: int, count: int, d: int) -> None:
-    """Transpose `count` rows into lanes, repeating the last to fill them."""
-    for lane in range(LANES):
-        row = (start + min(lane, count - 1)) * d
-        for k in range(d):
-            target[k * LANES + lane] = source[row + k]
+    nodes: int = number()  # these are a `Tree`
+    depth: int = number()
+    homes: int = number()
+    low: Any = array("nodes", "d")
+    high: Any = array("nodes", "d")
+    peak: Any = array("nodes")
+    node_stretch: Any = array("nodes")
+    home: Any = array("homes", dtype=torch.int64)
 
-
-def coordinate(panel: Panel, k: int) -> Any:
-    return load(panel.scratch, (POINTS + k) * LANES)
-
-
-def open_panel(job: Job, worker: int, problem: int, start: int, count: int) -> Panel:
-    d = job.d
-    scratch = at(job.scratch, worker * (POINTS + 2 * d) * LANES)
-    sums, labels = at(job.sums, worker * (1 + 2 * d) * LANES), at(job.labels, worker * LANES)
-    pack(job.own, at(scratch, POINTS * LANES), start, count, d)
-    if PRODUCT:
-        pack(job.own_standard, at(scratch, (POINTS + d) * LANES), start, count, d)
-        pack(job.own_norms, at(scratch, NORM * LANES), start, count, 1)
-    if BACKWARD:
-        store(scratch, BIAS * LANES, fill(0.0))
-        if given(job.log_weights):
-            pack(job.log_weights, at(scratch, BIAS * LANES), start, count, 1)
-        if given(job.stretch):
-            pack(job.stretch, at(scratch, STEEPNESS * LANES), start, count, 1)
-    unshifted = BACKWARD or (COMPACT and not given(job.log_weights))
-    store(scratch, SHIFT * LANES, fill(0.0 if unshifted else LOWEST))
-    for k in range(1 + 2 * d if MOMENTS else 1):
-        store(sums, k * LANES, widen(fill(0.0)))
-    least = greatest = 0
-    if given(job.own_groups):
-        least = greatest = job.own_groups[start]
-        for lane in range(LANES):
-            label = labels[lane] = job.own_groups[start + min(lane, count - 1)]
-            least, greatest = min(least, label), max(greatest, label)
-    return Panel(worker, scratch, sums, labels, at(job.scale, problem * d), least, greatest)
+    tile: Any = rows(TILE)  # a row for each other point: first its squared distances
+    own_stretch: Any = rows()
 
 
-def unpack(rows: Any, target: Any, start: int, count: int, d: int) -> None:
-    for lane in range(count):
-        for k in range(d):
-            target[(start + lane) * d + k] = rows[k * LANES + lane]
+@compiled
+def pack(job: PointsJob, source: Any, step: int, columns: int, target: Any) -> None:
+    """Transpose the panel's rows of an array, which lie `step` apart, into the lanes."""
+    source, target, last = at(source, job.start * step), numbers(target), job.count - 1
+    if job.lanes >= BLOCK and columns >= BLOCK:
+        for lane in range(0, job.lanes, BLOCK):
+            row = min(lane, last)
+            for column in range(0, columns, BLOCK):
+                k = min(column, columns - BLOCK)
+                goal = at(target, k * job.lanes + lane)
+                transpose_block(at(source, row * step + k), step, last - row, goal, job.lanes)
+    else:
+        for k in range(columns):
+            for lane in range(job.lanes):
+                target[k * job.lanes + lane] = source[min(lane, last) * step + k]
 
 
-def close_panel(job: Job, panel: Panel, start: int, count: int) -> None:
-    for lane in range(count):
-        job.shift[start + lane] = panel.scratch[SHIFT * LANES + lane]
-        job.total[start + lane] = panel.sums[lane]
-    if MOMENTS:
-        if given(job.first):
-            unpack(at(panel.sums, LANES), job.first, start, count, job.d)
-        if given(job.second):
-            unpack(at(panel.sums, (1 + job.d) * LANES), job.second, start, count, job.d)
+@compiled
+def pack_one(job: PointsJob, source: Any, target: Any) -> None:
+    """One number for each own point."""
+    for lane in range(job.lanes):
+        numbers(target)[lane] = source[job.start + min(lane, job.count - 1)]
+
+
+@compiled
+def unpack(job: PointsJob, source: Any, columns: int, target: Any, start: int) -> None:
+    """Transpose the lanes into an array's rows from `start`, if it is given."""
+    for lane in range(job.count if given(target) else 0):
+        for k in range(columns):
+            target[(start + lane) * columns + k] = numbers(source)[k * job.lanes + lane]
+
+
+@compiled
+def load_points(job: PointsJob, panel: int) -> None:
+    job.start = panel * job.lanes
+    job.count = min(job.lanes, job.own_count - job.start)
+    pack(job, job.own, job.d, job.d, job.points)
+
+
+@compiled
+def standardise(job: PointsJob) -> None:
+    """Both sides go through here, so that a pair gets the same bits whichever side is owned."""
+    norm = fill(job.norm, 0.0)
+    for low in range(0, job.d, FEATURE_BLOCK):
+        run = fill(job.norm, 0.0)
+        for k in range(low, min(low + FEATURE_BLOCK, job.d)):
+            point = job.standard[k] = (job.points[k] - job.origin[k]) * job.scale[k]
+            run += point * point
+        norm += run
+    job.norm[0] = norm
+
+
+class StandardJob(PointsJob):
+    """Puts points into the standard form that a sweep needs of its other side."""
+
+    out: Any = array("own_count", "d")
+    out_norms: Any = array("own_count")
+
+
+@compiled
+def write_standard(job: StandardJob, panel: int) -> None:
+    load_points(job, panel)
+    standardise(job)
+    unpack(job, job.norm, 1, job.out_norms, job.start)
+    for row in range(job.start, job.start + job.count):
+        for k in range(job.d):
+            job.out[row * job.d + k] = (job.own[row * job.d + k] - job.origin[k]) * job.scale[k]
+
+
+@compiled
+def open_panel(job: PanelJob, task: int) -> int:
+    """Load a task's own points, and return its split."""
+    panels = (job.own_count + job.lanes - 1) // job.lanes
+    load_points(job, task % panels)
+    if job.product:
+        standardise(job)
+    if job.owns_samples and given(job.stretch):
+        pack_one(job, job.stretch, job.own_stretch)
+    return task // panels
+
+
+@compiled
+def visit_tiles(job: PanelJob, split: int, matters: Any, visit: Any) -> None:
+    """Call ``visit(job, start, count)`` for a split's tiles.
+
+    With a tree, it takes only those under nodes for which ``matters(job, node)``, the nearest
+    to the panel's home leaf first. `place` counts nodes as if home were the first leaf, and
+    an exclusive or finds the real one, so the walk needs no stack.
+    """
+    if not job.pruned:
+        share = ((job.other_count + TILE - 1) // TILE + job.splits - 1) // job.splits * TILE
+        stop = min((split + 1) * share, job.other_count)
+        for start in range(split * share, stop, TILE):
+            visit(job, start, min(TILE, stop - start))
+        return
+    home, place, height = job.home[(job.start + job.count // 2) // LEAF], 1, job.depth
+    while True:
+        node = place ^ (home >> height)
+        leaf = (node << height) - (1 << job.depth)
+        mine = height > 0 or leaf == home or leaf % job.splits == split
+        if mine and leaf * TILE < job.other_count and matters(job, node):
+            if height > 0:
+                place, height = 2 * place, height - 1
+                continue
+            if leaf % job.splits == split:
+                visit(job, leaf * TILE, min(TILE, job.other_count - leaf * TILE))
+        while place & 1:
+            place, height = place >> 1, height + 1
+        if place == 0:
+            return
+        place += 1

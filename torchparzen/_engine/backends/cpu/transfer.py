@@ -1,65 +1,64 @@
-"""The lattice's transfer on the CPU: jobs for the compiled window kernels."""
+"""The lattice's transfer on the CPU: jobs for the routines of `windows` and `pieces`."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from torchparzen._engine.backends.cpu import windows
-from torchparzen._engine.backends.cpu.compiler import compile_work, launch
-from torchparzen._engine.methods.grid import PRECISION, Grid
+from torchparzen._engine.backends.cpu import pieces, windows
+from torchparzen._engine.backends.cpu.compiler import routine
+from torchparzen._engine.backends.cpu.launcher import launch
+from torchparzen._engine.methods.grid import Grid
 
-POINTS_PER_THREAD = 2048
+POINTS_PER_TASK = 2048
+POINTS_PER_NODE = 256  # from which pieces are faster than windows
 NODES_IN_CACHE = 2**17  # on a larger grid, points are visited cell by cell
-NODES_IN_COPIES = 2**26  # limits the workers that each spread onto a grid of their own
+NODES_IN_COPIES = 2**26  # limits the tasks that each spread onto a grid of their own
 NODES_PER_LAUNCH = 4 * 10**9  # Python sees Ctrl-C only between launches
 
 
-def _lanes(dtype: torch.dtype) -> int:
-    return 1 << (PRECISION[dtype].window - 1).bit_length()
+def _lanes(grid: Grid) -> int:
+    return 1 << (grid.precision.window - 1).bit_length()
 
 
-@cache
-def _routine(dtype: torch.dtype, d: int, moments: bool) -> Any:
-    spacing, window, _ = PRECISION[dtype]
-    constants = {"D": d, "WINDOW": window, "SPACING": spacing, "MOMENTS": moments}
-    return compile_work((windows,), dtype, _lanes(dtype), lane_dtype=torch.float64, **constants)
+def _in_pieces(grid: Grid, points: Tensor) -> bool:
+    return points.shape[1] == 1 and len(points) >= POINTS_PER_NODE * grid.nodes
 
 
-def _workers(points: Tensor) -> int:
-    return max(1, min(torch.get_num_threads(), len(points) // POINTS_PER_THREAD))
+def _tasks(points: Tensor) -> int:
+    return max(1, min(torch.get_num_threads(), len(points) // POINTS_PER_TASK))
 
 
 def _run(
     grid: Grid,
     masses: Tensor,
     points: Tensor,
-    workers: int,
     weights: Tensor | None = None,
     out: Tensor | None = None,
 ) -> None:
-    d, lanes = points.shape[1], _lanes(points.dtype)
-    routine = _routine(points.dtype, d, out is not None and out.shape[1] > 1)
-    fields: dict[str, Any] = {
-        "masses": masses,
-        "origin": grid.origin,
-        "per_length": grid.step.reciprocal(),
-        "shape": torch.tensor(grid.shape, device=masses.device),
-        "ramp": torch.arange(lanes, dtype=masses.dtype, device=masses.device),
-        "scratch": masses.new_zeros(workers, 4, lanes),
-        "padded_nodes": masses.shape[-1],
-        "workers": workers,
-    }
-    step = NODES_PER_LAUNCH // lanes**d
+    """Gather from the masses (1, size) into `out`, or else spread onto each copy of them."""
+    d, lanes, columns = points.shape[1], _lanes(grid), 1 if out is None else out.shape[1]
+    constants = {"dtype": points.dtype, "lanes": lanes, "d": d, "window": grid.precision.window}
+    constants |= {"columns": columns, "moments": columns > 1}
+    fields: dict[str, Any] = {"masses": masses, "copies": len(masses), "size": masses.shape[1]}
+    fields |= {"origin": grid.origin, "per_length": grid.step.reciprocal()}
+    fields["shape"] = torch.tensor(grid.shape, device=masses.device)
+    if _in_pieces(grid, points):
+        task = pieces.spread if out is None else pieces.gather
+        job = routine(pieces.PieceJob, task=task, powers=pieces.POWERS[points.dtype], **constants)
+    else:
+        task = windows.spread if out is None else windows.gather
+        job = routine(windows.WindowJob, task=task, spacing=grid.precision.spacing, **constants)
+        fields["ramp"] = torch.arange(lanes, dtype=masses.dtype, device=masses.device)
+
+    step, tasks = NODES_PER_LAUNCH // lanes**d, len(masses) if out is None else _tasks(points)
     for start in range(0, len(points), step):
         part = slice(start, start + step)
         fields.update(points=points[part], length=len(points[part]))
-        fields.update(
-            weights=None if weights is None else weights[part],
-            out=None if out is None else out[part],
-        )
-        launch(routine, windows.Job, fields, workers)
+        fields.update(weights=None if weights is None else weights[part])
+        fields.update(out=None if out is None else out[part])
+        launch(job, fields, tasks, max(1, fields["length"] * (lanes**d + 128) // tasks))
 
 
 def _visiting_order(grid: Grid, points: Tensor) -> Tensor | None:
@@ -68,23 +67,43 @@ def _visiting_order(grid: Grid, points: Tensor) -> Tensor | None:
     return grid.cells(points).int().argsort(stable=True)
 
 
+def _spread_in_pieces(grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
+    table, window = pieces.coefficients(points.dtype)[:, :, 0].flatten(1), grid.precision.window
+    copies = grid.step.new_zeros(_tasks(points), grid.nodes * table.shape[1])
+    _run(grid, copies, points, weights=weights)
+    # What the points after each node add to each node of their window, summed along diagonals.
+    shares = copies.sum(0).view(grid.nodes, -1) @ table.T
+    shares = functional.pad(shares, (0, 0, window // 2, window // 2 - 1))
+    return shares.flip(1).unfold(0, window, 1).diagonal(dim1=1, dim2=2).sum(1)
+
+
+def _polynomials(grid: Grid, masses: Tensor, dtype: torch.dtype, columns: int) -> Tensor:
+    table, window = pieces.coefficients(dtype)[:, :, :columns].flatten(1), grid.precision.window
+    return functional.pad(masses, (window // 2 - 1, window // 2)).unfold(0, window, 1) @ table
+
+
 class WindowTransfer:
-    """See `lattice.Transfer`. Grids are padded, as the lanes may reach past a window."""
+    """See `methods.transfer.Transfer`."""
 
     def error(self, dtype: torch.dtype) -> float:
-        return 1e-13
+        return 2e-7 if dtype == torch.float32 else 1e-13
 
     def spread(self, grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
+        if _in_pieces(grid, points):
+            return _spread_in_pieces(grid, points, weights)
         if (order := _visiting_order(grid, points)) is not None:
             points, weights = points[order], None if weights is None else weights[order]
-        workers = min(_workers(points), max(1, NODES_IN_COPIES // grid.nodes))
-        copies = grid.step.new_zeros(workers, grid.nodes + _lanes(points.dtype))
-        _run(grid, copies, points, workers, weights=weights)
+        count = min(_tasks(points), max(1, NODES_IN_COPIES // grid.nodes))
+        copies = grid.step.new_zeros(count, grid.nodes + _lanes(grid))
+        _run(grid, copies, points, weights=weights)
         return copies[:, : grid.nodes].sum(0).view(grid.shape)
 
     def gather(self, grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Tensor:
-        padded = torch.cat([masses.flatten(), masses.new_zeros(_lanes(points.dtype))])
-        out = masses.new_empty(len(points), 1 + 2 * points.shape[1] * moments)
+        out = points.new_empty(len(points), 1 + 2 * points.shape[1] * moments)
+        if _in_pieces(grid, points):
+            _run(grid, _polynomials(grid, masses, points.dtype, out.shape[1]).view(1, -1), points, out=out)
+            return out
+        padded = functional.pad(masses.reshape(1, -1), (0, _lanes(grid)))
         order = _visiting_order(grid, points)
-        _run(grid, padded, points if order is None else points[order], _workers(points), out=out)
+        _run(grid, padded, points if order is None else points[order], out=out)
         return out if order is None else torch.empty_like(out).index_copy_(0, order, out)

@@ -1,136 +1,160 @@
-"""Spreading onto a lattice and gathering from it. `compiler.compile_work` compiles this.
+"""Spreading onto a lattice and gathering from it. A task is a run of the points.
 
 The Gaussian is a product over axes, so a point's window is an outer product of one
 vector of weights for each axis. The last axis lies along the SIMD lanes; a problem in
 fewer than three dimensions has a single row along each axis that it lacks.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from torchparzen._engine.backends.cpu.compiler import (
-    PER_VARIANT,
-    Doubles,
-    Integers,
-    Reals,
-    at,
-    given,
-)
-from torchparzen._engine.backends.cpu.lanes import exp2, lane_sum
-from torchparzen._engine.problem import BITS_PER_NAT
+import torch
 
-LANES: int = PER_VARIANT
-D: int = PER_VARIANT
-WINDOW: int = PER_VARIANT
-SPACING: float = PER_VARIANT
-MOMENTS: bool = PER_VARIANT
-fill: Any = PER_VARIANT
-load: Any = PER_VARIANT
-store: Any = PER_VARIANT
+from torchparzen._engine.backends.cpu.compiler import compiled
+from torchparzen._engine.backends.cpu.exponential import exp2
+from torchparzen._engine.backends.cpu.job import Job, array, constant, number, rows
+from torchparzen._engine.backends.cpu.lanes import fill, lane_sum
+from torchparzen._engine.backends.cpu.memory import at, given, numbers, rows_like
+from torchparzen._engine.sweep import BITS_PER_NAT
+
+DOUBLE = torch.float64
 
 
-class Job(NamedTuple):
-    points: Reals
-    weights: Doubles
-    out: Doubles  # given to gather, absent to spread
-    masses: Doubles  # when spreading, one padded grid for each worker
-    origin: Doubles
-    per_length: Doubles  # nodes in one unit of length
-    shape: Integers
-    ramp: Doubles  # 0, 1, … for each lane
-    scratch: Doubles  # (workers, 4, LANES): weights and offsets along the two outer axes
-    padded_nodes: int
-    length: int
-    workers: int
+class TransferJob(Job):
+    d: int = constant()
+    window: int = constant()  # nodes along an axis that one point touches
+    moments: bool = constant()
+    columns: int = constant()  # of a gathered row
+
+    length: int = number()
+    points: Any = array("length", "d")
+    weights: Any = array("length", dtype=DOUBLE)
+    out: Any = array("length", "columns")
+    origin: Any = array("d", dtype=DOUBLE)
+    per_length: Any = array("d", dtype=DOUBLE)  # nodes in one unit of length
+    shape: Any = array("d", dtype=torch.int64)
+    copies: int = number()  # to spread, each task has a copy of its own
+    size: int = number()
+    masses: Any = array("copies", "size", dtype=DOUBLE)
 
 
-def place(job: Job, point: int, axis: int) -> float:
-    return (job.points[point * D + axis] - job.origin[axis]) * job.per_length[axis]
+class WindowJob(TransferJob):
+    """The masses are those of the nodes, padded because the lanes may reach past a window."""
+
+    spacing: float = constant()
+    ramp: Any = array("lanes", dtype=DOUBLE)  # 0, 1, … for each lane
+    outer: Any = rows(4, DOUBLE)  # weights and offsets along the two outer axes
 
 
-def corner(job: Job, point: int) -> int:
+@compiled
+def points_of(job: TransferJob, task: int) -> Any:
+    return range(job.length * task // job.tasks, job.length * (task + 1) // job.tasks)
+
+
+@compiled
+def place(job: TransferJob, point: int, axis: int) -> float:
+    """In nodes from the origin."""
+    return (job.points[point * job.d + axis] - job.origin[axis]) * job.per_length[axis]
+
+
+@compiled
+def is_inside(job: TransferJob, position: float, axis: int) -> bool:
+    """Whether a window at this place lies within the grid."""
+    return job.window // 2 <= position < job.shape[axis] - job.window // 2
+
+
+@compiled
+def _corner(job: WindowJob, point: int) -> int:
     """The flat index of the first node of the point's window; -1 if it leaves the grid."""
     index = 0
-    for axis in range(D):
+    for axis in range(job.d):
         position = place(job, point, axis)
-        if not WINDOW // 2 <= position < job.shape[axis] - WINDOW // 2:
+        if not is_inside(job, position, axis):
             return -1
-        index = index * job.shape[axis] + int(position) - WINDOW // 2 + 1
+        index = index * job.shape[axis] + int(position) - job.window // 2 + 1
     return index
 
 
-def window(job: Job, point: int, axis: int) -> tuple[Any, Any]:
+@compiled
+def _window(job: WindowJob, point: int, axis: int) -> tuple[Any, Any]:
     """The weights along one axis, and the offsets from node to point in bandwidths."""
-    position = place(job, point, axis)
-    offsets = (position - int(position) + (WINDOW // 2 - 1) - load(job.ramp, 0)) * SPACING
+    position, ramp = place(job, point, axis), rows_like(job.outer, job.ramp)[0]
+    offsets = (position - int(position) + (job.window // 2 - 1) - ramp) * job.spacing
     return exp2(offsets * offsets * -BITS_PER_NAT), offsets
 
 
-def outer_windows(job: Job, scratch: Any, point: int) -> None:
-    for axis in range(D - 1):
-        weights, offsets = window(job, point, axis)
-        store(scratch, 2 * (axis + 3 - D) * LANES, weights)
-        if MOMENTS:
-            store(scratch, (2 * (axis + 3 - D) + 1) * LANES, offsets)
+@compiled
+def _keep_outer_windows(job: WindowJob, point: int) -> None:
+    for axis in range(job.d - 1):
+        weights, offsets = _window(job, point, axis)
+        job.outer[2 * (axis + 3 - job.d)] = weights
+        if job.moments:
+            job.outer[2 * (axis + 3 - job.d) + 1] = offsets
 
 
-def row_start(job: Job, outer: int, middle: int) -> int:
-    return (outer * job.shape[max(D - 2, 0)] + middle) * job.shape[D - 1]
+@compiled
+def _row(job: WindowJob, masses: Any, outer: int, middle: int) -> Any:
+    start = (outer * job.shape[max(job.d - 2, 0)] + middle) * job.shape[job.d - 1]
+    return rows_like(job.outer, at(masses, start))
 
 
-def spread(job: Job, scratch: Any, masses: Any, point: int) -> None:
-    along = window(job, point, D - 1)[0]
-    if given(job.weights):
-        along = along * job.weights[point]
-    for outer in range(WINDOW if D == 3 else 1):
-        plane = along * scratch[outer] if D == 3 else along
-        for middle in range(WINDOW if D > 1 else 1):
-            row = row_start(job, outer, middle)
-            added = plane * scratch[2 * LANES + middle] if D > 1 else plane
-            store(masses, row, load(masses, row) + added)
+@compiled
+def spread(job: WindowJob, task: int) -> None:
+    across, between = numbers(job.outer), numbers(at(job.outer, 2))
+    for point in points_of(job, task):
+        first = _corner(job, point)
+        if first < 0:
+            continue
+        _keep_outer_windows(job, point)
+        masses, along = at(job.masses, task * job.size + first), _window(job, point, job.d - 1)[0]
+        if given(job.weights):
+            along *= job.weights[point]
+        for outer in range(job.window if job.d == 3 else 1):
+            plane = along * across[outer] if job.d == 3 else along
+            for middle in range(job.window if job.d > 1 else 1):
+                _row(job, masses, outer, middle)[0] += (
+                    plane * between[middle] if job.d > 1 else plane
+                )
 
 
-def gather(job: Job, scratch: Any, masses: Any, point: int, out: Any) -> None:
-    total = middle_v = middle_vv = outer_v = outer_vv = fill(-0.0)
-    for outer in range(WINDOW if D == 3 else 1):
-        plane = plane_v = plane_vv = fill(-0.0)
-        for middle in range(WINDOW if D > 1 else 1):
-            row = load(masses, row_start(job, outer, middle))
-            weight = scratch[2 * LANES + middle] if D > 1 else 1.0
-            plane = plane + row * weight
-            if MOMENTS and D > 1:
-                v = scratch[3 * LANES + middle]
-                plane_v = plane_v + row * (weight * v)
-                plane_vv = plane_vv + row * (weight * v * v)
-        weight = scratch[outer] if D == 3 else 1.0
-        total = total + plane * weight
+@compiled
+def _gather_point(job: WindowJob, masses: Any, point: int, out: Any) -> None:
+    d, scratch = job.d, numbers(job.outer)
+    total = middle_v = middle_vv = outer_v = outer_vv = fill(job.outer, -0.0)
+    for outer in range(job.window if d == 3 else 1):
+        plane = plane_v = plane_vv = fill(job.outer, -0.0)
+        for middle in range(job.window if d > 1 else 1):
+            row = _row(job, masses, outer, middle)[0]
+            weight = scratch[2 * job.lanes + middle] if d > 1 else 1.0
+            plane += row * weight
+            if job.moments and d > 1:
+                v = scratch[3 * job.lanes + middle]
+                plane_v += row * (weight * v)
+                plane_vv += row * (weight * v * v)
+        weight = scratch[outer] if d == 3 else 1.0
+        total += plane * weight
         middle_v, middle_vv = middle_v + plane_v * weight, middle_vv + plane_vv * weight
-        if MOMENTS and D == 3:
-            v = scratch[LANES + outer]
+        if job.moments and d == 3:
+            v = scratch[job.lanes + outer]
             outer_v, outer_vv = outer_v + plane * (weight * v), outer_vv + plane * (weight * v * v)
 
-    along, offsets = window(job, point, D - 1)
+    along, offsets = _window(job, point, d - 1)
     out[0] = lane_sum(total * along)
-    if MOMENTS:
-        out[D] = lane_sum(total * along * offsets)
-        out[2 * D] = lane_sum(total * along * offsets * offsets)
-        if D > 1:
-            out[D - 1], out[2 * D - 1] = lane_sum(middle_v * along), lane_sum(middle_vv * along)
-        if D == 3:
+    if job.moments:
+        out[d] = lane_sum(total * along * offsets)
+        out[2 * d] = lane_sum(total * along * offsets * offsets)
+        if d > 1:
+            out[d - 1], out[2 * d - 1] = lane_sum(middle_v * along), lane_sum(middle_vv * along)
+        if d == 3:
             out[1], out[4] = lane_sum(outer_v * along), lane_sum(outer_vv * along)
 
 
-def work(job: Job, worker: int) -> None:
-    scratch, columns = at(job.scratch, worker * 4 * LANES), 1 + 2 * D * MOMENTS
-    for point in range(
-        job.length * worker // job.workers, job.length * (worker + 1) // job.workers
-    ):
-        first = corner(job, point)
-        if first >= 0:
-            outer_windows(job, scratch, point)
-            if given(job.out):
-                gather(job, scratch, at(job.masses, first), point, at(job.out, point * columns))
-            else:
-                spread(job, scratch, at(job.masses, worker * job.padded_nodes + first), point)
-        elif given(job.out):
-            for column in range(columns):
-                job.out[point * columns + column] = 0.0
+@compiled
+def gather(job: WindowJob, task: int) -> None:
+    for point in points_of(job, task):
+        first, out = _corner(job, point), at(job.out, point * job.columns)
+        if first < 0:
+            for column in range(job.columns):
+                out[column] = 0.0
+        else:
+            _keep_outer_windows(job, point)
+            _gather_point(job, at(job.masses, first), point, out)

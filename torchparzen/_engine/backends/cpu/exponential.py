@@ -1,0 +1,87 @@
+"""The exponential on `Lanes`, by a polynomial."""
+
+import math
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from torchparzen._engine.backends.cpu.lanes import call, constant, define_unary, has, pick
+
+
+def exp2(value: Any) -> Any:
+    """Two to the power of lanes under 100; exactly zero before it is denormal."""
+
+
+def floored_exp2(value: Any) -> Any:
+    """The same but faster, with a tiny number in place of zero."""
+
+
+def _exp2_of_fraction(builder: Any, fraction: Any, lowest: float) -> Any:
+    """A polynomial for fractions from `lowest` to one above it."""
+    degree = 4 if isinstance(fraction.type.element, ir.FloatType) else 7
+    # Fitting (2^f - 1) / f keeps the value at zero exactly one.
+    nodes = (np.polynomial.chebyshev.chebpts1(2 * degree + 2) + 1) / 2 + lowest
+    fit = np.polyfit(nodes, np.expm1(nodes * math.log(2)) / nodes, degree, w=abs(nodes))
+    power = constant(fraction.type, float(fit[0]))
+    for coefficient in [*fit[1:].tolist(), 1.0]:
+        power = call(builder, "fmuladd", power, fraction, constant(fraction.type, coefficient))
+    return power
+
+
+def _exp2_anywhere(builder: Any, x: Any, single: bool) -> Any:
+    """Round by adding a large number, whose low bits then go into the exponent."""
+    bits, mantissa = (32, 23) if single else (64, 52)
+    integers, rounder = (
+        ir.VectorType(ir.IntType(bits), x.type.count),
+        constant(x.type, 1.5 * 2**mantissa),
+    )
+    rounded = builder.fadd(x, rounder)
+    power = _exp2_of_fraction(builder, builder.fsub(x, builder.fsub(rounded, rounder)), -0.5)
+    exponent = builder.shl(builder.bitcast(rounded, integers), constant(integers, mantissa))
+    return builder.bitcast(builder.add(builder.bitcast(power, integers), exponent), x.type)
+
+
+def _exp2_on_avx512(builder: Any, x: Any, wanted: Any, single: bool) -> Any:
+    """The same in three instructions fewer, a register at a time; zero where not `wanted`."""
+    count = x.type.count
+    if count > (16 if single else 8):
+        halves = [
+            [pick(builder, v, v, range(start, start + count // 2)) for v in (x, wanted)]
+            for start in (0, count // 2)
+        ]
+        low, high = (_exp2_on_avx512(builder, half, mask, single) for half, mask in halves)
+        return pick(builder, low, high, range(count))
+
+    def instruction(name: str, mask: Any, *operands: Any) -> Any:
+        name = f"llvm.x86.avx512.mask.{name}.{'ps' if single else 'pd'}.512"
+        arguments = [
+            *operands,
+            constant(x.type, 0.0),
+            mask,
+            ir.IntType(32)(4),
+        ]  # the usual rounding
+        signature = ir.FunctionType(x.type, [argument.type for argument in arguments])
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, signature, name), arguments
+        )
+
+    above_floor = instruction("reduce", ir.IntType(count)(-1), x, ir.IntType(32)(9))
+    mask = builder.bitcast(wanted, ir.IntType(count))
+    return instruction("scalef", mask, _exp2_of_fraction(builder, above_floor, 0.0), x)
+
+
+def _emit(builder: Any, x: Any, floored: bool) -> Any:
+    single = isinstance(x.type.element, ir.FloatType)
+    least = constant(x.type, -100.0 if single else -900.0)
+    wanted = builder.fcmp_ordered(">", x, least)
+    if has("avx512dq"):
+        return _exp2_on_avx512(builder, x, wanted, single)
+    if floored:
+        return _exp2_anywhere(builder, builder.select(wanted, x, least), single)
+    return builder.select(wanted, _exp2_anywhere(builder, x, single), constant(x.type, 0.0))
+
+
+define_unary(exp2, lambda builder, x: _emit(builder, x, floored=False))
+define_unary(floored_exp2, lambda builder, x: _emit(builder, x, floored=True))

@@ -1,0 +1,68 @@
+"""A tile's part of the moments and of the carried sums."""
+
+from typing import Any
+
+from torchparzen._engine.backends.cpu.compiler import compiled
+from torchparzen._engine.backends.cpu.distances import four_dots
+from torchparzen._engine.backends.cpu.lanes import fill
+from torchparzen._engine.backends.cpu.memory import at, given, numbers
+from torchparzen._engine.backends.cpu.sweep_job import SweepJob
+
+
+@compiled
+def add_moments_directly(job: SweepJob, start: int) -> None:
+    for k in range(job.d):
+        own, other = job.points[k], at(job.other, k)
+        first = second = fill(job.tile, 0.0)
+        for j in range(job.kept):
+            gap = own - other[numbers(job.places)[j] if job.sifts else (start + j) * job.d]
+            pull = job.tile[j] * gap
+            first += pull
+            second += pull * gap
+        job.recent[k] += first * job.scale[k]
+        if given(job.second_out):
+            job.recent[job.d + k] += second * job.scale[k] * job.scale[k]
+
+
+@compiled
+def _add_expanded(job: SweepJob, k: int, mass: Any, linear: Any, square: Any) -> None:
+    if k < job.d:
+        first = job.standard[k] * mass - linear
+        job.recent[k] += first
+        if given(job.second_out):
+            job.recent[job.d + k] += job.standard[k] * (first - linear) + square
+
+
+@compiled
+def add_moments_by_product(job: SweepJob) -> None:
+    """Expand Σ c (a - b) and Σ c (a - b)², for a tile in which no pair is close."""
+    mass, places = fill(job.tile, 0.0), numbers(job.places)
+    for j in range(job.kept):
+        mass += job.tile[j]
+    for k in range(0, job.d if job.kept else 0, 4):
+        last = job.d - 1 - k
+        linear = squares = four_dots(job.tile, job.kept, at(job.other_standard, k), places, 1, last)
+        if given(job.second_out):
+            squares = four_dots(job.tile, job.kept, at(job.other_squares, k), places, 1, last)
+        _add_expanded(job, k, mass, linear[0], squares[0])
+        _add_expanded(job, k + 1, mass, linear[1], squares[1])
+        _add_expanded(job, k + 2, mass, linear[2], squares[2])
+        _add_expanded(job, k + 3, mass, linear[3], squares[3])
+
+
+@compiled
+def carry_values(job: SweepJob, start: int, count: int) -> None:
+    places, columns = numbers(job.places), job.columns
+    for j in range(count):
+        places[j] = (start + j) * columns
+    carried = at(job.recent, job.sum_count - columns)
+    for k in range(0, columns, 4):
+        last = columns - 1 - k
+        a, b, c, e = four_dots(job.weights, count, at(job.other_values, k), places, 1, last)
+        carried[k] += a
+        if last > 0:
+            carried[k + 1] += b
+        if last > 1:
+            carried[k + 2] += c
+        if last > 2:
+            carried[k + 3] += e

@@ -1,0 +1,112 @@
+"""A `Sweep` as a job, and its running sums."""
+
+from typing import Any
+
+import torch
+
+from torchparzen._engine.backends.cpu.compiler import compiled
+from torchparzen._engine.backends.cpu.exponential import exp2
+from torchparzen._engine.backends.cpu.job import array, constant, number, rows
+from torchparzen._engine.backends.cpu.lanes import fill, widen
+from torchparzen._engine.backends.cpu.panel import TILE, PanelJob
+
+DOUBLE, INTEGER = torch.float64, torch.int64
+
+
+class SweepJob(PanelJob):
+    formula: Any = constant()
+    gaussian: bool = constant()
+    edge: float = constant()  # the squared distance at which a compact kernel ends
+    lowest: float = constant()  # the shift of an empty sum
+    replay: bool = constant()
+    moments: bool = constant()
+    has_values: bool = constant()
+    by_pair: bool = constant()  # whether there are pair weights
+    drifts: bool = constant()
+    streams: bool = constant()  # whether a tile may go through `stream` alone
+    sifts: bool = constant()  # whether the moments leave out the rows of a tile that add nothing
+
+    query_count: int = number()
+    columns: int = number()
+    tolerance: float = number(DOUBLE)  # the share of a sum that one skipped pair may hold
+    log_weights: Any = array("sample_count")  # in bits
+    ceiling: Any = array(1)  # the largest of those
+    pair_log_weights: Any = array("query_count", "sample_count")  # in nats
+    own_groups: Any = array("own_count", dtype=INTEGER)
+    other_groups: Any = array("other_count", dtype=INTEGER)
+    own_values: Any = array("own_count", "columns")
+    other_values: Any = array("other_count", "columns")
+    other_squares: Any = array("other_count", "d")  # of the standard form
+    query_shift: Any = array("query_count")  # these are the `Upstream`
+    query_total: Any = array("query_count")
+    query_gain: Any = array("query_count")
+    own_drift: Any = array("own_count", "d")  # these are the `Drift`
+    other_drift: Any = array("other_count", "d")
+    width_drift: Any = array("d")
+    weight_drift: Any = array("sample_count")
+    stretch_drift: Any = array("sample_count")
+    centre: Any = array("query_count")
+    gain_drift: Any = array("query_count")
+
+    shift_out: Any = array("splits", "batch", "own_count")  # these are the `Sums`, whole
+    total_out: Any = array("splits", "batch", "own_count")
+    first_out: Any = array("splits", "batch", "own_count", "d")
+    second_out: Any = array("splits", "batch", "own_count", "d")
+    carried_out: Any = array("splits", "batch", "own_count", "columns")
+    terms_out: Any = array("other_count", "own_count")
+
+    # The panel's own part of the arrays above.
+    shift: Any = rows()
+    bias: Any = rows()
+    gain: Any = rows()
+    known_total: Any = rows()
+    labels: Any = rows(dtype=INTEGER)
+    least_label: int = number()
+    greatest_label: int = number()
+    values: Any = rows("columns")
+    drift: Any = rows("d")
+    own_rates: Any = rows(2)
+
+    # More about the present tile, with a row for each other point.
+    pair_bias: Any = rows(TILE)
+    factors: Any = rows(TILE)
+    weights: Any = rows(TILE)
+    places: Any = rows(TILE, INTEGER)  # as single numbers: where the kept rows start in an array
+    kept: int = number()
+    largest_pull: Any = rows()
+
+    # The sums have d rows of first moments, d of second ones, then the carried columns.
+    sum_count: int = number()
+    total: Any = rows(1, DOUBLE)
+    sums: Any = rows("sum_count", DOUBLE)
+    recent: Any = rows("sum_count")  # what the last few tiles added, not yet widened
+    recent_tiles: int = number()
+    settled: int = number()  # whether the shift is so high that no term can overflow
+
+
+@compiled
+def clear_sums(job: SweepJob) -> None:
+    zero = job.largest_pull[0] = fill(job.recent, 0.0)
+    job.total[0] = widen(zero)
+    for k in range(job.sum_count):
+        job.recent[k], job.sums[k] = zero, widen(zero)
+
+
+@compiled
+def widen_recent(job: SweepJob) -> None:
+    job.recent_tiles = 0
+    for k in range(job.sum_count):
+        job.sums[k] += widen(job.recent[k])
+        job.recent[k] = fill(job.recent, 0.0)
+
+
+@compiled
+def move_shift(job: SweepJob, shift: Any) -> None:
+    """Raise the shift, and rescale the sums to it."""
+    factor = exp2(job.shift[0] - shift)
+    job.shift[0] = shift
+    job.total[0] *= widen(factor)
+    job.largest_pull[0] *= factor
+    for k in range(job.sum_count):
+        job.recent[k] *= factor
+        job.sums[k] *= widen(factor)
