@@ -8,13 +8,16 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
-import numba
 from numba import types
 from numba.core import ir, ir_utils
 from numba.core.ccallback import CFunc
-from numba.core.compiler import CompilerBase, DefaultPassBuilder
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import CompilerBase, DefaultPassBuilder, Flags, compile_extra
 from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.core.untyped_passes import IRProcessing
+from numba.extending import lower_builtin
 
 from torchparzen._engine.backends.cpu.job import JobType, claim_tasks, view
 
@@ -51,16 +54,47 @@ class _Compiler(CompilerBase):
         return [passes]
 
 
+class _Part(JITCodeLibrary):
+    """A function that is only ever inlined. Optimising each by itself would double the wait."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
 @cache
-def _compiled(function: Any) -> Any:
-    options: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "forceinline": True}
-    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(pipeline_class=_Compiler, **options)(function)
+def _specialised(function: Any, arguments: tuple[types.Type, ...]) -> Any:
+    flags: Any = Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
+    flags.no_rewrites, flags.nrt, flags.error_model = False, False, "numpy"
+    typing, target = cpu_target.typing_context, cpu_target.target_context
+    part = _Part(target.codegen(), function.__qualname__)
+    return compile_extra(typing, target, function, arguments, None, flags, {}, part, _Compiler)
+
+
+@cache
+def _register(function: Any) -> None:
+    class Template(AbstractTemplate):
+        key = function
+
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            return _specialised(function, tuple(map(types.unliteral, arguments))).signature
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = _specialised(function, signature.args)
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, signature, values)
+
+    infer_global(function, types.Function(Template))
+    lower_builtin(function, types.VarArg(types.Any))(emit)
 
 
 def compiled(function: Function) -> Function:
-    """Make a function callable from routines, and only from them."""
-    return _compiled(function)
+    """Make a function callable from routines. Each inlines it."""
+    _register(function)
+    return function
 
 
 def _work(shared: Any, worker: int) -> None:
