@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import torchparzen as tp
-from torchparzen._engine import backends, plain
-from torchparzen._engine.problem import Pairs, Sweep
+from torchparzen._engine import Pairs, backends
+from torchparzen._engine.backends import dense
+from torchparzen._engine.sweep import Sweep
 from torchparzen._kernels import GAUSSIAN
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's rusage")
@@ -135,21 +136,19 @@ def test_no_writable_cache_folder():
 
 
 def test_auto_gives_way_to_torch_once_but_a_named_back_end_raises(monkeypatch):
-    def broken(sweep):
+    def broken(self, sweep):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(backends, "_run_triton", broken)
-    monkeypatch.setattr(backends, "_triton_failed", False)
+    monkeypatch.setattr(backends.TritonBackend, "run", broken)
+    automatic = backends.TritonOrTorchBackend()
     sweep = Sweep(GAUSSIAN, Pairs(torch.rand(1, 3, 2), torch.rand(1, 4, 2), torch.ones(1, 2)))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            assert torch.equal(
-                backends.runner("triton", "auto")(sweep).total, plain.run(sweep).total
-            )
+            assert torch.equal(automatic.run(sweep).total, dense.run(sweep).total)
     assert ["no compiler" in str(warning.message) for warning in caught] == [True]
     with pytest.raises(RuntimeError, match="no compiler"):
-        backends.runner("triton", "triton")(sweep)
+        backends.BY_NAME["triton"].run(sweep)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ValueError, match="needs cuda tensors"):
         tp.log_density([0], [0], 1, backend="triton")

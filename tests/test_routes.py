@@ -8,8 +8,10 @@ from torch.testing import assert_close
 
 import torchparzen as tp
 from tests import conformance, oracle
-from torchparzen._engine import lattice, ordering
 from torchparzen._engine.backends.cpu import backend, transfer
+from torchparzen._engine.methods import ordering
+from torchparzen._engine.methods.grid import fit_grid
+from torchparzen._engine.methods.transfer import SweptTransfer
 
 DATA = {
     "normal": lambda x: x,
@@ -48,15 +50,12 @@ def test_unfriendly_data(method, kernel, dtype, d, seed, shape, width, weight_ra
     if weight_range is not None:
         tensors["weights"] = 10 ** (-weight_range * torch.rand(500).double())
     # Relative errors mean nothing for a gradient that vanishes or is all rounding.
-    gradients = (
-        width < 1
-        and width > 0.1
-        and shape != "all equal"
-        and reach != 1000
-        and kernel != "epanechnikov"
-    )
-    with conformance.forcing(method):
+    gradients = 0.1 < width < 1 and shape != "all equal" and reach != 1000
+    # No lattice fits data that are very wide in bandwidths, and pruning must then serve them.
+    with conformance.forcing(method, must_run=False) as ran:
         conformance.check(tensors, kernel, dtype, gradients=gradients, backend="numba")
+    fits = fit_grid(samples.to(dtype), tensors["scale"].to(dtype), 2**21) is not None
+    assert bool(ran) == (method == "pruned" or fits)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +133,7 @@ def test_hard_inputs_when_pruned(kernel, tensors):
 
 
 def test_the_lattice_of_a_gpu_is_centred_on_the_samples(monkeypatch):
-    monkeypatch.setattr(transfer, "WindowTransfer", lambda: lattice.SweptTransfer(backend.run))
+    monkeypatch.setattr(transfer, "WindowTransfer", lambda: SweptTransfer(backend.run))
     samples = torch.cat([torch.randn(500, 1), torch.tensor([[9999.0]])])
     tensors = {"x": torch.randn(99, 1), "samples": samples, "scale": torch.tensor(0.06)}
     with conformance.forcing("lattice"):

@@ -41,6 +41,8 @@ def _tree(sweep: Sweep, own: Order, other: Order, share: float) -> Tree:
         log_sums = upstream.total.log2().add_(upstream.shift)
         peak = largest(-log_sums.masked_fill_(upstream.total == 0, math.inf), 0)
         stretch = largest(None, 1)
+        if pairs.log_weights is not None:  # kernels take any weight as one, if it is less
+            peak = peak + pairs.log_weights.amax().clamp_max(0) * BITS_PER_NAT
     else:
         peak, stretch = largest(pairs.log_weights, 0) * BITS_PER_NAT, largest(pairs.stretch, 1)
     place = torch.searchsorted(other.keys, own.keys[::LEAF].contiguous())

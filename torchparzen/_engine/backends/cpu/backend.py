@@ -57,7 +57,6 @@ def _sweep_constants(sweep: Sweep) -> Fields:
     dtype, moments = constants["dtype"], sweep.first or sweep.second
     extras = {
         "replay": sweep.upstream is not None,
-        "moments": moments,
         "has_values": pairs.values is not None,
         "by_pair": pairs.pair_log_weights is not None,
         "drifts": sweep.drift is not None,
@@ -66,6 +65,7 @@ def _sweep_constants(sweep: Sweep) -> Fields:
         **constants,
         **extras,
         "task": sum_panel,
+        "moments": moments,
         "formula": compiled(kernel.formula),
         "gaussian": kernel is GAUSSIAN,
         "edge": torch.finfo(dtype).tiny if kernel.box else support_edge(dtype),

@@ -23,6 +23,17 @@ from torchparzen._engine.backends.cpu.job import JobType, claim_tasks, view
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Numba's passes for arrays, closures and literals, which kernels do not use and which take time.
+_UNUSED_PASSES = {
+    "generic_rewrites",
+    "inline_closure_likes",
+    "LiteralPropagation",
+    "nopython_rewrites",
+}
+# For each function that is being compiled, the constants that it or its callees depend on.
+_constants_read: list[set[str]] = [set()]
+_parts: dict[tuple[Any, ...], list[tuple[dict[str, Any], Any]]] = {}
+
 
 @register_pass(mutates_CFG=False, analysis_only=False)
 class _InsertConstants(FunctionPass):
@@ -42,6 +53,7 @@ class _InsertConstants(FunctionPass):
                 is_attribute = isinstance(read, ir.Expr) and read.op == "getattr"
                 if is_attribute and read.attr in (constants := jobs.get(read.value.name, ())):
                     statement.value = ir.Global(read.attr, constants[read.attr], read.loc)
+                    _constants_read[-1].add(read.attr)
         state.func_ir._definitions = ir_utils.build_definitions(state.func_ir.blocks)
         return True
 
@@ -50,6 +62,7 @@ class _Compiler(CompilerBase):
     def define_pipelines(self) -> list[Any]:
         passes = DefaultPassBuilder.define_nopython_pipeline(self.state)
         passes.add_pass_after(_InsertConstants, IRProcessing)
+        passes.passes = [x for x in passes.passes if x[0].name() not in _UNUSED_PASSES]
         passes.finalize()
         return [passes]
 
@@ -64,8 +77,7 @@ class _Part(JITCodeLibrary):
         self._finalized = True
 
 
-@cache
-def _specialised(function: Any, arguments: tuple[types.Type, ...]) -> Any:
+def _compile_part(function: Any, arguments: tuple[types.Type, ...]) -> Any:
     flags: Any = Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
     flags.no_rewrites, flags.nrt, flags.error_model = False, False, "numpy"
@@ -74,13 +86,31 @@ def _specialised(function: Any, arguments: tuple[types.Type, ...]) -> Any:
     return compile_extra(typing, target, function, arguments, None, flags, {}, part, _Compiler)
 
 
+def _specialised(function: Any, arguments: tuple[types.Type, ...]) -> Any:
+    """A function for these types. Routines share it if they agree on the constants it reads."""
+    constants = next((x.constants for x in arguments if isinstance(x, JobType)), {})
+    key = (function, *(x.job_class if isinstance(x, JobType) else x for x in arguments))
+    known = _parts.setdefault(key, [])
+    found = next((part for part in known if part[0].items() <= constants.items()), None)
+    if found is None:
+        _constants_read.append({"dtype", "lanes"} & constants.keys())
+        try:
+            result = _compile_part(function, arguments)
+        finally:
+            names = _constants_read.pop()
+        known.append(found := ({name: constants[name] for name in names}, result))
+    _constants_read[-1].update(found[0])
+    return found[1]
+
+
 @cache
 def _register(function: Any) -> None:
     class Template(AbstractTemplate):
         key = function
 
         def generic(self, arguments: Any, keywords: Any) -> Any:
-            return _specialised(function, tuple(map(types.unliteral, arguments))).signature
+            arguments = tuple(map(types.unliteral, arguments))
+            return _specialised(function, arguments).signature.return_type(*arguments)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         result = _specialised(function, signature.args)

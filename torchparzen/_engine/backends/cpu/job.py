@@ -85,8 +85,12 @@ class JobType(types.Type):
     known: dict[str, tuple[type, dict[str, Any]]] = {}  # noqa: RUF012
 
     @property
+    def job_class(self) -> type:
+        return self.known[self.name][0]
+
+    @property
     def fields(self) -> dict[str, Field]:
-        return fields_of(self.known[self.name][0])
+        return fields_of(self.job_class)
 
     @property
     def constants(self) -> dict[str, Any]:

@@ -5,6 +5,8 @@ buffer in the first level cache: measure the squared distances, weigh them by th
 the moments and the carried values.
 """
 
+from typing import Any
+
 from torchparzen._engine.backends.cpu import drift, moments, terms
 from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.distances import distance_to_node, measure
@@ -60,33 +62,38 @@ def _write_terms(job: SweepJob, start: int, count: int) -> None:
 
 
 @compiled
-def _add_tile(job: SweepJob, start: int, count: int) -> None:
-    excludes, weighted = terms.shares_a_group(job, start, count), given(job.log_weights)
-    # Constant arguments give the common cases loops of their own, with no test in them.
-    if job.streams and job.settled and not excludes:
-        if given(job.stretch):
-            total = terms.stream(job, start, count, weighted, True)
-        elif weighted:
-            total = terms.stream(job, start, count, True, False)
-        else:
-            total = terms.stream(job, start, count, False, False)
-        job.total[0] += widen(total)
-        return
+def _stream(job: SweepJob, start: int, count: int) -> Any:
+    """Constant arguments give each common case a loop of its own, with no test in it."""
+    if given(job.stretch):
+        return terms.stream(job, start, count, given(job.log_weights), True)
+    if given(job.log_weights):
+        return terms.stream(job, start, count, True, False)
+    return terms.stream(job, start, count, False, False)
 
-    close = measure(job, start, count)
-    if excludes:
-        terms.exclude_own_group(job, start, count)
+
+@compiled
+def _weigh(job: SweepJob, start: int, count: int) -> Any:
     if job.by_pair:
         terms.load_pair_bias(job, start, count)
     if not job.replay and not job.settled:
         terms.raise_shift(job, start, count)
     if job.drifts:
-        total = drift.weigh_drifting(job, start, count)
-    elif job.moments or job.has_values or job.streams or weighted:
-        total = terms.weigh(job, start, count, weighted)
+        return drift.weigh_drifting(job, start, count)
+    if job.moments or job.has_values or job.streams or given(job.log_weights):
+        return terms.weigh(job, start, count, given(job.log_weights))
+    return terms.weigh(job, start, count, False)
+
+
+@compiled
+def _add_tile(job: SweepJob, start: int, count: int) -> None:
+    excludes, close = terms.shares_a_group(job, start, count), True
+    if job.streams and job.settled and not excludes:
+        job.total[0] += widen(_stream(job, start, count))
     else:
-        total = terms.weigh(job, start, count, False)
-    job.total[0] += widen(total)
+        close = measure(job, start, count)
+        if excludes:
+            terms.exclude_own_group(job, start, count)
+        job.total[0] += widen(_weigh(job, start, count))
 
     if job.moments:
         if job.drifts:

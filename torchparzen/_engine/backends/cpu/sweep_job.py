@@ -23,7 +23,7 @@ class SweepJob(PanelJob):
     has_values: bool = constant()
     by_pair: bool = constant()  # whether there are pair weights
     drifts: bool = constant()
-    streams: bool = constant()  # whether a tile may go through `stream` alone
+    streams: bool = constant()  # whether a tile may go through `terms.stream`
     sifts: bool = constant()  # whether the moments leave out the rows of a tile that add nothing
 
     query_count: int = number()

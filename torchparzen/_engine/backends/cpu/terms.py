@@ -81,7 +81,8 @@ def raise_shift(job: SweepJob, start: int, count: int) -> None:
     if any_lane(top - job.shift[0] > LAG):
         move_shift(job, top)
         if not (job.by_pair or job.has_values):
-            ceiling = max(job.ceiling[0], 0.0) if given(job.ceiling) else 0.0
+            # Far from zero, `stream` would round a term otherwise than a replay does.
+            ceiling = max(job.ceiling[0], -HEADROOM) if given(job.ceiling) else 0.0
             job.settled = not any_lane(~(top > ceiling - HEADROOM))
 
 
@@ -137,13 +138,17 @@ def weigh(job: SweepJob, start: int, count: int, weighted: bool) -> Any:
 
 @compiled
 def stream(job: SweepJob, start: int, count: int, weighted: bool, stretched: bool) -> Any:
-    """A Gaussian's total in one loop, for a tile that needs nothing but a settled shift."""
-    total, floor = fill(job.tile, 0.0), -job.shift[0]
+    """What `measure` and `weigh` do for a Gaussian, in one loop, once the shift has settled."""
+    total, floor, job.kept = fill(job.tile, 0.0), -job.shift[0], count
     for row in range(start, start + count):
         base = floor + job.log_weights[row] if weighted else floor
         exponent = fill(job.tile, -0.0) if stretched else base
         for k in range(job.features):
             gap = job.points[k] - job.other[row * job.features + k]
             exponent += gap * (gap * (job.scale[k] * job.scale[k] * job.formula(BITS_PER_NAT)[0]))
-        total += floored_exp2(exponent * job.stretch[row] + base if stretched else exponent)
+        exponent = exponent * job.stretch[row] + base if stretched else exponent
+        term = exp2(exponent) if job.moments else floored_exp2(exponent)
+        total += term
+        if job.moments:
+            job.tile[row - start] = term * job.stretch[row] if stretched else term
     return total

@@ -1,0 +1,106 @@
+"""Sums that carry values, and a weight for each pair, against the oracle."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+from torch import func
+from torch.autograd import gradcheck, gradgradcheck
+from torch.testing import assert_close
+
+from tests import conformance, oracle
+from tests.test_conformance import BACKENDS, device_for
+from torchparzen._engine import Pairs, Settings, sum_pairs
+from torchparzen._kernels import KERNELS
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+
+
+def operands(kernel, d=3, m=70, n=150, c=5, batch=(), by_pair=False, narrow=1):
+    tensors = conformance.Case(kernel, "per_sample", None, d, m, n, batch, True).tensors()
+    found = {
+        "queries": tensors["x"],
+        "samples": tensors["samples"],
+        "width": tensors["scale"] / narrow,
+        "log_weights": tensors["weights"].log() - 8,
+        "stretch": tensors["per_sample"],
+        "values": torch.randn(*batch, n, c, dtype=torch.float64),
+    }
+    return found | ({"pair_log_weights": 3 * torch.randn(*batch, m, n).double()} if by_pair else {})
+
+
+def by_the_book(kernel, queries, samples, width, log_weights, stretch, values, pair_log_weights=0):
+    d = samples.shape[-1]
+    logs = oracle.log_kernels(queries, samples, kernel, scale=width, per_sample=stretch)
+    volume = width.log().sum(-1)[..., None] + d * stretch.log() - oracle.log_peak(kernel, d)
+    logs = logs + (volume + log_weights)[..., None, :] + pair_log_weights
+    empty = (logs == -math.inf).all(-1, keepdim=True)
+    logs = logs.masked_fill(empty, 0)
+    log_sum = logs.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
+    return log_sum, (logs.softmax(-1) @ values).masked_fill(empty, 0)
+
+
+CASES = {
+    "gaussian": ("gaussian", torch.float32, "direct", {}),
+    "float64, a batch": ("gaussian", torch.float64, "direct", {"batch": (2,), "c": 1}),
+    "many columns and features": ("gaussian", torch.float32, "direct", {"d": 20, "c": 70}),
+    "compact": ("biweight", torch.float32, "direct", {}),
+    "box": ("hypercube", torch.float32, "direct", {}),
+    "a weight for each pair": ("exponential", torch.float32, "direct", {"by_pair": True}),
+    "pruned": ("gaussian", torch.float32, "pruned", {"d": 2, "n": 600, "narrow": 8}),
+    "pruned, compact": ("biweight", torch.float32, "pruned", {"d": 2, "n": 600, "narrow": 8}),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [(b, name) for b in BACKENDS for name in CASES if b != "torch" or "pruned" not in name],
+)
+def test_means_and_all_their_gradients(backend, case):
+    kernel, dtype, method, sizes = CASES[case]
+    exact = {name: x.to(dtype).double() for name, x in operands(kernel, **sizes).items()}
+    ours = {name: x.to(device_for(backend), dtype, copy=True) for name, x in exact.items()}
+    for tensor in (*exact.values(), *ours.values()):
+        tensor.requires_grad_()
+    expected = by_the_book(kernel, **exact)
+    upstream = [torch.randn_like(expected[0]) * expected[0].isfinite(), torch.randn_like(expected[1])]
+
+    route = conformance.forcing(method) if method == "pruned" else contextlib.nullcontext()
+    with route, conformance.watching(backend) as sweeps:
+        found = sum_pairs(KERNELS[kernel], Pairs(**ours), Settings(backend=backend))
+        slopes = torch.autograd.grad(found, list(ours.values()), [x.to(found[0]) for x in upstream])
+    ran = [call.args[0] for call in sweeps.call_args_list]
+    assert all(x.columns and (x.tree is not None) == (method == "pruned") for x in ran)
+    assert {x.owns_samples for x in ran} == {False, True}
+
+    single = dtype == torch.float32
+    for got, want in zip(found, expected, strict=True):
+        assert_close(got.cpu().double(), want, atol=1e-4 if single else 1e-10, rtol=0)
+    wanted = torch.autograd.grad(expected, list(exact.values()), upstream)
+    for name, got, want in zip(exact, slopes, wanted, strict=True):
+        assert (got.cpu() - want).norm() <= (1e-3 if single else 1e-8) * want.norm(), name
+
+
+@pytest.mark.parametrize("backend", ["auto", "numba"])
+def test_derivatives_of_every_order(backend):
+    given = operands("gaussian", d=2, m=3, n=4, c=2, by_pair=True)
+
+    def ours(*tensors):
+        pairs = Pairs(**dict(zip(given, tensors, strict=True)))
+        return tuple(sum_pairs(KERNELS["gaussian"], pairs, Settings(backend=backend)))
+
+    def exact(*tensors):
+        return by_the_book("gaussian", *tensors)
+
+    inputs = [x.requires_grad_() for x in given.values()]
+    assert gradcheck(ours, inputs, fast_mode=True, check_forward_ad=True)
+    assert gradgradcheck(ours, inputs, fast_mode=True, check_fwd_over_rev=True)
+    every = tuple(range(len(inputs)))
+    assert_close(func.jacrev(ours, every)(*inputs), func.jacrev(exact, every)(*inputs))
+
+
+def test_long_sums_of_values_do_not_drift():
+    samples, values = torch.full((3_000_000, 3), 0.3), torch.full((3_000_000, 1), 0.7)
+    pairs = Pairs(torch.zeros(1, 3), samples, torch.ones(3), values=values)
+    assert sum_pairs(KERNELS["gaussian"], pairs, Settings()).means.item() == pytest.approx(0.7, 2e-6)
