@@ -6,7 +6,7 @@ from types import ModuleType
 from torchparzen import nn
 from torchparzen._bandwidth import Bandwidth
 from torchparzen._distribution.parzen import Parzen
-from torchparzen._engine import Plan
+from torchparzen._engine.planner import Plan
 from torchparzen._knn import knn_log_density
 from torchparzen._learning.fit import BandwidthFit, learn_bandwidth
 from torchparzen.functional import (

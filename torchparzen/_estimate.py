@@ -11,9 +11,9 @@ from torch import Tensor
 from torchparzen._bandwidth import Bandwidth, BandwidthLike, as_bandwidth
 from torchparzen._compat import readable
 from torchparzen._data import Data, read_data
-from torchparzen import _engine as reduction
-from torchparzen._engine import Plan, Settings
-from torchparzen._engine import Pairs
+from torchparzen._engine import reduction
+from torchparzen._engine.planner import Plan, Settings
+from torchparzen._engine.problem import Pairs
 from torchparzen._folding import flatten_wide, folded_log_sum
 from torchparzen._groups import log_total_weight, log_weight_outside, row_labels
 from torchparzen._inputs import (
@@ -170,7 +170,7 @@ class Estimate:
         elements = math.prod(batch) * (x.shape[-2] + samples.shape[-2]) * (samples.shape[-1] + 3)
         require_memory(elements, samples, "Broadcasting these queries and samples")
         points = [flatten_batch(tensor, batch, 2) for tensor in (x, samples)]
-        rest = (width, log_weights, stretch, None, None, query_labels, labels, None)
+        rest = (width, log_weights, stretch, query_labels, labels)
         return Pairs._make(
             points + [t if t is None else flatten_batch(t, batch, 1) for t in rest]
         ), shear

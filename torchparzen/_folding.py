@@ -9,16 +9,12 @@ from torch import Tensor
 
 from torchparzen._compat import readable
 from torchparzen._domain import Domain
-from torchparzen._engine import Settings
-from torchparzen._engine import Pairs, lowest_shift
-from torchparzen._engine import skipped_share
+from torchparzen._engine.planner import Settings
+from torchparzen._engine.problem import Pairs, lowest_shift, take
+from torchparzen._engine.pruned import skipped_share
 from torchparzen._inputs import constants, require_memory, widest_float
 from torchparzen._kernels import GAUSSIAN, Kernel
 from torchparzen._whitening import median_sample, whitened_log_sum
-
-def take(x, i):
-    return None if x is None else x[:, i]
-
 
 FLAT_FROM = 3  # a Gaussian this many intervals wide folds to a constant, to within 1e-19
 
@@ -139,7 +135,7 @@ def folded_log_sum(
         queries=points, samples=pairs.samples - origin, query_groups=take(pairs.query_groups, rows)
     )
     logs = whitened_log_sum(
-        kernel, images._replace(floor=take(base.detach(), rows)), shear, replace(settings, memo=None)
+        kernel, images, shear, replace(settings, memo=None, floor=take(base.detach(), rows))
     )
     total = _add_by_row(base, logs, rows)
     return (

@@ -6,9 +6,9 @@ import numbers
 import torch
 from torch import Tensor
 
-from torchparzen._engine import kth_nearest
-from torchparzen._engine import Pairs
-from torchparzen._engine import typical_values
+from torchparzen._engine.neighbours import kth_nearest
+from torchparzen._engine.problem import Pairs
+from torchparzen._engine.product_form import typical_values
 from torchparzen._estimate import flatten_batch, make_estimate
 from torchparzen._inputs import ArrayLike, broadcast_batches
 from torchparzen._kernels import log_ball_volume
@@ -24,7 +24,7 @@ def _log_radius(x: Tensor, samples: Tensor, k: int) -> Tensor:
     size = (values[:, values.shape[1] * 3 // 4] - values[:, values.shape[1] // 4]).amax(1)
     unit = size.where(size > 0, 1).log2().round().exp2()[:, None, None]
     pairs = Pairs(queries.detach() / unit, samples.detach() / unit, torch.ones_like(values[:, 0]))
-    offsets = queries - samples.take_along_dim(kth_nearest(pairs.queries, pairs.samples, k)[..., None], 1)
+    offsets = queries - samples.take_along_dim(kth_nearest(pairs, k)[..., None], 1)
 
     longest = offsets.detach().abs().amax(-1)
     coincident = longest == 0

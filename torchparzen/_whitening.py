@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from torchparzen._compat import readable
-from torchparzen._engine import Settings
-from torchparzen._engine import Pairs
-from torchparzen._engine import typical_values
-from torchparzen._engine import sum_pairs
+from torchparzen._engine.planner import Settings
+from torchparzen._engine.problem import Pairs
+from torchparzen._engine.product_form import typical_values
+from torchparzen._engine.reduction import log_sum
 from torchparzen._inputs import widest_float
 from torchparzen._kernels import Kernel
 
@@ -55,4 +55,4 @@ def whitened_log_sum(
     kernel: Kernel, pairs: Pairs, shear: Tensor | None, settings: Settings
 ) -> Tensor:
     whitened = whiten(kernel, pairs, shear, settings.may_sync)
-    return sum_pairs(kernel, whitened, settings).log_sum.to(pairs.samples.dtype)
+    return log_sum(kernel, whitened, settings).to(pairs.samples.dtype)

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchparzen._bandwidth import BandwidthLike
-from torchparzen import _engine as backends
-from torchparzen._engine import Settings
+from torchparzen._engine import backends
+from torchparzen._engine.planner import Settings
 from torchparzen._estimate import Estimate, Options, read_operands
 from torchparzen._inputs import ArrayLike, as_labels
 from torchparzen._kernels import get_kernel

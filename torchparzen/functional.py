@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchparzen._bandwidth import Bandwidth, BandwidthLike
 from torchparzen._data import read_data
-from torchparzen._engine import Plan
+from torchparzen._engine.planner import Plan
 from torchparzen._estimate import Estimate, Options, make_estimate
 from torchparzen._inputs import ArrayLike, align, as_rows, broadcast_batches
 from torchparzen._kernels import get_kernel

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from torchparzen._compat import may_differentiate, readable
 from torchparzen._domain import Axis
-from torchparzen._engine import map_queries
-
-Tensors = list
+from torchparzen._engine.rowwise import RowMap, Rowwise, Tensors
 from torchparzen._estimate import Estimate, flatten_batch
 from torchparzen._inputs import broadcast_batches, require_memory
 from torchparzen._kernels import Kernel
@@ -99,7 +97,9 @@ def _mixture(estimate: Estimate, terms: Callable[[Tensors], Tensor], rows: Tenso
     rows = rows.masked_fill(missing[..., None], 1)  # a NaN would reach every row's gradient
     operands = [flatten_batch(x, batch, 2) for x in (rows, samples, sample_scales(estimate))]
     shares = None if weights is None else flatten_batch(weights.to(samples), batch, 1)
-    mass = map_queries(lambda *t: function([*t[:3], t[3] if t[3] is None else t[3][..., 0]])[0], *operands, shares if shares is None else shares[..., None])
+    (mass,) = Rowwise.apply(
+        RowMap(function, (True, False, False, False), (True,)), *operands, shares
+    )
     return mass.reshape(*batch, rows.shape[-2]).clamp(0, 1).masked_fill(missing, math.nan)
 
 

@@ -11,8 +11,8 @@ from torchparzen._bandwidth import Bandwidth, BandwidthLike, as_bandwidth
 from torchparzen._data import Data
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._domain import Axis, Domain
-from torchparzen._engine import OrderMemo
-from torchparzen._engine import Settings
+from torchparzen._engine.ordering import OrderMemo
+from torchparzen._engine.planner import Settings
 from torchparzen._estimate import Estimate, Options, make_estimate
 from torchparzen._inputs import ArrayLike, as_tensor, require_finite_rows, require_positive
 from torchparzen._parametrisation import bandwidth_factor, is_matrix, zero_parameters
