@@ -4,14 +4,14 @@ import importlib
 from types import ModuleType
 
 from torchparzen import nn
-from torchparzen._bandwidth import Bandwidth
+from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._distribution.parzen import Parzen
-from torchparzen._engine.planner import Plan
-from torchparzen._knn import knn_log_density
+from torchparzen._engine import Plan
 from torchparzen._learning.fit import BandwidthFit, learn_bandwidth
 from torchparzen.functional import (
     density,
     entropy,
+    knn_log_density,
     log_density,
     loo_log_density,
     mutual_information,

@@ -1,9 +1,6 @@
 """Turn what users pass into tensors, and say what is wrong when that cannot be done."""
 
-import functools
 import math
-import os
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +8,16 @@ import torch
 from torch import Tensor
 
 from torchparzen._compat import readable
+from torchparzen._tensors import converted, widest_float
 
 ArrayLike = Any  # a tensor, a NumPy array, a pandas object, a number or nested lists
 
 
 def is_plain(value: Any) -> bool:
     """Whether this is a Python number or list, which has no dtype or device of its own."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return not value or is_plain(value[0])
-    return isinstance(value, int | float | range)
+    return isinstance(value, (int, float, range))
 
 
 def _from_pandas(value: Any, name: str) -> np.ndarray:
@@ -69,12 +67,12 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
     else:
         tensor = torch.from_numpy(_as_numpy(value, name))
 
+    if tensor.dtype in (torch.float32, torch.float64) and tensor.layout == torch.strided:
+        return tensor
     if tensor.is_complex():
         raise TypeError(f"{name} is complex; pass its real and imaginary parts as two features.")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} is sparse; call .to_dense() on it.")
-    if tensor.dtype in (torch.float32, torch.float64):
-        return tensor
     if tensor.element_size() <= 2:
         return tensor.float()
     floats = tensor.to(widest_float(tensor.device))
@@ -86,34 +84,19 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
     return floats
 
 
-def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
-def exact_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """A small matrix product that neither autocast nor TF32 can coarsen."""
-    wide = widest_float(left.device)
-    return (left.to(wide) @ right.to(wide)).to(left.dtype)
-
-
-def constants(values: Sequence[float], like: Tensor) -> Tensor:
-    """A few numbers as a tensor. A GPU fills them in, as a copy would break a CUDA graph."""
-    if like.is_cuda:
-        return torch.stack([like.new_full((), value) for value in values])
-    return like.new_tensor(values)
-
-
 def common_format(
     given: dict[str, Any], tensors: dict[str, Tensor]
 ) -> tuple[torch.dtype, torch.device]:
     """The dtype and the device of a call, from its arguments as `given` and as `tensors`."""
     dtypes, owner, device = [], "", None
     for name, tensor in tensors.items():
-        if is_plain(given[name]):
+        value = given[name]
+        if value is not tensor and is_plain(value):
             continue
         dtypes.append(tensor.dtype)
-        if isinstance(given[name], Tensor | list | tuple) and (tensor.ndim or not tensor.is_cpu):
-            if device not in (None, tensor.device):
+        is_placed = value is tensor or isinstance(value, (Tensor, list, tuple))
+        if is_placed and (tensor.ndim or not tensor.is_cpu):
+            if device is not None and device != tensor.device:
                 raise ValueError(
                     f"{owner} is on {device} but {name} is on {tensor.device}; move them to one "
                     "device."
@@ -128,12 +111,13 @@ def align(**given: ArrayLike) -> list[Tensor]:
     """The arguments as tensors of one dtype on one device."""
     tensors = {name: as_tensor(value, name) for name, value in given.items()}
     dtype, device = common_format(given, tensors)
-    return [tensor.to(device, dtype) for tensor in tensors.values()]
+    return [converted(tensor, dtype, device) for tensor in tensors.values()]
 
 
 def all_finite(tensor: Tensor) -> bool:
     """A sum is much faster than an elementwise test, which is needed only if it overflows."""
-    return math.isfinite(tensor.detach().sum().item()) or bool(tensor.isfinite().all())
+    total = (tensor.detach() if tensor.requires_grad else tensor).sum()
+    return math.isfinite(total.item()) or bool(tensor.isfinite().all())
 
 
 def require(tensor: Tensor, valid: Tensor, name: str, rule: str) -> Tensor:
@@ -159,17 +143,21 @@ def require_finite_rows(rows: Tensor, name: str) -> None:
 
 
 def require_positive(tensor: Tensor, name: str) -> Tensor:
+    if readable(tensor) and all_finite(tensor.detach().log()):
+        return tensor
     valid = (tensor > 0) & (tensor < math.inf)
     return require(tensor, valid, name, "a bandwidth must be positive and finite")
 
 
 def as_rows(tensor: Tensor, name: str) -> Tensor:
     """Samples as (*batch, n, d)."""
-    if tensor.ndim == 0 or (tensor.shape[-1] == 0 and tensor.ndim > 1):
+    if tensor.ndim == 1:
+        return tensor[:, None]
+    if tensor.ndim == 0 or tensor.shape[-1] == 0:
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}; expected (n,) or (*batch, n, d)."
         )
-    return tensor[:, None] if tensor.ndim == 1 else tensor
+    return tensor
 
 
 def require_one_per_row(tensor: Tensor, n: int, name: str) -> None:
@@ -208,36 +196,3 @@ def in_column_order(table: Any, columns: tuple[Any, ...] | None, name: str) -> A
     if all(isinstance(column, str) for column in (*found, *columns)):
         raise ValueError(f"{name} has columns {list(found)}, but samples has {list(columns)}.")
     return table
-
-
-def broadcast_batches(**shapes: Sequence[int]) -> tuple[int, ...]:
-    if not any(shapes.values()):
-        return ()
-    size = max(len(shape) for shape in shapes.values())
-    batch = [1] * size
-    for shape in shapes.values():
-        for axis, length in enumerate(shape, size - len(shape)):
-            if length != 1 and batch[axis] not in (1, length):
-                listed = ", ".join(f"{name} {tuple(s)}" for name, s in shapes.items() if s)
-                raise ValueError(f"These batch shapes do not broadcast: {listed}.")
-            batch[axis] = batch[axis] if length == 1 else length
-    return tuple(batch)
-
-
-@functools.cache
-def _memory(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return (
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else math.inf
-    )
-
-
-def require_memory(elements: float, like: Tensor, request: str) -> None:
-    """Refuse at once what would otherwise end with the process being killed."""
-    needed = elements * like.element_size()
-    if not torch.compiler.is_compiling() and needed > 2**30 and needed > _memory(like.device):
-        raise MemoryError(
-            f"{request} needs about {needed / 2**30:,.0f} GiB, more than {like.device} has; "
-            "ask for less at a time."
-        )

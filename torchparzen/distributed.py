@@ -7,93 +7,78 @@ bandwidth's is the same whole on every process.
 """
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchparzen._bandwidth import BandwidthLike
-from torchparzen._engine import backends
-from torchparzen._engine.planner import Settings
-from torchparzen._estimate import Estimate, Options, read_operands
+from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, given_bandwidth
+from torchparzen._compat import may_differentiate
+from torchparzen._engine import Settings, check_device
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.estimate import Estimate, Setup
+from torchparzen._estimate.process_group import GroupShards
+from torchparzen._estimate.reading import Inputs, Options, read_inputs
+from torchparzen._estimate.selection import apply_rule
 from torchparzen._inputs import ArrayLike, as_labels
 from torchparzen._kernels import get_kernel
 from torchparzen._learning.fit import BandwidthFit, learn, read_held_out
-from torchparzen._process_group import GroupShards
-from torchparzen._rules import apply_rule
 
 __all__ = ["learn_bandwidth", "log_density", "loo_log_density"]
 
 
-def _read_shard(
-    samples: ArrayLike, bandwidth: BandwidthLike, rows: Any, groups: Any, scored: bool, options: Any
-) -> tuple[Estimate, dict[str, Any]]:
-    """Everything that can be checked alone, and what the processes must agree on."""
-    options = dict(options)
-    kernel = get_kernel(options.pop("kernel", "gaussian"))
-    settings = Settings(options.pop("method", "auto"), options.pop("backend", "auto"))
-    rule = bandwidth if isinstance(bandwidth, str) else None
-    data, given = read_operands(samples, 1.0 if rule else bandwidth, rows, **options)
-    assert not isinstance(given, str)
-    estimate = Estimate(data, given, kernel, settings)
-    backends.check_device(settings.backend, data.samples.device)
-    labels = (
-        None if groups is None else as_labels(groups, data.samples.shape[-2], data.samples.device)
-    )
-    if estimate.batch_shape or (labels is not None and labels.ndim > 1):
+def _role(tensor: Tensor | None) -> str:
+    if tensor is None:
+        return "absent"
+    return "differentiated" if tensor.requires_grad and torch.is_grad_enabled() else "given"
+
+
+def _facts(inputs: Inputs, groups: ArrayLike | None, queries: Tensor | None) -> dict[str, Any]:
+    """What the processes must agree on, after the checks that one can make alone."""
+    (data, weights, bandwidth), samples = inputs, inputs.rows.samples
+    values = None if weights is None else weights.checked()
+    labels = None if groups is None else as_labels(groups, samples.shape[-2], samples.device)
+    batched = [x.ndim > 1 for x in (values, labels) if x is not None]
+    if data.batch_shape or any(batched) or (bandwidth is not None and bandwidth.batch_shape):
         raise ValueError(
             "torchparzen.distributed takes one problem, with samples of shape (n, d), not a batch."
         )
-    queries = (
-        None
-        if rows is None
-        else read_held_out(estimate, rows)
-        if scored
-        else estimate.accept(rows)[1]
-    )
-
-    def role(tensor: Tensor | None) -> str:
-        return (
-            "absent"
-            if tensor is None
-            else "differentiated"
-            if tensor.requires_grad and torch.is_grad_enabled()
-            else "given"
+    window = None
+    if bandwidth is not None:
+        digest = hashlib.sha256(bandwidth.factor.detach().cpu().double().numpy().tobytes())
+        window = (
+            f"value {digest.hexdigest()[:8]}",
+            _role(bandwidth.factor),
+            _role(bandwidth.per_sample),
         )
-
-    digest = hashlib.sha256(given.factor.detach().cpu().double().numpy().tobytes()).hexdigest()[:8]
-    return estimate, {
-        "the number of features": data.samples.shape[-1],
-        "the dtype": data.samples.dtype,
-        "kernel": kernel.name,
+    # Differentiated weights take other collective operations than their logarithms do.
+    may_be_dormant = weights is not None and not weights.are_logs and may_differentiate(values)
+    return {
+        "the number of features": samples.shape[-1],
+        "the dtype": samples.dtype,
         "bounds": data.domain,
-        "bandwidth": (rule or f"value {digest}", role(given.factor), role(given.per_sample)),
-        "samples": role(data.samples),
-        "weights": (role(data.log_weights), role(data.dormant)),
-        "groups": role(labels),
-        "the queries": role(queries),
+        "bandwidth": window,
+        "samples": _role(samples),
+        "weights": (_role(values), may_be_dormant),
+        "groups": _role(labels),
+        "the queries": _role(queries),
     }
 
 
-def _estimate(
-    samples: ArrayLike,
-    bandwidth: BandwidthLike,
-    group: dist.ProcessGroup | None,
-    options: Any,
-    rows: Any = None,
-    groups: Any = None,
-    **choices: Any,
-) -> Estimate:
-    """The estimate over all shards. If any process's input is bad, every process raises."""
-    shards = GroupShards(group)
+@contextmanager
+def _agreement(shards: GroupShards) -> Iterator[dict[str, Any]]:
+    """Collect facts. If any process fails meanwhile, or their facts differ, every one raises."""
+    facts: dict[str, Any] = {}
     try:
-        local, facts = _read_shard(samples, bandwidth, rows, groups, bool(choices), options)
+        yield facts
     except Exception as error:
         shards.gather_objects(f"{type(error).__name__}: {error}")
         raise
-    reports = shards.gather_objects(facts | choices)
+    reports = shards.gather_objects(facts)
     for rank, report in enumerate(reports):
         if isinstance(report, str):
             raise ValueError(f"Rank {rank} has bad input. {report}")
@@ -101,11 +86,44 @@ def _estimate(
         if len(set(values := [report.get(name) for report in reports])) > 1:
             raise ValueError(f"All ranks must agree on {name}, but they have {values}.")
 
-    data = replace(local.data, divided=shards).normalised()
-    chosen = (
-        apply_rule(data, local.kernel, bandwidth) if isinstance(bandwidth, str) else local.bandwidth
-    )
-    return replace(local, data=data, bandwidth=chosen)
+
+def _read_shard(
+    samples: ArrayLike,
+    bandwidth: BandwidthLike,
+    options: Options,
+    group: dist.ProcessGroup | None,
+    rows: ArrayLike | None,
+    groups: ArrayLike | None,
+    choices: dict[str, Any] | None = None,
+) -> tuple[Setup, Bandwidth | None]:
+    """The setup over all shards, and the bandwidth unless it was a name.
+
+    `rows` are queries, or held-out rows if the `choices` of a fit are given.
+    """
+    shards = GroupShards(group)
+    with _agreement(shards) as facts:
+        kernel, settings = get_kernel(options.kernel), Settings(options.method, options.backend)
+        inputs = read_inputs(samples, options, rows, given_bandwidth(bandwidth))
+        check_device(settings.backend, inputs.rows.samples.device)
+        accept = read_held_out if choices else Data.accept
+        facts |= _facts(inputs, groups, None if rows is None else accept(inputs.rows, rows))
+        facts |= {"kernel": kernel.name, "bandwidth": facts["bandwidth"] or bandwidth} | (
+            choices or {}
+        )
+    data = replace(inputs.rows, divided=shards).weighted(inputs.weights)
+    return Setup(data, kernel, settings), inputs.bandwidth
+
+
+def _estimate(
+    samples: ArrayLike,
+    bandwidth: BandwidthLike,
+    options: Options,
+    group: dist.ProcessGroup | None,
+    x: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> Estimate:
+    setup, given = _read_shard(samples, bandwidth, options, group, x, groups)
+    return setup.estimate(given or apply_rule(setup.data, setup.kernel, str(bandwidth)))
 
 
 def log_density(
@@ -114,13 +132,20 @@ def log_density(
     bandwidth: BandwidthLike = "scott",
     *,
     group: dist.ProcessGroup | None = None,
-    **options: Unpack[Options],
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    method: str = "auto",
+    backend: str = "auto",
 ) -> Tensor:
     """`torchparzen.log_density` at this process's queries, from every process's samples.
 
     `group` is the process group, by default the world.
     """
-    return _estimate(samples, bandwidth, group, options, rows=x).evaluate(x)
+    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    return _estimate(samples, bandwidth, options, group, x).evaluate(x)
 
 
 def loo_log_density(
@@ -129,10 +154,17 @@ def loo_log_density(
     *,
     groups: ArrayLike | None = None,
     group: dist.ProcessGroup | None = None,
-    **options: Unpack[Options],
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    method: str = "auto",
+    backend: str = "auto",
 ) -> Tensor:
     """`torchparzen.loo_log_density` of this process's samples. Labels in `groups` are global."""
-    return _estimate(samples, bandwidth, group, options, groups=groups).leave_out(groups)
+    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    return _estimate(samples, bandwidth, options, group, groups=groups).leave_out(groups)
 
 
 def learn_bandwidth(
@@ -145,14 +177,21 @@ def learn_bandwidth(
     robust: bool = True,
     progress: bool = True,
     group: dist.ProcessGroup | None = None,
-    **options: Unpack[Options],
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    method: str = "auto",
+    backend: str = "auto",
 ) -> BandwidthFit:
     """`torchparzen.learn_bandwidth` on all shards. Every process gets the same bandwidth.
 
     With ``adaptive=True`` the per-sample factors are those of this process's shard.
     """
     choices = {"structure": structure, "adaptive": adaptive, "robust": robust}
+    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
     with torch.no_grad():
-        estimate = _estimate(samples, 1.0, group, options, held_out, groups, **choices)
-    show = progress and estimate.data.shards.rank == 0
-    return learn(estimate, held_out, groups, structure, adaptive, robust, show)
+        setup, _ = _read_shard(samples, "learn", options, group, held_out, groups, choices)
+    show = progress and setup.data.shards.rank == 0
+    return learn(setup, held_out, groups, structure, adaptive, robust, show)

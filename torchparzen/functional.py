@@ -1,18 +1,22 @@
 """The estimate as functions of tensors."""
 
 import math
-from typing import Any, Unpack
+from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth import Bandwidth, BandwidthLike
-from torchparzen._data import read_data
-from torchparzen._engine.planner import Plan
-from torchparzen._estimate import Estimate, Options, make_estimate
-from torchparzen._inputs import ArrayLike, align, as_rows, broadcast_batches
-from torchparzen._kernels import get_kernel
-from torchparzen._rules import apply_rule
+from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, log_determinant
+from torchparzen._engine import Plan
+from torchparzen._estimate.estimate import Estimate
+from torchparzen._estimate.nearest import log_radius
+from torchparzen._estimate.queries import at_any_value, over_any_shape
+from torchparzen._estimate.reading import Options, read_data, read_estimate
+from torchparzen._estimate.selection import apply_rule
+from torchparzen._inputs import ArrayLike, align, as_rows
+from torchparzen._kernels import get_kernel, log_ball_volume
+from torchparzen._tensors import broadcast_batches
 
 
 def log_density(
@@ -65,15 +69,22 @@ def log_density(
     >>> tp.log_density([0.0, 20.0], [0.0, 1.0], 1.0)
     tensor([  -1.1380, -182.1121], dtype=torch.float64)
     """
-    estimate = make_estimate(
-        samples, bandwidth, x=x, kernel=kernel, weights=weights, log_weights=log_weights,
-        bounds=bounds, periodic=periodic, method=method, backend=backend,
-    )  # fmt: skip
-    return estimate.evaluate(x)
+    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    return read_estimate(samples, bandwidth, options, x).evaluate(x)
 
 
 def density(
-    x: ArrayLike, samples: ArrayLike, bandwidth: BandwidthLike = "scott", **options: Unpack[Options]
+    x: ArrayLike,
+    samples: ArrayLike,
+    bandwidth: BandwidthLike = "scott",
+    *,
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    method: str = "auto",
+    backend: str = "auto",
 ) -> Tensor:
     """The Parzen-window estimate at `x`: the exponential of `log_density`.
 
@@ -82,7 +93,8 @@ def density(
     >>> tp.density([1.0], [0.0, 1.0, 2.0], 2.0, kernel="hypercube")
     tensor([0.5000], dtype=torch.float64)
     """
-    return log_density(x, samples, bandwidth, **options).exp()
+    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    return read_estimate(samples, bandwidth, options, x).evaluate(x).exp()
 
 
 def loo_log_density(
@@ -90,7 +102,13 @@ def loo_log_density(
     bandwidth: BandwidthLike = "scott",
     *,
     groups: ArrayLike | None = None,
-    **options: Unpack[Options],
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    method: str = "auto",
+    backend: str = "auto",
 ) -> Tensor:
     """Each sample's log density under the estimate from the other samples.
 
@@ -98,7 +116,7 @@ def loo_log_density(
     ----------
     groups : integer array of shape (*batch, n), optional
         A row is scored from the rows outside its group. By default each row is a group.
-    samples, bandwidth, **options
+    samples, bandwidth, kernel, weights, log_weights, bounds, periodic, method, backend
         As in `log_density`.
 
     Returns
@@ -110,14 +128,22 @@ def loo_log_density(
     >>> tp.loo_log_density([0.0, 1.0, 3.0], 1.0).mean()
     tensor(-2.5126, dtype=torch.float64)
     """
-    return make_estimate(samples, bandwidth, **options).leave_out(groups)
+    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    return read_estimate(samples, bandwidth, options).leave_out(groups)
 
 
 def plan(
     x: ArrayLike | None,
     samples: ArrayLike,
     bandwidth: BandwidthLike = "scott",
-    **options: Unpack[Options],
+    *,
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    method: str = "auto",
+    backend: str = "auto",
 ) -> Plan:
     """The back end and the method that `log_density` takes for these arguments.
 
@@ -128,7 +154,8 @@ def plan(
     >>> tp.plan(None, torch.randn(100_000, 2))
     Plan(backend='numba', method='lattice')
     """
-    return make_estimate(samples, bandwidth, x=x, **options).plan(x)
+    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    return read_estimate(samples, bandwidth, options, x).plan(x)
 
 
 def select_bandwidth(
@@ -164,7 +191,7 @@ def select_bandwidth(
     >>> tp.select_bandwidth([0, 1, 2, 4, 7, 11, 16, 40])
     Bandwidth(scale=[8.734])
     """
-    data = read_data(samples, weights, log_weights, bounds, periodic).normalised()
+    data = read_data(samples, Options(kernel, weights, log_weights, bounds, periodic))
     return apply_rule(data, get_kernel(kernel), rule, structure, h0)
 
 
@@ -173,18 +200,28 @@ def _scores(estimate: Estimate) -> Tensor:
     scores, data, bandwidth = estimate.leave_out(), estimate.data, estimate.bandwidth
     if not estimate.kernel.compact:
         return scores
-    d, weights = data.samples.shape[-1], data.weights()
-    log_volume = bandwidth.scale_tril.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
+    d, weights = data.samples.shape[-1], data.shares()
+    log_volume = log_determinant(bandwidth)
     if bandwidth.per_sample is not None:
         log_volume = log_volume + d * bandwidth.per_sample.log()
     log_share = (
         -math.log(data.count) if weights is None else weights.clamp_min(1e-30).log().to(scores)
     )
-    return scores.maximum(log_share - log_volume - estimate.kernel.log_mass(d))
+    own_window = log_share - log_volume - estimate.kernel.log_mass(d)
+    return scores.maximum(torch.zeros_like(scores) + own_window)
 
 
 def entropy(
-    samples: ArrayLike, bandwidth: BandwidthLike = "scott", **options: Unpack[Options]
+    samples: ArrayLike,
+    bandwidth: BandwidthLike = "scott",
+    *,
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    method: str = "auto",
+    backend: str = "auto",
 ) -> Tensor:
     """The differential entropy in nats: minus the mean of `loo_log_density`.
 
@@ -200,12 +237,23 @@ def entropy(
     >>> round(tp.entropy(normal).item(), 1)
     1.4
     """
-    estimate = make_estimate(samples, bandwidth, **options)
+    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    estimate = read_estimate(samples, bandwidth, options)
     return -estimate.data.average(_scores(estimate))
 
 
 def mutual_information(
-    a: ArrayLike, b: ArrayLike, bandwidth: BandwidthLike = "scott", **options: Unpack[Options]
+    a: ArrayLike,
+    b: ArrayLike,
+    bandwidth: BandwidthLike = "scott",
+    *,
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    method: str = "auto",
+    backend: str = "auto",
 ) -> Tensor:
     """The mutual information of paired samples in nats: ``H(a) + H(b) - H(a, b)``.
 
@@ -216,7 +264,7 @@ def mutual_information(
     Parameters
     ----------
     a, b : arrays of shape (*batch, n, d_a) and (*batch, n, d_b), or (n,)
-    bandwidth, **options
+    bandwidth, kernel, weights, log_weights, bounds, periodic, method, backend
         As in `log_density`, for the features of `a` followed by those of `b`.
 
     Returns
@@ -236,7 +284,42 @@ def mutual_information(
         )
     batch = broadcast_batches(a=first.shape[:-2], b=second.shape[:-2])
     paired = torch.cat([x.expand(*batch, *x.shape[-2:]) for x in (first, second)], -1)
-    joint = make_estimate(paired, bandwidth, **options)
+    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    joint = read_estimate(paired, bandwidth, options)
     features, split = list(range(paired.shape[-1])), first.shape[-1]
     apart = _scores(joint.select(features[:split])) + _scores(joint.select(features[split:]))
     return joint.data.average(_scores(joint) - apart)
+
+
+def knn_log_density(x: ArrayLike, samples: ArrayLike, k: int) -> Tensor:
+    """The logarithm of ``k / (n V)``, where V is the least ball about x that holds k samples.
+
+    It is differentiable in the queries and the samples, and does not integrate to one. Where
+    k samples coincide with a query the ball has no volume, and the result is +inf with zero
+    gradient.
+
+    Parameters
+    ----------
+    x, samples
+        As in `log_density`.
+    k : int
+        Between 1 and n. The root of n is a usual choice.
+
+    Examples
+    --------
+    >>> tp.knn_log_density([2.0], [0.0, 1.0, 3.0, 7.0], k=2).exp()
+    tensor([0.2500], dtype=torch.float64)
+    """
+    data = read_data(samples, Options(), x)
+    n, d = data.samples.shape[-2:]
+    if isinstance(k, bool) or not isinstance(k, Integral) or not 1 <= k <= n:
+        raise ValueError(f"k={k!r} must be an integer from 1 to the number of samples, {n}.")
+
+    def formula(queries: Tensor) -> Tensor:
+        return math.log(k / n) - log_ball_volume(d) - d * log_radius(queries, data.samples, int(k))
+
+    return over_any_shape(
+        lambda queries: at_any_value(formula, queries, data.samples),
+        data.accept(x),
+        bool(data.batch_shape),
+    )

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchparzen import nn
-from torchparzen._bandwidth import Bandwidth, BandwidthLike
+from torchparzen._bandwidth.value import Bandwidth, BandwidthLike
 from torchparzen._distribution.intervals import axes_of
 from torchparzen._distribution.parzen import Parzen
-from torchparzen._estimate import Estimate, Options, make_estimate
+from torchparzen._estimate.estimate import Estimate
+from torchparzen._estimate.reading import Options, read_estimate
 from torchparzen._extras import needs_extra
 from torchparzen._inputs import ArrayLike, as_tensor, require_positive
 from torchparzen._learning.fit import BandwidthFit, read_held_out
@@ -32,7 +33,7 @@ def _numpy(tensor: Tensor) -> np.ndarray:
 
 
 def _present(estimate: Estimate) -> Tensor:
-    samples, weights = estimate.data.samples, estimate.data.weights()
+    samples, weights = estimate.data.samples, estimate.data.shares()
     return samples if weights is None else samples[weights > 0]
 
 
@@ -47,7 +48,7 @@ def _require_features(estimate: Estimate, allowed: tuple[int, ...]) -> None:
 
 def _extent(estimate: Estimate) -> np.ndarray:
     """The least and greatest value to show of each feature: all but gross outliers."""
-    points, weights = _numpy(_present(estimate)), estimate.data.weights()
+    points, weights = _numpy(_present(estimate)), estimate.data.shares()
     shares = None if weights is None else _numpy(weights[weights > 0])
     lower, upper = np.quantile(points, [0.02, 0.98], 0, method="inverted_cdf", weights=shares)
     reach = np.where(upper > lower, 2 * (upper - lower), np.inf)
@@ -80,6 +81,10 @@ def _ticks(estimates: list[Estimate], count: int) -> list[Tensor]:
     return ticks
 
 
+def _is_default(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and value == default
+
+
 def _label_features(ax: Axes, names: Sequence[Any] | None) -> None:
     for axis, name in zip((ax.xaxis, ax.yaxis), names or (), strict=False):
         axis.set_label_text(str(name), parse_math=False)
@@ -94,7 +99,7 @@ def _curve(ax: Axes, estimate: Estimate, color: Any, label: str | None, show_sam
     (x,) = _ticks([estimate], 1024)
     (line,) = ax.plot(_numpy(x), _numpy(estimate.at(x[:, None]).exp()), color=color, label=label)
     if show_samples:
-        values, weights = _numpy(estimate.data.samples[:, 0]), estimate.data.weights()
+        values, weights = _numpy(estimate.data.samples[:, 0]), estimate.data.shares()
         edges = np.linspace(
             x[0].item(), x[-1].item(), int(np.clip(3 * len(values) ** (1 / 3), 10, 100)) + 1
         )
@@ -144,14 +149,20 @@ def density(
     show_samples: bool = True,
     color: Any = None,
     label: str | None = None,
-    **options: Unpack[Options],
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    method: str = "auto",
+    backend: str = "auto",
 ) -> Axes:
     """One feature's density over its histogram, or two features' contours over their points.
 
     Parameters
     ----------
     samples : array, Parzen or ParzenDensity
-        An array goes with `bandwidth` and `options`, as in `log_density`.
+        An array goes with `bandwidth` and the keywords from `kernel` on, as in `log_density`.
     levels : sequence of float
         The probabilities that the contours enclose.
     show_samples : bool
@@ -159,10 +170,11 @@ def density(
     color, label
         Of the curve, as in Matplotlib; contours take the colour.
     """
+    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
     source = samples.distribution() if isinstance(samples, nn.ParzenDensity) else samples
     if not isinstance(source, Parzen):
-        source = Parzen(samples, bandwidth, **options)
-    elif options or not (isinstance(bandwidth, str) and bandwidth == "scott"):
+        source = Parzen._of(read_estimate(samples, bandwidth, options))
+    elif not all(map(_is_default, (bandwidth, *options), ("scott", *Options()))):
         raise ValueError(
             "A Parzen or a ParzenDensity has its own bandwidth and options; leave them out."
         )
@@ -186,18 +198,25 @@ def bandwidth_curve(
     bandwidths: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     ax: Axes | None = None,
-    **options: Unpack[Options],
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    method: str = "auto",
+    backend: str = "auto",
 ) -> Axes:
     """The plain held-out log-likelihood against the bandwidth, with Scott's rule marked.
 
     `bandwidths` are the lengths to try. By default they run from a twentieth of Scott's rule
     to four times it; with several features the axis then shows that multiple.
     """
-    scott = make_estimate(samples, "scott", x=held_out, **options)
+    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    scott = read_estimate(samples, "scott", options, held_out)
     if scott.batch_shape:
         raise ValueError(f"This plot shows one problem, not a batch {scott.batch_shape}.")
     rows, scale = (
-        None if held_out is None else read_held_out(scott, held_out),
+        None if held_out is None else read_held_out(scott.data, held_out),
         scott.bandwidth.scale,
     )
     relative = bandwidths is None and len(scale) > 1

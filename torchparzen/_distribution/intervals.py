@@ -1,18 +1,18 @@
 """The probability of boxes and half-lines, and quantiles, for kernels that factor by feature."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from torchparzen._compat import may_differentiate, readable
-from torchparzen._domain import Axis
-from torchparzen._engine.rowwise import RowMap, Rowwise, Tensors
-from torchparzen._estimate import Estimate, flatten_batch
-from torchparzen._inputs import broadcast_batches, require_memory
+from torchparzen._engine import map_queries
+from torchparzen._estimate.domain import Axis
+from torchparzen._estimate.estimate import Estimate
 from torchparzen._kernels import Kernel
+from torchparzen._tensors import broadcast_batches, require_memory
 
 FAR = 1e6  # bandwidths; stands for infinity, whose gradients would be NaN
 DEPTH = 40.0  # nats below a kernel's peak at which its images are left out
@@ -52,7 +52,9 @@ def _in_bandwidths(limit: Tensor, samples: Tensor, scale: Tensor) -> Tensor:
     return u.where(~endless[..., None], limit.sign()[..., None] * FAR)
 
 
-def _interval_mass(kernel: Kernel, ends: Tensors, samples: Tensor, scale: Tensor) -> Tensor:
+def _interval_mass(
+    kernel: Kernel, ends: Sequence[Tensor], samples: Tensor, scale: Tensor
+) -> Tensor:
     a, b = (_in_bandwidths(end, samples, scale) for end in ends)
     # Mirrored onto the upper side, where two small tails do not cancel against one.
     upper = a + b > 0
@@ -60,7 +62,7 @@ def _interval_mass(kernel: Kernel, ends: Tensors, samples: Tensor, scale: Tensor
 
 
 def _box_terms(
-    kernel: Kernel, axes: tuple[Axis, ...], rings: list[int], tensors: Tensors
+    kernel: Kernel, axes: tuple[Axis, ...], rings: list[int], tensors: Sequence[Tensor]
 ) -> Tensor:
     corners, samples, scales = tensors
     product = None
@@ -77,30 +79,29 @@ def _box_terms(
     return product
 
 
-def _half_line_terms(kernel: Kernel, tensors: Tensors) -> Tensor:
+def _half_line_terms(kernel: Kernel, tensors: Sequence[Tensor]) -> Tensor:
     points, samples, scales = tensors
     return kernel.survival((samples.mT - points[..., :1]) * (points[..., 1:] / scales.mT))
 
 
-def _mixture(estimate: Estimate, terms: Callable[[Tensors], Tensor], rows: Tensor) -> Tensor:
+def _mixture(
+    estimate: Estimate, terms: Callable[[Sequence[Tensor]], Tensor], rows: Tensor
+) -> Tensor:
     """The weighted mean over samples of `terms`, for rows (*batch, m, columns), in chunks."""
-    samples, weights = estimate.data.samples, estimate.data.weights()
+    samples, weights = estimate.data.samples, estimate.data.shares()
     batch = broadcast_batches(samples=estimate.batch_shape, x=rows.shape[:-2])
-    if rows.numel() == 0:
+    if 0 in batch or rows.numel() == 0:
         return rows.new_zeros(*batch, rows.shape[-2])
 
-    def function(tensors: Tensors) -> Tensors:
-        masses, shares = terms(tensors[:3]), tensors[3]
-        return [masses.mean(-1) if shares is None else (masses * shares[:, None]).sum(-1)]
+    def function(rows: Tensor, samples: Tensor, scales: Tensor, shares: Tensor | None) -> Tensor:
+        masses = terms((rows, samples, scales))
+        return masses.mean(-1) if shares is None else (masses * shares.mT).sum(-1)
 
     missing = rows.isnan().any(-1)
     rows = rows.masked_fill(missing[..., None], 1)  # a NaN would reach every row's gradient
-    operands = [flatten_batch(x, batch, 2) for x in (rows, samples, sample_scales(estimate))]
-    shares = None if weights is None else flatten_batch(weights.to(samples), batch, 1)
-    (mass,) = Rowwise.apply(
-        RowMap(function, (True, False, False, False), (True,)), *operands, shares
-    )
-    return mass.reshape(*batch, rows.shape[-2]).clamp(0, 1).masked_fill(missing, math.nan)
+    shares = None if weights is None else weights.to(samples)[..., None]
+    mass = map_queries(function, rows, samples, sample_scales(estimate), shares)
+    return mass.clamp(0, 1).masked_fill(missing, math.nan)
 
 
 def box_probability(estimate: Estimate, low: Tensor, high: Tensor) -> Tensor:

@@ -1,13 +1,19 @@
 """The mean and the covariance of an estimate."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._distribution.intervals import axes_of, rings_needed, sample_scales
-from torchparzen._estimate import Estimate
-from torchparzen._inputs import widest_float
+from torchparzen._estimate.estimate import Estimate
+from torchparzen._estimate.scatter import scatter, weighted_sum
+from torchparzen._estimate.shards import WHOLE
+from torchparzen._tensors import widest_float
+
+Moment = Literal["mean", "variance", "covariance"]
 
 
 def _folded(
@@ -39,43 +45,46 @@ def _folded(
     return first, second
 
 
-class Moments:
-    """Moments of the mixture from those of its kernels, in the widest dtype."""
+def kernel_moments(estimate: Estimate) -> tuple[Tensor, Tensor]:
+    """Each kernel's mean (..., n, d) and variances (..., n or 1, d), in the widest dtype."""
+    samples = estimate.data.samples
+    wide, d = widest_float(samples.device), samples.shape[-1]
+    means, scales = samples.to(wide), sample_scales(estimate).to(wide)
+    variances = estimate.kernel.variance(d) * scales.square()
+    if estimate.data.domain is None:
+        return means, variances
+    folded = [_folded(estimate, k, means[..., k], scales[..., k]) for k in range(d)]
+    first, second = (torch.stack(part, -1) for part in zip(*folded, strict=True))
+    return means + first, variances + second - first**2
 
-    def __init__(self, estimate: Estimate) -> None:
-        samples = estimate.data.samples
-        wide, d = widest_float(samples.device), samples.shape[-1]
-        self._estimate, self._weights = estimate, estimate.data.weights()
-        self._means, scales = samples.to(wide), sample_scales(estimate).to(wide)
-        self._variances = estimate.kernel.variance(d) * scales.square()
-        if estimate.data.domain is not None:
-            folded = [_folded(estimate, k, self._means[..., k], scales[..., k]) for k in range(d)]
-            first, second = (torch.stack(part, -1) for part in zip(*folded, strict=True))
-            self._means, self._variances = self._means + first, self._variances + second - first**2
 
-    def _average(self, values: Tensor) -> Tensor:
-        return (
-            values.mean(-2)
-            if self._weights is None
-            else (values * self._weights[..., None]).sum(-2)
-        )
+def kernel_covariance(bandwidth: Bandwidth, variances: Tensor) -> Tensor:
+    """The covariance that has these variances (..., d) and the bandwidth's correlations."""
+    if not bandwidth.is_matrix:
+        return variances.diag_embed()
+    tril = (bandwidth.factor / bandwidth.scale[..., None]).to(variances) * variances.sqrt()[
+        ..., None
+    ]
+    return tril @ tril.mT
 
-    def mean(self) -> Tensor:
-        return self._average(self._means)
 
-    def variance(self) -> Tensor:
-        centred = self._means - self.mean()[..., None, :]
-        return self._average(centred.square() + self._variances)
+def _average(values: Tensor, shares: Tensor | None) -> Tensor:
+    return (
+        values.mean(-2)
+        if shares is None or values.shape[-2] != shares.shape[-1]
+        else weighted_sum(values, shares)
+    )
 
-    def covariance(self) -> Tensor:
-        centred, bandwidth = self._means - self.mean()[..., None, :], self._estimate.bandwidth
-        weighted = (
-            centred / centred.shape[-2]
-            if self._weights is None
-            else centred * self._weights[..., None]
-        )
-        within = self._average(self._variances)
-        if not bandwidth.is_matrix:
-            return weighted.mT @ centred + within.diag_embed()
-        tril = (bandwidth.factor / bandwidth.scale[..., None]).to(within) * within.sqrt()[..., None]
-        return weighted.mT @ centred + tril @ tril.mT
+
+def moment(estimate: Estimate, which: Moment) -> Tensor:
+    """A moment of the mixture from those of its kernels, in the widest dtype."""
+    (means, variances), shares = kernel_moments(estimate), estimate.data.shares()
+    if which == "mean":
+        return _average(means, shares)
+    between, within = (
+        scatter(means, shares, WHOLE, which == "covariance"),
+        _average(variances, shares),
+    )
+    if between.covariance is None:
+        return between.variance + within
+    return between.covariance + kernel_covariance(estimate.bandwidth, within)

@@ -4,26 +4,24 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.distributions import Distribution, constraints
 
-from torchparzen._bandwidth import Bandwidth, BandwidthLike
+from torchparzen._bandwidth.value import Bandwidth, BandwidthLike
+from torchparzen._compat import transformed
 from torchparzen._distribution import intervals, sampling
-from torchparzen._distribution.conditional import conditioned, single_samples
-from torchparzen._distribution.moments import Moments
-from torchparzen._estimate import Estimate, Options, make_estimate
-from torchparzen._inputs import (
-    ArrayLike,
-    align,
-    as_tensor,
-    broadcast_batches,
-    require,
-)
+from torchparzen._distribution.conditional import Conditional
+from torchparzen._distribution.moments import Moment, moment
+from torchparzen._distribution.shapes import over_points
+from torchparzen._estimate.estimate import Estimate
+from torchparzen._estimate.reading import Options, read_estimate
+from torchparzen._inputs import ArrayLike, align, as_tensor, require
 from torchparzen._kernels import GAUSSIAN
+from torchparzen._tensors import broadcast_batches
 
 Features = int | str | Sequence[int | str]
 
@@ -37,7 +35,7 @@ class Parzen(Distribution):
 
     Parameters
     ----------
-    samples, bandwidth, **options
+    samples, bandwidth, kernel, weights, log_weights, bounds, periodic, method, backend
         As in `log_density`.
     validate_args : bool, optional
         Whether `log_prob` raises for a value outside the support. By default it gives
@@ -53,6 +51,9 @@ class Parzen(Distribution):
     """
 
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
+    # Has this distribution's kernel, bandwidth and features. In a conditional, it lacks the
+    # weights and the centres that `_estimate` has.
+    _form: Estimate
 
     def __init__(
         self,
@@ -60,15 +61,30 @@ class Parzen(Distribution):
         bandwidth: BandwidthLike = "scott",
         *,
         validate_args: bool | None = None,
-        **options: Unpack[Options],
+        kernel: str = "gaussian",
+        weights: ArrayLike | None = None,
+        log_weights: ArrayLike | None = None,
+        bounds: Any = None,
+        periodic: Any = False,
+        method: str = "auto",
+        backend: str = "auto",
     ) -> None:
-        self._adopt(make_estimate(samples, bandwidth, **options), (), bool(validate_args))
+        options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+        self._adopt(read_estimate(samples, bandwidth, options), (), bool(validate_args))
 
     def _adopt(self, estimate: Estimate, batch: Sequence[int], validate: bool) -> None:
-        self._estimate, data = estimate, estimate.data
+        self._form, data = estimate, estimate.data
         batch = broadcast_batches(samples=estimate.batch_shape, requested=batch)
         event = () if data.is_scalar else data.samples.shape[-1:]
         super().__init__(torch.Size(batch), torch.Size(event), validate)
+
+    @property
+    def _estimate(self) -> Estimate:
+        return self._form
+
+    @property
+    def _features(self) -> int:
+        return self._form.data.samples.shape[-1]
 
     @classmethod
     def _of(cls, estimate: Estimate, batch: Sequence[int] = (), validate: bool = False) -> "Parzen":
@@ -83,14 +99,17 @@ class Parzen(Distribution):
 
     @property
     def bandwidth(self) -> Bandwidth:
-        return self._estimate.bandwidth
+        return self._form.bandwidth
 
     def __repr__(self) -> str:
-        kernel = self._estimate.kernel.name
-        return f"Parzen(samples={tuple(self.samples.shape)}, {self.bandwidth}, kernel={kernel!r})"
+        kernel, shape = self._form.kernel.name, tuple(self._form.data.samples.shape)
+        return f"Parzen(samples={shape}, {self.bandwidth}, kernel={kernel!r})"
+
+    def _with_batch(self, batch: Sequence[int]) -> "Parzen":
+        return Parzen._of(self._form, batch, self._validate_args)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Parzen":
-        expanded = self._of(self._estimate, batch_shape, self._validate_args)
+        expanded = self._with_batch(batch_shape)
         if expanded.batch_shape != tuple(batch_shape):
             raise ValueError(
                 f"The batch shape {tuple(self.batch_shape)} cannot expand to {tuple(batch_shape)}."
@@ -100,7 +119,7 @@ class Parzen(Distribution):
     @property
     def support(self) -> constraints.Constraint:
         limits: list[constraints.Constraint] = []
-        for axis in intervals.axes_of(self._estimate):
+        for axis in intervals.axes_of(self._form):
             if axis.high < math.inf:
                 limits.append(constraints.interval(axis.low, axis.high))
             elif axis.low > -math.inf:
@@ -109,7 +128,7 @@ class Parzen(Distribution):
                 limits.append(constraints.real)
         if not self.event_shape:
             return limits[0]
-        is_open = self._estimate.data.domain is None
+        is_open = self._form.data.domain is None
         return (
             constraints.real_vector
             if is_open
@@ -118,18 +137,24 @@ class Parzen(Distribution):
 
     def _over_points(self, function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
         """Apply a function of (*batch, m, columns) to points (*sample, *batch, columns)."""
+        axes = len(self._estimate.batch_shape)
+        return self._for_whole_batch(lambda x: over_points(function, x, axes), points)
+
+    def _for_whole_batch(self, function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+        """A function's results at points (..., columns), repeated where `expand` added axes."""
+        if not self.batch_shape:
+            return function(points)
         shape = broadcast_batches(distribution=self.batch_shape, value=points.shape[:-1])
-        split = len(shape) - len(self._estimate.batch_shape)
-        rows = points.expand(*shape, -1).reshape(
-            math.prod(shape[:split]), *shape[split:], points.shape[-1]
-        )
-        return function(rows.movedim(0, -2)).movedim(-1, 0).reshape(shape)
+        return function(points).expand(shape).contiguous()
 
     def log_prob(self, value: ArrayLike) -> Tensor:
-        estimate, points = self._estimate.accept(value, "value")
+        points = self._form.data.accept(value, "value")
         if self._validate_args:
             self._validate_sample(points if self.event_shape else points[..., 0])
-        return self._over_points(estimate.at, points)
+        return self._log_prob(points)
+
+    def _log_prob(self, points: Tensor) -> Tensor:
+        return self._over_points(self._estimate.to(points.dtype).at, points)
 
     def sample(
         self, sample_shape: Sequence[int] = (), *, generator: torch.Generator | None = None
@@ -140,12 +165,15 @@ class Parzen(Distribution):
 
     @property
     def has_rsample(self) -> bool:  # type: ignore[override]
-        data = self._estimate.data
-        logs = data.log_weights
-        learned_weights = logs is not None and (
-            logs.requires_grad or unpack_dual(logs).tangent is not None
+        domain = self._form.data.domain
+        learned_weights = any(
+            x is not None and (x.requires_grad or unpack_dual(x).tangent is not None)
+            for x in self._weight_sources()
         )
-        return not learned_weights and not (data.domain is not None and data.domain.is_periodic)
+        return not learned_weights and not (domain is not None and domain.is_periodic)
+
+    def _weight_sources(self) -> Sequence[Tensor | None]:
+        return [self._form.data.log_weights]
 
     def rsample(
         self, sample_shape: Sequence[int] = (), *, generator: torch.Generator | None = None
@@ -164,13 +192,16 @@ class Parzen(Distribution):
             raise ValueError(
                 f"sample_shape={sample_shape!r} must be a tuple of sizes, such as (100,)."
             )
-        draws = sampling.draw(self._estimate, self.batch_shape, math.prod(sample_shape), generator)
+        draws = self._draws(math.prod(sample_shape), generator)
         return draws.reshape((*sample_shape, *self.batch_shape, *self.event_shape))
+
+    def _draws(self, count: int, generator: torch.Generator | None) -> Tensor:
+        return sampling.draw(self._estimate, self.batch_shape, count, generator)
 
     def _require_product(self, what: str, gaussian_suffices: bool = False) -> None:
         """Raise unless each kernel is a product over features, or a Gaussian if that will do."""
-        kernel = self._estimate.kernel
-        if self.samples.shape[-1] == 1 or (gaussian_suffices and kernel is GAUSSIAN):
+        kernel = self._form.kernel
+        if self._features == 1 or (gaussian_suffices and kernel is GAUSSIAN):
             return
         if not kernel.separable or self.bandwidth.is_matrix:
             form = " and a full bandwidth matrix" if kernel.separable else ""
@@ -180,30 +211,33 @@ class Parzen(Distribution):
                 "feature."
             )
 
-    def _moment(
-        self, moment: Callable[[Moments], Tensor], event: Sequence[int], joint: bool = False
-    ) -> Tensor:
-        if self._estimate.data.domain is not None:
-            self._require_product("A moment of a bounded estimate", gaussian_suffices=not joint)
-        value = moment(Moments(self._estimate)).to(self.samples.dtype)
+    def _moment(self, which: Moment, event: Sequence[int]) -> Tensor:
+        if self._form.data.domain is not None:
+            self._require_product(
+                "A moment of a bounded estimate", gaussian_suffices=which != "covariance"
+            )
+        value = self._wide_moment(which).to(self._form.data.samples.dtype)
         return (value if event else value[..., 0]).expand((*self.batch_shape, *event))
+
+    def _wide_moment(self, which: Moment) -> Tensor:
+        return moment(self._estimate, which)
 
     @property
     def mean(self) -> Tensor:
         """For a periodic feature, the ordinary mean of values between its bounds."""
-        return self._moment(Moments.mean, self.event_shape)
+        return self._moment("mean", self.event_shape)
 
     @property
     def variance(self) -> Tensor:
-        return self._moment(Moments.variance, self.event_shape)
+        return self._moment("variance", self.event_shape)
 
     @property
     def covariance_matrix(self) -> Tensor:
         """Of shape (*batch, d, d)."""
-        return self._moment(Moments.covariance, (self.samples.shape[-1],) * 2, joint=True)
+        return self._moment("covariance", (self._features,) * 2)
 
     def _require_one_feature(self, what: str) -> None:
-        if (d := self.samples.shape[-1]) != 1:
+        if (d := self._features) != 1:
             raise NotImplementedError(
                 f"{what} needs one feature, not {d}; use marginal or box_prob."
             )
@@ -211,7 +245,8 @@ class Parzen(Distribution):
     def cdf(self, value: ArrayLike) -> Tensor:
         """The probability of a draw at most `value`, in one dimension."""
         self._require_one_feature("cdf")
-        estimate, points = self._estimate.accept(value, "value")
+        points = self._form.data.accept(value, "value")
+        estimate = self._estimate.to(points.dtype)
         below = points.new_ones((), dtype=torch.bool)
         return self._over_points(lambda x: intervals.side_probability(estimate, x, below), points)
 
@@ -221,8 +256,8 @@ class Parzen(Distribution):
         Levels have the shape that `cdf` returns, (*sample, *batch), with no event axis.
         """
         self._require_one_feature("icdf")
-        scalar = replace(self._estimate, data=replace(self._estimate.data, is_scalar=True))
-        estimate, levels = scalar.accept(value, "value")
+        levels = replace(self._form.data, is_scalar=True).accept(value, "value")
+        estimate = self._estimate.to(levels.dtype)
         found = self._over_points(lambda p: intervals.quantile(estimate, p)[..., 0], levels)
         return found[..., None] if self.event_shape else found
 
@@ -233,11 +268,13 @@ class Parzen(Distribution):
         has a limit beyond the bounds, such as (-10, 10) in degrees.
         """
         self._require_product("box_prob")
-        d = self.samples.shape[-1]
+        d = self._features
         if self.event_shape:
             low, high = ([x] * d if as_tensor(x, "A limit").ndim == 0 else x for x in (low, high))
-        estimate, low = self._estimate.accept(low, "low")
-        estimate, high = estimate.accept(high, "high")
+        low = self._form.data.accept(low, "low")
+        estimate = self._estimate.to(low.dtype)
+        high = estimate.data.accept(high, "high")
+        estimate = estimate.to(high.dtype)
         broadcast_batches(low=low.shape[:-1], high=high.shape[:-1])
         low, high = torch.broadcast_tensors(*align(low=low, high=high))
         low = require(low, ~(low > high), "low", "it must not be above high")
@@ -247,7 +284,7 @@ class Parzen(Distribution):
         )
 
     def _indices(self, features: Any) -> list[int]:
-        d, names = self.samples.shape[-1], self._estimate.data.columns or ()
+        d, names = self._features, self._form.data.columns or ()
         given = features.tolist() if hasattr(features, "tolist") else features
         chosen = [
             names.index(k) if isinstance(k, str) and k in names else k
@@ -267,7 +304,7 @@ class Parzen(Distribution):
         self._require_product("A marginal", gaussian_suffices=True)
         estimate = self._estimate.select(self._indices(features))
         data = replace(estimate.data, is_scalar=not _is_several(features))
-        return self._of(replace(estimate, data=data), self.batch_shape, self._validate_args)
+        return Parzen._of(replace(estimate, data=data), self.batch_shape, self._validate_args)
 
     def condition(self, features: Features, values: ArrayLike) -> "Parzen":
         """The distribution of the other features, given the `values` of these.
@@ -275,17 +312,60 @@ class Parzen(Distribution):
         `values` has shape (..., len(features)), or (...) for a single index; its leading axes
         become batch axes. The result's `mean` is the Nadaraya-Watson regression.
         """
-        given, domain = self._indices(features), self._estimate.data.domain
-        rest = [k for k in range(self.samples.shape[-1]) if k not in given]
+        given, domain = self._indices(features), self._form.data.domain
+        rest = [k for k in range(self._features) if k not in given]
         if not rest:
             raise ValueError(f"features={features!r} leaves no feature to describe; use log_prob.")
         self._require_product(
             "A conditional", gaussian_suffices=not (domain and domain.select(given))
         )
-        marginal, values = self.marginal(features)._estimate.accept(values, "values")
-        log_kernels = self._of(single_samples(marginal)).log_prob(values[..., None, :])
-        estimate = conditioned(self._estimate.to(values.dtype), given, rest, values, log_kernels)
-        return self._of(estimate, self.batch_shape, self._validate_args)
+        marginal = replace(self._estimate.data.select(given), is_scalar=not _is_several(features))
+        values = marginal.accept(values, "values")
+        conditional = Conditional.of(self._estimate.to(values.dtype), given, rest, values)
+        return _ConditionalParzen(conditional, self.batch_shape, self._validate_args)
+
+
+class _ConditionalParzen(Parzen):
+    """What `Parzen.condition` gives. It writes out its weights only for what needs them all."""
+
+    def __init__(self, conditional: Conditional, batch: Sequence[int], validate: bool) -> None:
+        self._conditional = conditional
+        self._written_out: Estimate | None = None
+        batch = broadcast_batches(distribution=batch, values=conditional.batch_shape)
+        self._adopt(conditional.rest, batch, validate)
+
+    @property
+    def _estimate(self) -> Estimate:
+        if self._written_out is not None:
+            return self._written_out
+        conditional = self._conditional
+        if torch.compiler.is_compiling() or transformed():  # their tensors must not outlive them
+            return conditional.written_out(conditional.values)
+        # Later uses may want the graph, whatever the mode of this one.
+        with torch.inference_mode(False), torch.enable_grad():
+            self._written_out = conditional.written_out(conditional.values)
+        return self._written_out
+
+    @property
+    def samples(self) -> Tensor:
+        return (self._form if self._conditional.slope is None else self._estimate).data.samples
+
+    def _with_batch(self, batch: Sequence[int]) -> Parzen:
+        return _ConditionalParzen(self._conditional, batch, self._validate_args)
+
+    def _log_prob(self, points: Tensor) -> Tensor:
+        if not self._conditional.follows_from_sums:
+            return super()._log_prob(points)
+        return self._for_whole_batch(self._conditional.log_density, points)
+
+    def _weight_sources(self) -> Sequence[Tensor | None]:
+        return [self._conditional.values, *self._conditional.given.tensors]
+
+    def _draws(self, count: int, generator: torch.Generator | None) -> Tensor:
+        return self._conditional.draw(self.batch_shape, count, generator)
+
+    def _wide_moment(self, which: Moment) -> Tensor:
+        return self._conditional.moment(which)
 
 
 def _is_several(features: Any) -> bool:

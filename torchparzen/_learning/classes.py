@@ -6,16 +6,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth import Bandwidth
-from torchparzen._estimate import Estimate
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.selection import apply_rule
 from torchparzen._learning.fit import learning
 from torchparzen._learning.screening import describe_columns
 from torchparzen._learning.single import Request, learn_one
-from torchparzen._rules import apply_rule
 
 
-def _constant_columns(estimate: Estimate) -> Tensor:
-    return (estimate.data.samples == estimate.data.samples[0]).all(0)
+def _constant_columns(data: Data) -> Tensor:
+    return (data.samples == data.samples[0]).all(0)
 
 
 def _with_lengths(bandwidth: Bandwidth, columns: Tensor, lengths: Tensor) -> Bandwidth:
@@ -26,23 +27,23 @@ def _with_lengths(bandwidth: Bandwidth, columns: Tensor, lengths: Tensor) -> Ban
 
 
 def class_bandwidths(
-    pooled: Estimate, members: list[Estimate], name: str, structure: str
+    pooled: Setup, members: list[Data], name: str, structure: str
 ) -> list[Bandwidth]:
     """By learning, or by the rule of this name."""
-    kernel, constant = pooled.kernel, _constant_columns(pooled)
+    kernel, constant = pooled.kernel, _constant_columns(pooled.data)
     fallback = apply_rule(pooled.data, kernel, "scott", structure)
-    with learning(True, 1, max((member.data.samples for member in members), key=len)) as advance:
+    with learning(True, 1, max((member.samples for member in members), key=len)) as advance:
         # Rounding is judged from all rows: one class may show a single value of a column.
         varying, steps = (~constant).nonzero()[:, 0].tolist(), [0.0] * len(constant)
         for k, column in zip(varying, describe_columns(pooled.data.select(varying)), strict=True):
             steps[k] = column.step
         request = Request(structure, False, True, advance, steps)
 
-        def choose(member: Estimate) -> Bandwidth:
-            data = member.data.map_rows(Tensor.clone).normalised()
+        def choose(member: Data) -> Bandwidth:
+            data = member.copied(lambda rows: rows)
             if name != "learn":
                 return apply_rule(data, kernel, name, structure)
-            return learn_one(replace(member, data=data), None, None, request).bandwidth
+            return learn_one(replace(pooled, data=data), None, None, request).bandwidth
 
         found = [None if _constant_columns(member).all() else choose(member) for member in members]
 

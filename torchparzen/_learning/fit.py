@@ -1,21 +1,25 @@
 """`learn_bandwidth` and its result."""
 
+import functools
 import itertools
 import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth import Bandwidth
-from torchparzen._estimate import Estimate, Options, make_estimate
-from torchparzen._inputs import ArrayLike, as_labels, broadcast_batches, require_finite_rows
+from torchparzen._bandwidth.rules import require_structure
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.reading import Options, read_setup
+from torchparzen._inputs import ArrayLike, as_labels, require_finite_rows
 from torchparzen._learning.single import Request, learn_one
-from torchparzen._rules import require_structure
+from torchparzen._tensors import broadcast_batches
 
 QUIET_SECONDS = 2.0  # a fit shorter than this shows no progress bar
 QUIET_WORK = 10**8  # nor does one whose passes have fewer pairs times features
@@ -79,8 +83,12 @@ def _stacked(tensors: list[Any], batch: tuple[int, ...]) -> Any:
     return None if tensors[0] is None else torch.stack(tensors).reshape(batch + tensors[0].shape)
 
 
+def _problem(batch: tuple[int, ...], index: tuple[int, ...], rows: Tensor) -> Tensor:
+    return rows.expand(*batch, *rows.shape[-2:])[index]
+
+
 def learn(
-    estimate: Estimate,
+    setup: Setup,
     held_out: ArrayLike | None,
     groups: ArrayLike | None,
     structure: str,
@@ -88,17 +96,17 @@ def learn(
     robust: bool,
     progress: bool,
 ) -> BandwidthFit:
-    """Fit each problem of an estimate whose bandwidth is ignored."""
+    """Fit each problem of the batch."""
     require_structure(structure)
     if held_out is not None and groups is not None:
         raise ValueError("Give held_out or groups, not both.")
-    samples, shapes = estimate.data.samples, {"samples": estimate.data.batch_shape}
+    samples, shapes = setup.data.samples, {"samples": setup.data.batch_shape}
     if groups is not None:
         groups = as_labels(groups, samples.shape[-2], samples.device)
         shapes["groups"] = groups.shape[:-1]
     if held_out is not None:
-        held_out = read_held_out(estimate, held_out)
-        if estimate.data.shards.count(held_out.shape[-2], held_out.device)[1] == 0:
+        held_out = read_held_out(setup.data, held_out)
+        if setup.data.shards.count(held_out.shape[-2], held_out.device)[1] == 0:
             raise ValueError("held_out is empty; give it rows, or None to leave one out.")
         shapes["held_out"] = held_out.shape[:-2]
     batch, outcomes, notes = broadcast_batches(**shapes), [], []
@@ -109,20 +117,10 @@ def learn(
         request = Request(structure, adaptive, robust, advance)
         for index in itertools.product(*map(range, batch)):
             # Copies, which are free of the caller's graph and of inference mode.
-            data = (
-                replace(estimate.data, dormant=None)
-                .problem(batch, index)
-                .map_rows(lambda x: x.detach().clone())
-            )
-            rows = (
-                None
-                if held_out is None
-                else held_out.expand(*batch, -1, -1)[index].detach().clone()
-            )
+            data = setup.data.copied(functools.partial(_problem, batch, index))
+            rows = None if held_out is None else _problem(batch, index, held_out).detach().clone()
             labels = None if groups is None else groups.expand(*batch, -1)[index].clone()
-            outcomes.append(
-                outcome := learn_one(replace(estimate, data=data), rows, labels, request)
-            )
+            outcomes.append(outcome := learn_one(replace(setup, data=data), rows, labels, request))
             found = outcome.notes + ["the likelihood has no maximum, or none was reached"] * (
                 not outcome.converged
             )
@@ -145,11 +143,11 @@ def learn(
     return BandwidthFit(bandwidth, history[-1], history, converged, tuple(notes))
 
 
-def read_held_out(estimate: Estimate, held_out: ArrayLike) -> Tensor:
-    rows = estimate.accept(held_out, "held_out")[1]
-    rows = rows if estimate.data.batch_shape and rows.ndim > 1 else rows.reshape(-1, rows.shape[-1])
+def read_held_out(data: Data, held_out: ArrayLike) -> Tensor:
+    rows = data.accept(held_out, "held_out")
+    rows = rows if data.batch_shape and rows.ndim > 1 else rows.reshape(-1, rows.shape[-1])
     require_finite_rows(rows, "held_out")
-    return rows if estimate.data.domain is None else estimate.data.domain.checked(rows, "held_out")
+    return rows if data.domain is None else data.domain.checked(rows, "held_out")
 
 
 def learn_bandwidth(
@@ -161,7 +159,13 @@ def learn_bandwidth(
     groups: ArrayLike | None = None,
     robust: bool = True,
     progress: bool = True,
-    **options: Unpack[Options],
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    method: str = "auto",
+    backend: str = "auto",
 ) -> BandwidthFit:
     """The bandwidth that maximises the held-out log-likelihood.
 
@@ -182,7 +186,7 @@ def learn_bandwidth(
         plain maximiser.
     progress : bool
         Show a progress bar once a fit has run for two seconds.
-    **options
+    kernel, weights, log_weights, bounds, periodic, method, backend
         As in `log_density`.
 
     Examples
@@ -190,5 +194,6 @@ def learn_bandwidth(
     >>> tp.learn_bandwidth([0, 1, 3, 4.5, 7, 10]).bandwidth
     Bandwidth(scale=[3.623])
     """
-    estimate = make_estimate(samples, 1.0, x=held_out, **options)
-    return learn(estimate, held_out, groups, structure, adaptive, robust, progress)
+    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    setup = read_setup(samples, options, held_out)
+    return learn(setup, held_out, groups, structure, adaptive, robust, progress)

@@ -45,7 +45,7 @@ def ascend(objective: Objective) -> bool:
 
     SciPy's wakes BLAS threads that halve the kernels' speed, and stumbles on -inf.
     """
-    data, (low, high) = objective.likelihood.estimate.data, objective.family.limits()
+    data, (low, high) = objective.likelihood.setup.data, objective.family.limits()
     single = data.samples.dtype == torch.float32
     # The more rows, the flatter the optimum, and the less its last digits are worth.
     small_step = min(1e-8 * data.count, 3e-3) + 1e-4 * single

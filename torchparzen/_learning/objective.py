@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth import Bandwidth
-from torchparzen._estimate import Estimate
-from torchparzen._inputs import widest_float
-from torchparzen._parametrisation import bandwidth_factor, is_matrix, zero_parameters
-from torchparzen._shards import WHOLE, Shards
+from torchparzen._bandwidth.parametrisation import bandwidth_factor, is_matrix, zero_parameters
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.shards import WHOLE, Shards
+from torchparzen._tensors import widest_float
 
 LOG_RANGE = 25.0  # a bandwidth that moves this many e-folds from its start has no optimum
 
@@ -21,7 +21,7 @@ LOG_RANGE = 25.0  # a bandwidth that moves this many e-folds from its start has 
 class Likelihood:
     """The weighted mean log density of held-out rows, or of each sample from other groups."""
 
-    estimate: Estimate
+    setup: Setup
     held_out: Tensor | None
     labels: Tensor | None
     shares: Tensor  # of each scored row in the mean; zero for an outlier
@@ -29,8 +29,8 @@ class Likelihood:
 
     def __call__(self, bandwidth: Bandwidth) -> Tensor:
         self.on_evaluation()
-        data = self.estimate.data
-        estimate = replace(self.estimate, bandwidth=bandwidth.to(data.samples.dtype))
+        data = self.setup.data
+        estimate = self.setup.estimate(bandwidth.to(data.samples.dtype))
         scores = (
             estimate.leave_out(self.labels)
             if self.held_out is None
@@ -135,8 +135,8 @@ class Objective:
         return self.family.bandwidth(self.family.shaped(self.best))
 
 
-def shares_of(log_weights: Tensor | None, scored: Tensor, estimate: Estimate) -> Tensor:
+def shares_of(log_weights: Tensor | None, scored: Tensor, shards: Shards) -> Tensor:
     shares = scored.to(widest_float(scored.device))
     if log_weights is not None:
         shares = shares * log_weights.to(shares).exp()
-    return shares / estimate.data.shards.total(shares.sum())
+    return shares / shards.total(shares.sum())

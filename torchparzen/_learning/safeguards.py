@@ -1,6 +1,7 @@
 """Find what in real data misleads the likelihood: rounding, copies and gross outliers.
 
-Everything here is unweighted, and reaches other processes' rows only through `Shards`.
+Everything here takes data with no weights and no bounds, and reaches other processes'
+rows only through `Shards`.
 """
 
 import math
@@ -11,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth import Bandwidth
-from torchparzen._estimate import Estimate
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.estimate import Estimate, Setup
+from torchparzen._estimate.shards import Shards
 from torchparzen._kernels import GAUSSIAN
-from torchparzen._shards import Shards
 
 NOTICEABLE_COPIES = 0.1  # below this share of the rows, copies move the optimum little
 UNEXPLAINED_COPIES = 10  # times the number of tied pairs that rounding explains
@@ -103,15 +104,14 @@ class Copies(NamedTuple):
         return math.gcd(*shards.stacked(self.multiplicity.new_tensor(local)).tolist())
 
 
-def _gaussian(estimate: Estimate, scale: list[float]) -> Estimate:
-    data = replace(estimate.data, log_weights=None, domain=None)
-    bandwidth = Bandwidth.unchecked(data.samples.new_tensor(scale))
-    return replace(estimate, data=data, bandwidth=bandwidth, kernel=GAUSSIAN)
+def _gaussian(setup: Setup, scale: list[float]) -> Estimate:
+    bandwidth = Bandwidth.unchecked(setup.data.samples.new_tensor(scale))
+    return replace(setup, kernel=GAUSSIAN).estimate(bandwidth)
 
 
-def are_true_copies(estimate: Estimate, columns: list[Column], copies: Copies) -> bool:
+def are_true_copies(setup: Setup, columns: list[Column], copies: Copies) -> bool:
     """Whether equal rows are copies, as in a bootstrap, rather than ties from rounding."""
-    shards, n = estimate.data.shards, estimate.data.count
+    shards, n = setup.data.shards, setup.data.count
     redundant = _count(shards, copies.earlier > 0)
     if redundant < NOTICEABLE_COPIES * n:
         return False
@@ -119,7 +119,7 @@ def are_true_copies(estimate: Estimate, columns: list[Column], copies: Copies) -
     if redundant < 0.7 * n and not all(column.on_grid for column in columns):
         return True
     factor = n ** (-1 / (len(columns) + 4))
-    pilot = _gaussian(estimate, [column.spread * factor for column in columns])
+    pilot = _gaussian(setup, [column.spread * factor for column in columns])
     log_cell = sum(math.log(column.cell) for column in columns)
     explained = (n - 1) * shards.total((pilot.at(pilot.data.samples) + log_cell).exp().sum())
     excess = _count(shards, copies.multiplicity - 1) / max(float(explained), 1e-300)
@@ -128,12 +128,12 @@ def are_true_copies(estimate: Estimate, columns: list[Column], copies: Copies) -
     return excess > (UNEXPLAINED_COPIES if occupancy > 0.5 else 3)
 
 
-def find_outliers(estimate: Estimate, columns: list[Column]) -> Tensor:
+def find_outliers(setup: Setup, columns: list[Column]) -> Tensor:
     """Rows that are far, in units of the data's spread, from all or nearly all others."""
-    shards, samples, n = estimate.data.shards, estimate.data.samples, estimate.data.count
+    shards, samples, n = setup.data.shards, setup.data.samples, setup.data.count
     if n < 5:
         return samples.new_zeros(len(samples), dtype=torch.bool)
-    wide = _gaussian(estimate, [column.spread for column in columns])
+    wide = _gaussian(setup, [column.spread for column in columns])
     peak = -GAUSSIAN.log_mass(len(columns)) - wide.bandwidth.scale.log().sum()
     log_neighbours = wide.leave_out() - peak + math.log(n - 1)
     offsets = (

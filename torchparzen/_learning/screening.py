@@ -2,41 +2,45 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchparzen._data import Data
-from torchparzen._estimate import Estimate
-from torchparzen._groups import group_weights
-from torchparzen._inputs import widest_float
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.groups import group_weights
+from torchparzen._estimate.selection import measure_spread
 from torchparzen._learning import safeguards
 from torchparzen._learning.safeguards import Column, Copies
-from torchparzen._rules import measure_spread
+from torchparzen._tensors import widest_float
 
 
 class Rows(NamedTuple):
     """The samples followed by the held-out rows."""
 
-    data: Data
+    points: Data  # with no weights
+    log_weights: Tensor | None  # relative, so that they hold for any choice of the rows
     is_held_out: Tensor
     is_outlier: Tensor
     places: Tensor  # each row's place before any was set aside
     labels: Tensor | None
 
     def where(self, keep: Tensor) -> "Rows":
-        labels = None if self.labels is None else self.labels[keep]
-        data = self.data.map_rows(lambda x: x[keep])
-        return Rows(data, self.is_held_out[keep], self.is_outlier[keep], self.places[keep], labels)
+        points = replace(self.points, samples=self.points.samples[keep])
+        rest: list[Any] = [None if field is None else field[keep] for field in self[1:]]
+        return Rows(points, *rest)
 
     def total(self, flags: Tensor) -> int:
-        return int(self.data.shards.total(flags.sum()))
+        return int(self.points.shards.total(flags.sum()))
+
+    def weighted(self) -> Data:
+        return self.points.with_rows(self.points.samples, self.log_weights)
 
     def bare(self, columns: list[int]) -> Data:
         """Some columns, with no weights and no domain."""
-        data = self.data.select(columns)
-        return replace(data, samples=data.unwrapped(), log_weights=None, domain=None)
+        data = self.weighted().select(columns)
+        return replace(data, samples=data.unwrapped(), weights=None, domain=None)
 
 
 class Screened(NamedTuple):
@@ -63,18 +67,21 @@ def describe_columns(data: Data) -> list[Column]:
 
 
 def _pool(data: Data, held_out: Tensor | None, labels: Tensor | None) -> Rows:
-    n, logs = len(data.samples), data.log_weights
+    n, logs, samples = len(data.samples), data.log_weights, data.samples
+    if logs is not None:
+        logs = logs - data.shards.largest(logs)  # a held-out row weighs as the heaviest sample
     if held_out is not None:
         logs = None if logs is None else torch.cat([logs, held_out.new_zeros(len(held_out))])
-        data = replace(data, samples=torch.cat([data.samples, held_out]), log_weights=logs)
-    places = torch.arange(len(data.samples), device=data.samples.device)
-    rows = Rows(data, places >= n, places < 0, places, labels)
+        samples = torch.cat([samples, held_out])
+    places = torch.arange(len(samples), device=samples.device)
+    points = replace(data, samples=samples, weights=None)
+    rows = Rows(points, logs, places >= n, places < 0, places, labels)
     return rows if logs is None else rows.where(logs > -math.inf)
 
 
 def _with_shared_weights(rows: Rows) -> Rows:
     """Give equal samples their mean weight, so that it does not matter which is kept."""
-    data, logs = rows.data, rows.data.log_weights
+    data, logs = rows.points, rows.log_weights
     if logs is None:
         return rows
     keys, counted = (
@@ -88,14 +95,12 @@ def _with_shared_weights(rows: Rows) -> Rows:
     ):
         sums += group_weights(keys, values.T, shard.expand(2, -1))
     mean = (sums[0].maximum(weights) / sums[1]).log().to(logs)
-    return rows._replace(
-        data=replace(data, log_weights=mean.where((sums[1] > 1) & (counted > 0), logs))
-    )
+    return rows._replace(log_weights=mean.where((sums[1] > 1) & (counted > 0), logs))
 
 
-def _merge_copies(rows: Rows, varying: list[int], template: Estimate) -> tuple[Rows, list[Column]]:
-    shards = rows.data.shards
-    copies = Copies.of(rows.data.samples, rows.is_held_out, shards)
+def _merge_copies(rows: Rows, varying: list[int], template: Setup) -> tuple[Rows, list[Column]]:
+    shards = rows.points.shards
+    copies = Copies.of(rows.points.samples, rows.is_held_out, shards)
     if (repetitions := copies.repetitions(shards)) > 1:
         keep = copies.earlier % repetitions == 0
         rows = _with_shared_weights(rows).where(keep)
@@ -107,18 +112,18 @@ def _merge_copies(rows: Rows, varying: list[int], template: Estimate) -> tuple[R
     return rows, columns
 
 
-def _guard(rows: Rows, varying: list[int], template: Estimate, notes: list[str]) -> Screened:
-    before, held_before = rows.data.count, rows.total(rows.is_held_out)
+def _guard(rows: Rows, varying: list[int], template: Setup, notes: list[str]) -> Screened:
+    before, held_before = rows.points.count, rows.total(rows.is_held_out)
     rows, columns = _merge_copies(rows, varying, template)
-    if rows.data.count < before:
-        notes.append(f"copies: {before - rows.data.count} repeated rows were counted once")
+    if rows.points.count < before:
+        notes.append(f"copies: {before - rows.points.count} repeated rows were counted once")
         if held_before and not rows.total(rows.is_held_out):
             raise ValueError(
                 "Every row of held_out is a copy of a sample; pass other rows, or None to leave "
                 "one out."
             )
         if rows.labels is not None and not varying_columns(
-            replace(rows.data, samples=rows.labels[:, None].double())
+            replace(rows.points, samples=rows.labels[:, None].double())
         ):
             notes.append("groups: only one was left, so rows were left out singly")
             rows = rows._replace(labels=None)
@@ -128,7 +133,7 @@ def _guard(rows: Rows, varying: list[int], template: Estimate, notes: list[str])
         outliers &= ~rows.is_held_out  # if all are far from the samples, that is what was asked
     # An outlier may be all that makes a column vary, or may have inflated its step.
     if rows.total(outliers) and (
-        informative := varying_columns((inliers := rows.where(~outliers)).data)
+        informative := varying_columns((inliers := rows.where(~outliers)).points)
     ):
         notes.append(
             f"outliers: {rows.total(outliers)} of the rows were not scored; no sample leaves the "
@@ -141,16 +146,16 @@ def _guard(rows: Rows, varying: list[int], template: Estimate, notes: list[str])
 
 
 def screen(
-    whole: Estimate, held_out: Tensor | None, labels: Tensor | None, robust: bool, notes: list[str]
+    whole: Setup, held_out: Tensor | None, labels: Tensor | None, robust: bool, notes: list[str]
 ) -> Screened:
     rows = _pool(whole.data, held_out, labels)
-    constant = measure_spread(rows.data, correlated=False).constant.tolist()
-    varying = [k for k, flag in enumerate(constant) if not flag]
+    d, constant = whole.data.samples.shape[1], measure_spread(rows.weighted(), False).constant
+    varying = list(range(d)) if constant is None else (~constant).nonzero()[:, 0].tolist()
     found = (
         _guard(rows, varying, whole, notes)
         if robust
         else Screened(rows, varying, [0.0] * len(varying))
     )
-    if left_out := sorted(set(range(len(constant))) - set(found.varying)):
+    if left_out := sorted(set(range(d)) - set(found.varying)):
         notes.append(f"constant: {listed(left_out)} took no part in the fit")
     return found

@@ -8,15 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth import Bandwidth
-from torchparzen._data import Data
-from torchparzen._estimate import Estimate
+from torchparzen._bandwidth.parametrisation import is_matrix
+from torchparzen._bandwidth.rules import reference_bandwidth
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.selection import measure_spread
 from torchparzen._kernels import GAUSSIAN
 from torchparzen._learning.maximise import ascend, search
 from torchparzen._learning.objective import Family, Likelihood, Objective, shares_of
 from torchparzen._learning.screening import Rows, listed, screen, varying_columns
-from torchparzen._parametrisation import is_matrix
-from torchparzen._rules import measure_spread, reference_bandwidth
 
 ROWS_PER_PARAMETER = 20  # with fewer, a full matrix overfits and is held to the data's shape
 LARGEST_FACTOR = 100.0  # of one sample's bandwidth over the typical one, or under it
@@ -38,14 +39,14 @@ class Outcome(NamedTuple):
     notes: list[str]
 
 
-def _likelihood(rows: Rows, template: Estimate, request: Request) -> Likelihood:
+def _likelihood(rows: Rows, template: Setup, request: Request) -> Likelihood:
     """Held-out rows are scored if there are any; else the samples, each from the others."""
-    estimate = replace(template, data=rows.where(~rows.is_held_out).data.normalised())
+    setup = replace(template, data=rows.where(~rows.is_held_out).weighted())
     if rows.total(scored := rows.is_held_out & ~rows.is_outlier):
-        shares = shares_of(None, scored[scored], estimate)
-        return Likelihood(estimate, rows.data.samples[scored], None, shares, request.on_evaluation)
-    shares = shares_of(estimate.data.log_weights, ~rows.is_outlier, estimate)
-    return Likelihood(estimate, None, rows.labels, shares, request.on_evaluation)
+        shares = shares_of(None, scored[scored], setup.data.shards)
+        return Likelihood(setup, rows.points.samples[scored], None, shares, request.on_evaluation)
+    shares = shares_of(setup.data.log_weights, ~rows.is_outlier, setup.data.shards)
+    return Likelihood(setup, None, rows.labels, shares, request.on_evaluation)
 
 
 def _family(inliers: Data, steps: list[float], request: Request, notes: list[str]) -> Family:
@@ -62,7 +63,7 @@ def _family(inliers: Data, steps: list[float], request: Request, notes: list[str
         notes.append("collinear columns: correlations were shrunk toward zero")
         if structure == "full" and request.robust:
             floor = floor.maximum(scott.scale * spread.shrinkage.sqrt() / 2)
-    size = spread.size.item()
+    size = float(spread.size)
     if (
         structure == "full"
         and request.robust
@@ -75,7 +76,7 @@ def _family(inliers: Data, steps: list[float], request: Request, notes: list[str
 
 
 def _maximise(objective: Objective) -> bool:
-    kernel = objective.likelihood.estimate.kernel
+    kernel = objective.likelihood.setup.kernel
     if not kernel.compact:
         return ascend(objective)
     converged = search(objective, each_parameter=kernel.flat)
@@ -86,9 +87,9 @@ def _maximise(objective: Objective) -> bool:
 
 def _fit_kernel(likelihood: Likelihood, family: Family) -> tuple[Objective, bool]:
     """Fit the Gaussian, whose likelihood is smooth and finite; start any other kernel there."""
-    kernel, d = likelihood.estimate.kernel, len(family.floor)
+    kernel, d = likelihood.setup.kernel, len(family.floor)
     gaussian = Objective(
-        replace(likelihood, estimate=replace(likelihood.estimate, kernel=GAUSSIAN)), family
+        replace(likelihood, setup=replace(likelihood.setup, kernel=GAUSSIAN)), family
     )
     converged = ascend(gaussian)
     if kernel is GAUSSIAN:
@@ -106,10 +107,12 @@ def _fit_kernel(likelihood: Likelihood, family: Family) -> tuple[Objective, bool
 def _adapt(fixed: Objective, points: Tensor, index: Tensor) -> tuple[Objective, Tensor]:
     """Abramson's factors at `points`, and the objective for their overall scale."""
     likelihood, family, bandwidth = fixed.likelihood, fixed.family, fixed.result()
-    pilot = replace(likelihood.estimate, bandwidth=bandwidth.to(points.dtype))
+    pilot = likelihood.setup.estimate(bandwidth.to(points.dtype))
     logs, data = pilot.at(points).to(bandwidth.factor), pilot.data
     everyone = torch.ones_like(index, dtype=torch.bool)
-    typical = data.shards.total((logs[index] * shares_of(data.log_weights, everyone, pilot)).sum())
+    typical = data.shards.total(
+        (logs[index] * shares_of(data.log_weights, everyone, data.shards)).sum()
+    )
     factors = ((typical - logs) / 2).exp().clamp(1 / LARGEST_FACTOR, LARGEST_FACTOR)
     structure = "covariance" if bandwidth.is_matrix else "scalar"
     scaled = Family(
@@ -137,18 +140,18 @@ def _with_constant_columns(bandwidth: Bandwidth, varying: list[int], d: int) -> 
 
 
 def learn_one(
-    whole: Estimate, held_out: Tensor | None, labels: Tensor | None, request: Request
+    whole: Setup, held_out: Tensor | None, labels: Tensor | None, request: Request
 ) -> Outcome:
-    """`whole` is an unbatched estimate whose bandwidth is ignored."""
+    """`whole` has no batch."""
     notes: list[str] = []
     rows, varying, steps = screen(whole, held_out, labels, request.robust, notes)
     if request.least_steps is not None:
         steps = [max(step, request.least_steps[k]) for step, k in zip(steps, varying, strict=True)]
-    used, kept = rows._replace(data=rows.data.select(varying)), rows.places[~rows.is_held_out]
+    used, kept = rows._replace(points=rows.points.select(varying)), rows.places[~rows.is_held_out]
 
-    inliers = used.where(~rows.is_outlier & ~rows.is_held_out).data
+    inliers = used.where(~rows.is_outlier & ~rows.is_held_out)
     family = _family(
-        (inliers if varying_columns(inliers) else used.data).normalised(), steps, request, notes
+        (inliers if varying_columns(inliers.points) else used).weighted(), steps, request, notes
     )
     objective, converged = _fit_kernel(_likelihood(used, whole, request), family)
     bandwidth, history = objective.result(), objective.history

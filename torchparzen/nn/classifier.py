@@ -1,17 +1,20 @@
 """The Bayes classifier with a Parzen density for each class."""
 
 import math
-from dataclasses import replace
 from numbers import Real
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchparzen._bandwidth import BandwidthLike
-from torchparzen._estimate import Estimate, Options, make_estimate
+from torchparzen._bandwidth.value import BandwidthLike, given_bandwidth
+from torchparzen._engine import Settings
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.estimate import Estimate, Setup
+from torchparzen._estimate.reading import Options, read_inputs
 from torchparzen._inputs import ArrayLike, as_tensor, require
+from torchparzen._kernels import get_kernel
 from torchparzen._learning.classes import class_bandwidths
 from torchparzen.nn.density import ParzenDensity, decode, encode, structure_of
 
@@ -39,13 +42,12 @@ def in_class_order(priors: Any, classes: list[Any]) -> Any:
     return [priors[label] for label in classes] if by_label else priors
 
 
-def _log_priors(priors: ArrayLike | None, members: list[Estimate], like: Tensor) -> Tensor:
+def _log_priors(priors: ArrayLike | None, members: list[Tensor], data: Data) -> Tensor:
+    """For the classes whose rows the masks `members` mark."""
+    like = data.samples
     if priors is None:
-        rows = [member.data for member in members]
-        logs = [
-            like.new_zeros(len(x.samples)) if x.log_weights is None else x.log_weights for x in rows
-        ]
-        return torch.stack([x.logsumexp(0) for x in logs]).log_softmax(0)
+        logs = like.new_zeros(len(like)) if data.log_weights is None else data.log_weights.detach()
+        return torch.stack([logs[mask].logsumexp(0) for mask in members]).log_softmax(0)
     shares = as_tensor(priors, "priors").detach().to(like)
     if shares.shape != (len(members),):
         raise ValueError(
@@ -74,7 +76,7 @@ class ParzenClassifier(nn.Module):
         Relative, by label or in the order of `classes`. By default, shares of the weight.
     structure, learn_bandwidth
         As in `ParzenDensity`. By default, bandwidths are parameters if the kernel has a gradient.
-    **options
+    kernel, weights, log_weights, bounds, periodic, method, backend
         As in `log_density`.
 
     Attributes
@@ -101,43 +103,43 @@ class ParzenClassifier(nn.Module):
         priors: ArrayLike | None = None,
         structure: str | None = None,
         learn_bandwidth: bool | None = None,
-        **options: Unpack[Options],
+        kernel: str = "gaussian",
+        weights: ArrayLike | None = None,
+        log_weights: ArrayLike | None = None,
+        bounds: Any = None,
+        periodic: Any = False,
+        method: str = "auto",
+        backend: str = "auto",
     ) -> None:
         super().__init__()
-        by_name = isinstance(bandwidth, str)
+        options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+        settings, profile = Settings(method, backend), get_kernel(kernel)
         with torch.no_grad():
-            pooled = make_estimate(samples, 1.0 if by_name else bandwidth, **options)
-        data = pooled.data
-        if pooled.batch_shape:
-            raise ValueError(
-                f"A classifier takes samples of shape (n, d), not a batch {pooled.batch_shape}."
-            )
+            rows, relative, given = read_inputs(samples, options, None, given_bandwidth(bandwidth))
+            data = rows.weighted(relative)
+        if batch := data.batch_shape or (given and given.batch_shape):
+            raise ValueError(f"A classifier takes samples of shape (n, d), not a batch {batch}.")
         classes, places = _read_labels(labels, len(data.samples))
         present = True if data.log_weights is None else data.log_weights > -math.inf
         masks = [
             (places == place).to(data.samples.device) & present for place in range(len(classes))
         ]
         self.classes = [label for label, mask in zip(classes, masks, strict=True) if mask.any()]
-        members = [_rows_of(pooled, mask) for mask in masks if mask.any()]
+        masks = [mask for mask in masks if mask.any()]
         self.register_buffer(
-            "log_priors", _log_priors(in_class_order(priors, self.classes), members, data.samples)
+            "log_priors", _log_priors(in_class_order(priors, self.classes), masks, data)
         )
 
-        if isinstance(bandwidth, str):
-            starts = class_bandwidths(
-                _rows_of(pooled, torch.stack(masks).any(0)),
-                members,
-                bandwidth,
-                structure or "diagonal",
-            )
+        members = [_rows_of(data, mask) for mask in masks]
+        structure = structure or structure_of(bandwidth)
+        if given is None:
+            pooled = Setup(_rows_of(data, torch.stack(masks).any(0)), profile, settings)
+            starts = class_bandwidths(pooled, members, str(bandwidth), structure)
         else:
-            starts = [member.bandwidth for member in members]
-        learns = not pooled.kernel.flat if learn_bandwidth is None else learn_bandwidth
-        structure = structure or ("diagonal" if by_name else structure_of(bandwidth))
+            starts = [given.of_rows(mask) for mask in masks]
+        learns = not profile.flat if learn_bandwidth is None else learn_bandwidth
         self.densities = nn.ModuleList(
-            ParzenDensity._of(
-                replace(member, data=member.data.normalised(), bandwidth=start), structure, learns
-            )
+            ParzenDensity._of(Estimate(member, start, profile, settings), structure, learns)
             for member, start in zip(members, starts, strict=True)
         )
 
@@ -161,6 +163,5 @@ class ParzenClassifier(nn.Module):
         return f"classes={self.classes}"
 
 
-def _rows_of(estimate: Estimate, mask: Tensor) -> Estimate:
-    data = estimate.data.map_rows(lambda x: x.detach()[mask])
-    return replace(estimate, data=data, bandwidth=estimate.bandwidth.of_rows(mask))
+def _rows_of(data: Data, mask: Tensor) -> Data:
+    return data.copied(lambda rows: rows[mask])

@@ -2,21 +2,22 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchparzen._bandwidth import Bandwidth, BandwidthLike, as_bandwidth
-from torchparzen._data import Data
+from torchparzen._bandwidth.parametrisation import bandwidth_factor, is_matrix, zero_parameters
+from torchparzen._bandwidth.rules import require_structure
+from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, as_bandwidth
 from torchparzen._distribution.parzen import Parzen
-from torchparzen._domain import Axis, Domain
-from torchparzen._engine.ordering import OrderMemo
-from torchparzen._engine.planner import Settings
-from torchparzen._estimate import Estimate, Options, make_estimate
+from torchparzen._engine import OrderMemo, Settings
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.domain import Axis, Domain
+from torchparzen._estimate.estimate import Estimate
+from torchparzen._estimate.reading import Options, read_estimate
+from torchparzen._estimate.weights import Weights
 from torchparzen._inputs import ArrayLike, as_tensor, require_finite_rows, require_positive
-from torchparzen._parametrisation import bandwidth_factor, is_matrix, zero_parameters
-from torchparzen._rules import require_structure
 
 FORMAT = 1  # of the state_dict
 # The tensors with a value for each sample. Those that are not learned are plain attributes:
@@ -50,7 +51,7 @@ class ParzenDensity(nn.Module):
 
     Parameters
     ----------
-    samples, bandwidth, **options
+    samples, bandwidth, kernel, weights, log_weights, bounds, periodic, method, backend
         As in `log_density`.
     structure : {"scalar", "diagonal", "full", "covariance"}, optional
         What is learned: one factor on the lengths, each length, a whole matrix, or one
@@ -85,11 +86,18 @@ class ParzenDensity(nn.Module):
         learn_bandwidth: bool = True,
         learn_samples: bool = False,
         learn_weights: bool = False,
-        **options: Unpack[Options],
+        kernel: str = "gaussian",
+        weights: ArrayLike | None = None,
+        log_weights: ArrayLike | None = None,
+        bounds: Any = None,
+        periodic: Any = False,
+        method: str = "auto",
+        backend: str = "auto",
     ) -> None:
+        options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
         with torch.no_grad():
             structure = structure or structure_of(bandwidth)
-            estimate = make_estimate(samples, bandwidth, structure=structure, **options)
+            estimate = read_estimate(samples, bandwidth, options, structure=structure)
         self._adopt(estimate, structure, learn_bandwidth, learn_samples, learn_weights)
 
     @classmethod
@@ -131,7 +139,7 @@ class ParzenDensity(nn.Module):
         self.kernel, self._domain = estimate.kernel.name, data.domain
         self._kernel, self._is_scalar, self._columns = estimate.kernel, data.is_scalar, data.columns
         self._settings = Settings(
-            estimate.settings.method, estimate.settings.backend, False, OrderMemo()
+            estimate.settings.method, estimate.settings.backend, may_sync=False, memo=OrderMemo()
         )
         factor = start.scale_tril if is_matrix(self.structure) else start.scale
         offsets = (
@@ -140,7 +148,8 @@ class ParzenDensity(nn.Module):
             else None
         )
         self._keep("samples", data.samples, learn_samples)
-        self._keep("log_weights", data.log_weights)
+        logs = data.log_weights  # kept with the largest at zero
+        self._keep("log_weights", None if logs is None else logs - logs.amax(-1, keepdim=True))
         self._keep("log_weight_offsets", offsets, learn_weights)
         self._keep("per_sample", start.per_sample)
         self._keep("start", factor)
@@ -181,8 +190,8 @@ class ParzenDensity(nn.Module):
             samples = self._domain.fold(samples)  # learning may have carried one outside
         if (offsets := self._single("log_weight_offsets")) is not None:
             logs = offsets if logs is None else logs + offsets
-            logs = logs - logs.detach().amax(-1, keepdim=True)
-        data = Data(samples, logs, None, self._domain, self._is_scalar, self._columns)
+        weights = None if logs is None else Weights.from_logs(logs)
+        data = Data(samples, weights, self._domain, self._is_scalar, self._columns)
         return Estimate(data, bandwidth, self._kernel, self._settings)
 
     def forward(self, x: ArrayLike) -> Tensor:

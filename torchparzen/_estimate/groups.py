@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchparzen._data import Data
-from torchparzen._inputs import ArrayLike, as_labels, require, widest_float
+from torchparzen._engine import Totals
+from torchparzen._estimate.data import Data
+from torchparzen._inputs import ArrayLike, as_labels, require
+from torchparzen._tensors import widest_float
 
 _NOTHING = -1e30  # a log weight of nothing that, unlike -inf, has finite gradients
 
@@ -21,16 +23,6 @@ def row_labels(data: Data, groups: ArrayLike | None) -> Tensor:
     if count < 2:
         raise ValueError("samples has one row, but leaving a row out takes at least two.")
     return torch.arange(start, start + n, device=device)
-
-
-def log_total_weight(data: Data) -> Tensor | float:
-    if data.log_weights is None:
-        return math.log(data.count)
-    weights = (
-        data.log_weights.exp() if data.dormant is None else data.log_weights.exp() + data.dormant
-    )
-    total = data.shards.spread(data.shards.total(weights.sum(-1, keepdim=True)))
-    return total.log().to(data.samples.dtype)
 
 
 def group_weights(wanted: Tensor, weights: Tensor, labels: Tensor) -> Tensor:
@@ -79,6 +71,8 @@ def log_weight_outside(
         alone = shards.largest(result.isnan().to(wide))
         rule = "it must be zero: give weight to at least two groups"
         require(alone, alone != 1, "The number of groups that hold all the weight", rule)
-    if data.dormant is not None:
-        result = data.add_dormant(result, outside)
+    if data.weights is not None and data.weights.dormant is not None:
+        result = data.weights.add_dormant(
+            Totals(result, None), lambda x: Totals(outside(x), None)
+        ).log_sum
     return result.to(samples.dtype)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchparzen._inputs import exact_matmul
+from torchparzen._tensors import exact_matmul
 
 
 def is_matrix(structure: str) -> bool:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from torchparzen._compat import readable
-from torchparzen._inputs import as_tensor, constants, require
+from torchparzen._inputs import as_tensor, require
+from torchparzen._tensors import constants
 
 
 class Axis(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchparzen._shards import Operands, Shards
+from torchparzen._estimate.shards import Operands, Shards
 
 
 class GroupShards(Shards):

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,14 +11,13 @@ from torchparzen._compat import readable
 from torchparzen._inputs import (
     ArrayLike,
     as_tensor,
-    broadcast_batches,
     common_format,
-    exact_matmul,
     is_plain,
     require,
     require_one_per_row,
     require_positive,
 )
+from torchparzen._tensors import broadcast_batches, exact_matmul
 
 
 class Bandwidth:
@@ -45,6 +45,7 @@ class Bandwidth:
     is_matrix: bool
     is_plain: bool  # built from Python numbers, so it takes the data's dtype and device
     per_sample: Tensor | None
+    _length: float | None = None  # what every entry of `factor` is, if the host knows it
 
     def __init__(
         self,
@@ -123,10 +124,10 @@ class Bandwidth:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        factors = () if self.per_sample is None else self.per_sample.shape[:-1]
-        return broadcast_batches(
-            bandwidth=self.factor.shape[: -1 - self.is_matrix], per_sample=factors
-        )
+        batch = self.factor.shape[: -1 - self.is_matrix] if self.factor.ndim > 1 else ()
+        if self.per_sample is None:
+            return tuple(batch)
+        return broadcast_batches(bandwidth=batch, per_sample=self.per_sample.shape[:-1])
 
     def to(self, *args: Any, **kwargs: Any) -> "Bandwidth":
         """The same bandwidth on another device or in another dtype, as `Tensor.to`."""
@@ -222,3 +223,34 @@ def as_bandwidth(value: Bandwidth | ArrayLike) -> Bandwidth:
             "or Bandwidth.from_covariance(...)."
         )
     return Bandwidth(scale=value)
+
+
+def _is_ordinary_length(value: Any) -> bool:
+    """Whether this is a Python number that is a valid bandwidth in every dtype."""
+    # A compiler may have made the number symbolic; it then goes the way of a tensor.
+    return (
+        type(value) in (float, int) and not torch.compiler.is_compiling() and 1e-37 < value < 1e38
+    )
+
+
+def uniform_bandwidth(length: float, samples: Tensor) -> Bandwidth:
+    """An ordinary length along each of the samples' features."""
+    bandwidth = Bandwidth.unchecked(samples.new_full(samples.shape[-1:], length))
+    bandwidth._length = float(np.float32(length)) if samples.dtype is torch.float32 else length
+    return bandwidth
+
+
+def log_determinant(bandwidth: Bandwidth) -> Tensor | float:
+    """log det L, as (*batch, 1) or a number, for a bandwidth that has all d features."""
+    factor = bandwidth.factor
+    if bandwidth._length is not None:
+        return factor.numel() * math.log(bandwidth._length)
+    lengths = factor.diagonal(dim1=-2, dim2=-1) if bandwidth.is_matrix else factor
+    return lengths.log().sum(-1, keepdim=True)
+
+
+def given_bandwidth(value: ArrayLike) -> Bandwidth | float | None:
+    """What users pass, checked. An ordinary length stays a number, and a name gives None."""
+    if _is_ordinary_length(value):
+        return float(value)
+    return None if isinstance(value, str) else as_bandwidth(value)

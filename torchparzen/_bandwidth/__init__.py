@@ -1,0 +1,1 @@
+"""The bandwidth: its value, the rules that choose it, and its parameters."""

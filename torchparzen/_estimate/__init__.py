@@ -1,0 +1,1 @@
+"""The estimate: its data, and the Parzen formula in `estimate`."""

@@ -1,0 +1,175 @@
+"""The Parzen estimate, which every function, distribution and module evaluates."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from torchparzen._bandwidth.value import Bandwidth, log_determinant
+from torchparzen._compat import readable
+from torchparzen._engine import Plan, Settings, Totals, plan
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.folding import narrowest
+from torchparzen._estimate.groups import log_weight_outside, row_labels
+from torchparzen._estimate.queries import at_any_value, made_finite, over_any_shape
+from torchparzen._estimate.summing import operands, sum_kernels
+from torchparzen._estimate.whitening import median_row, whiten
+from torchparzen._inputs import ArrayLike, all_finite
+from torchparzen._kernels import Kernel
+from torchparzen._tensors import broadcast_batches, require_memory
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All of an estimate but its bandwidth."""
+
+    data: Data
+    kernel: Kernel
+    settings: Settings
+
+    def estimate(self, bandwidth: Bandwidth) -> "Estimate":
+        return Estimate(self.data, bandwidth, self.kernel, self.settings)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Checked data, with a bandwidth in their dtype that has all d features."""
+
+    data: Data
+    bandwidth: Bandwidth
+    kernel: Kernel
+    settings: Settings
+
+    def log_density(self, x: Tensor) -> Tensor:
+        """The logarithm, at finite queries (*batch, m, d), of the Parzen estimate::
+
+            p(x) = Σ_i w_i k(L_i⁻¹ (x - x_i)) / s_i^d  /  (det L · ∫k · Σ_i w_i)
+
+        for the kernel's profile k and the windows L_i = s_i L.
+        """
+        log_weight = math.log(self.data.count) if self.data.weights is None else 0.0
+        return self._normalise(self._sum(x).log_sum, log_weight)
+
+    def leave_out(self, groups: ArrayLike | None = None) -> Tensor:
+        """Each sample's log density from the samples outside its group."""
+        labels = row_labels(self.data, groups)
+        log_weight = log_weight_outside(self.data, labels, groups is None, self.settings.may_sync)
+        return self._normalise(self._sum(self.data.samples, labels).log_sum, log_weight)
+
+    def local_mean(self, values: Tensor, x: Tensor) -> Tensor:
+        """The kernel-weighted mean of finite values (*batch, n, c) at queries (*batch, m, d)::
+
+            Σ_i w_i K_i(x) v_i  /  Σ_i w_i K_i(x)
+
+        It has shape (*batch, m, c), and is NaN where the density is zero or NaN.
+        """
+        # The engine's error is relative to the size of the values.
+        centre = median_row(values, self.data.log_weights)
+        x, finite, _ = made_finite(x, self.data.samples)
+        log_sum, means = self._sum(x, values=values - centre)
+        assert means is not None
+        return (means + centre).where((finite & (log_sum > -math.inf))[..., None], math.nan)
+
+    def _sum(self, x: Tensor, labels: Tensor | None = None, values: Tensor | None = None) -> Totals:
+        """The numerator of the formula. With `labels`, the queries are the samples, and each
+        skips those with its own label."""
+        batch = self.batch_shape
+        if batch or x.ndim > 2 or labels is not None:
+            groups = () if labels is None else labels.shape[:-1]
+            batch = broadcast_batches(samples=batch, x=x.shape[:-2], groups=groups)
+            # A result, and the two sums it is made of.
+            require_memory(3 * math.prod(batch) * x.shape[-2], x, "Broadcasting these batches")
+        return sum_kernels(self.data, self._window, self.kernel, self.settings, x, labels, values)
+
+    def _normalise(self, log_sum: Tensor, log_weight: Tensor | float) -> Tensor:
+        data, log_volume = self.data, log_determinant(self._window)
+        samples = data.samples
+        if data.divided is not None and isinstance(log_volume, Tensor):
+            log_volume = data.divided.spread(log_volume)
+        log_divisor = log_volume + (log_weight + self.kernel.log_mass(samples.shape[-1]))
+        if not ((self.settings.may_sync or samples.is_cpu) and readable(*self.tensors)):
+            log_divisor = log_divisor + self._nan_if_invalid()
+        result = log_sum - log_divisor
+        if not self.kernel.compact and data.domain is None:
+            return result
+        # A zero density stays zero whatever the divisor does, so it has no gradient.
+        return result.masked_fill(result == -math.inf, -math.inf)
+
+    def _nan_if_invalid(self) -> Tensor:
+        """For each problem NaN or zero: a kernel may pass over a bad value without a trace."""
+        samples, logs, factor, per_sample = self.tensors
+        lengths = factor.flatten(-2) if self.bandwidth.is_matrix else factor
+        marks = (samples.detach() * 0).sum((-2, -1))
+        for operand in (lengths, per_sample, None if logs is None else logs[..., :1].exp()):
+            if operand is not None:
+                marks = marks + (operand.detach() * 0).sum(-1)
+        return marks[..., None]
+
+    @property
+    def _window(self) -> Bandwidth:
+        """The bandwidth to sum with, which between bounds may be narrower and do the same."""
+        domain = self.data.domain
+        return self.bandwidth if domain is None else narrowest(self.kernel, domain, self.bandwidth)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        data, bandwidth = self.data.batch_shape, self.bandwidth.batch_shape
+        return broadcast_batches(samples=data, bandwidth=bandwidth) if bandwidth else data
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
+        data, bandwidth = self.data, self.bandwidth
+        return data.samples, data.log_weights, bandwidth.factor, bandwidth.per_sample
+
+    def at(self, x: Tensor) -> Tensor:
+        """The log density at any queries (*batch, m, d): NaN and infinity stay in their rows."""
+        data = self.data
+        # Here a query that is not finite shows in its result, which is less to look through.
+        shows = not self.kernel.compact and data.domain is None and data.divided is None
+        if shows and x.is_cpu and readable(x):
+            result = self.log_density(x)
+            if (readable(result) and all_finite(result)) or all_finite(x):
+                return result
+        return at_any_value(self.log_density, x, data.samples)
+
+    def evaluate(self, x: ArrayLike) -> Tensor:
+        """The log density at queries as users give them, by the shape rules of `log_density`."""
+        points = self.data.accept(x)
+        return over_any_shape(
+            self.to(points.dtype).at, points, points.ndim > 2 and bool(self.batch_shape)
+        )
+
+    def plan(self, x: ArrayLike | None) -> Plan:
+        """How `evaluate` would run, or `leave_out` if there are no queries."""
+        queries = self.data.samples if x is None else self.data.accept(x)
+        labels = row_labels(self.data, None) if x is None else None
+        if not self.batch_shape or queries.ndim == 1:
+            queries = queries.reshape(-1, queries.shape[-1])
+        broadcast_batches(samples=self.batch_shape, x=queries.shape[:-2])
+        wide = self.to(queries.dtype)
+        pairs, shear = operands(
+            wide.data.samples, wide.data.log_weights, wide._window, queries, labels, labels
+        )
+        return plan(
+            self.kernel, whiten(self.kernel, pairs, shear, self.settings.may_sync), self.settings
+        )
+
+    def to(self, dtype: torch.dtype) -> Self:
+        if dtype is self.data.samples.dtype:
+            return self
+        return replace(self, data=self.data.to(dtype), bandwidth=self.bandwidth.to(dtype))
+
+    def select(self, features: list[int]) -> Self:
+        """The estimate of some features, with their part of the bandwidth."""
+        bandwidth = self.bandwidth
+        if bandwidth.is_matrix:
+            rows = bandwidth.factor[..., features, :]
+            # QR, because forming L Lᵀ would square its condition number.
+            upper = torch.linalg.qr(rows.mT).R
+            factor = upper.mT * upper.diagonal(dim1=-2, dim2=-1).sign()[..., None, :]
+        else:
+            factor = bandwidth.factor[..., features]
+        bandwidth = Bandwidth.unchecked(factor, bandwidth.is_matrix, bandwidth.per_sample)
+        return replace(self, data=self.data.select(features), bandwidth=bandwidth)

@@ -1,0 +1,163 @@
+"""Sum an unbounded estimate over the images of its queries; see `domain`."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._compat import readable
+from torchparzen._engine import Pairs, Settings, Totals, lowest_shift, skipped_share
+from torchparzen._estimate.domain import Domain
+from torchparzen._estimate.whitening import median_row, whitened_sum
+from torchparzen._kernels import GAUSSIAN, Kernel
+from torchparzen._tensors import constants, require_memory, widest_float
+
+FLAT_FROM = 3  # a Gaussian this many intervals wide folds to a constant, to within 1e-19
+
+
+def narrowest(kernel: Kernel, domain: Domain, bandwidth: Bandwidth) -> Bandwidth:
+    """The narrowest bandwidth that folds to the same density."""
+    if kernel is not GAUSSIAN or bandwidth.is_matrix or bandwidth.per_sample is not None:
+        return bandwidth
+    limits = constants([FLAT_FROM * axis.length for axis in domain.axes], bandwidth.factor)
+    return Bandwidth.unchecked(bandwidth.factor.minimum(limits))
+
+
+class _Images(NamedTuple):
+    """Points (..., k, d) that fold onto queries."""
+
+    points: Tensor
+    room: Tensor  # (*batch, k), the squared reach that each has left, in units of the scale
+    rows: Tensor  # (k,), the query that each belongs to
+
+
+def _find_images(
+    domain: Domain,
+    queries: _Images,
+    origin: Tensor,
+    scale: Tensor,
+    rings: list[int],
+    round_: bool,
+    prune: bool,
+) -> _Images:
+    """The images, other than the queries themselves, that have the domain within their reach.
+
+    Distance is Euclidean if `round_`, else the largest along any axis. Without `prune`, every
+    image in the `rings` is returned.
+    """
+
+    def along(k: int, source: _Images) -> _Images:
+        axis, x, centre = domain.axes[k], source.points, origin[..., k]
+        copies, request = axis.copies(rings[k]), "Folding this bandwidth at these bounds"
+        require_memory(4 * source.room.numel() * len(copies), x, request)
+        moved = axis.images(x[..., k].contiguous(), copies, centre).movedim(0, -2)
+        outside, count = moved.detach(), x.shape[-2]  # (..., copies, count)
+        low, high = ((edge - centre[..., None]).to(x) for edge in (axis.low, axis.high))
+        used = (outside.clamp(low, high).sub_(outside) / scale[..., k, None, None]).square()
+        if prune:
+            reached = used <= source.room[..., None, :]
+            chosen = reached.reshape(-1, len(copies) * count).any(0).nonzero()[:, 0]
+        else:
+            chosen = torch.arange(len(copies) * count, device=x.device)
+        index = chosen % count
+        each = math.prod(x.shape[:-2]) * x.shape[-1] + math.prod(source.room.shape[:-1])
+        require_memory(8 * each * len(chosen), x, request)
+        room = source.room.index_select(-1, index)
+        room = room - used.flatten(-2).index_select(-1, chosen) if round_ else room
+        coordinate = moved.flatten(-2).index_select(-1, chosen)
+        points = x.index_select(-2, index).select_scatter(coordinate, x.ndim - 1, k)
+        return _Images(points, room, source.rows.index_select(0, index))
+
+    found = _Images(queries.points[..., :0, :], queries.room[..., :0], queries.rows[:0])
+    for k, axis in enumerate(domain.axes):
+        if not axis.is_open:
+            parts = [found, along(k, queries)] + ([along(k, found)] if found.rows.numel() else [])
+            points, room, rows = zip(*parts, strict=True)
+            found = _Images(torch.cat(points, -2), torch.cat(room, -1), torch.cat(rows))
+    return found
+
+
+def _add_by_row(base: Totals, images: Totals, rows: Tensor) -> Totals:
+    """Add the sum at each image into its row of the sums at the queries."""
+    own, logs, axis = base.log_sum, images.log_sum, base.log_sum.ndim - 1
+
+    def added(whole: Tensor, parts: Tensor) -> Tensor:
+        # Unlike index_add, an accumulating index_put is deterministic on a GPU.
+        return (
+            whole.movedim(axis, 0).index_put((rows,), parts.movedim(axis, 0), True).movedim(0, axis)
+        )
+
+    shift = own.detach().scatter_reduce(-1, rows.expand_as(logs), logs.detach(), "amax")
+    shift = shift.clamp_min(lowest_shift(own.dtype))
+    own_terms, terms = (own - shift).exp(), (logs - shift.index_select(-1, rows)).exp()
+    total = added(own_terms, terms)
+    empty = total == 0
+    total, means = total.masked_fill(empty, 1), None
+    if base.means is not None and images.means is not None:
+        sums = added(own_terms[..., None] * base.means, terms[..., None] * images.means)
+        means = sums / total[..., None]
+    return Totals((total.log() + shift).masked_fill(empty, -math.inf), means)
+
+
+def _extent(kernel: Kernel, pairs: Pairs, shear: Tensor | None) -> Tensor:
+    """How far the widest window's unit of distance stretches along each feature, as (..., d)."""
+    scale = pairs.width.detach()
+    if shear is not None:
+        tril = shear.detach() * scale[..., None, :]
+        scale = torch.linalg.vector_norm(tril, 1 if kernel.box else 2, -1)
+    if pairs.stretch is not None:
+        scale = scale * pairs.stretch.detach().amax(-1, keepdim=True)
+    return scale / 2 if kernel.box else scale
+
+
+def folded_sum(
+    kernel: Kernel, pairs: Pairs, shear: Tensor | None, settings: Settings, domain: Domain
+) -> Totals:
+    """The sums over each query's images. The queries lie inside the domain."""
+    at_queries = whitened_sum(kernel, pairs, shear, settings)
+    base = at_queries.log_sum.detach()
+    if base.numel() == 0:
+        return at_queries
+    (n, d), scale = pairs.samples.shape[-2:], _extent(kernel, pairs, shear)
+    in_lengths = scale / constants([axis.length for axis in domain.axes], scale)
+
+    # An image is dropped if it would be negligible even with all the weight at the bound.
+    crowding = (1 + in_lengths).log().sum(-1, keepdim=True)
+    depth = crowding - math.log(skipped_share(base.dtype))
+    weight = (
+        math.log(n) if pairs.log_weights is None else pairs.log_weights.detach().logsumexp(-1, True)
+    )
+    reach = kernel.reach((depth + weight - base).where(base > -math.inf, depth))
+    # A product kernel's images are also negligible beside the same sample's nearest one.
+    span = kernel.reach(depth) if kernel.separable and shear is None else reach
+    rings_needed = span.amax(-1, keepdim=True) * in_lengths
+
+    exact = readable(rings_needed, reach)
+    if exact:
+        counts = rings_needed.nan_to_num(0, 0).reshape(-1, d).amax(0)
+        rings = [int(count) + 1 for count in counts.tolist()]
+    else:
+        rings = [2 if sum(axis.length < math.inf for axis in domain.axes) <= 2 else 1] * d
+    round_ = shear is None and not kernel.box
+    # Centred first, as an image may need more digits than its query has.
+    origin = median_row(pairs.samples, pairs.log_weights)
+    every_row = torch.arange(base.shape[-1], device=base.device)
+    queries = _Images(pairs.queries - origin, reach.square(), every_row)
+    wide_origin = origin.to(widest_float(base.device))
+    points, _, rows = _find_images(domain, queries, wide_origin, scale, rings, round_, prune=exact)
+    groups = pairs.query_groups
+    images = pairs._replace(
+        queries=points,
+        samples=pairs.samples - origin,
+        query_groups=None if groups is None else groups.index_select(-1, rows),
+        floor=base.index_select(-1, rows),
+    )
+    at_images = whitened_sum(kernel, images, shear, replace(settings, memo=None))
+    total = _add_by_row(at_queries, at_images, rows)
+    if exact:
+        return total
+    covered = span * in_lengths.amax(-1, keepdim=True) <= rings[0]
+    return Totals(total.log_sum.where(covered, math.nan), total.means)

@@ -1,0 +1,115 @@
+"""From what users pass to checked data, a setup or an estimate."""
+
+from typing import Any, NamedTuple
+
+from torchparzen._bandwidth.value import (
+    Bandwidth,
+    BandwidthLike,
+    given_bandwidth,
+    uniform_bandwidth,
+)
+from torchparzen._engine import Settings
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.domain import as_domain
+from torchparzen._estimate.estimate import Estimate, Setup
+from torchparzen._estimate.selection import apply_rule
+from torchparzen._estimate.weights import GivenWeights
+from torchparzen._inputs import (
+    ArrayLike,
+    as_rows,
+    as_tensor,
+    column_names,
+    common_format,
+    is_plain,
+    require_finite_rows,
+    require_one_per_row,
+)
+from torchparzen._kernels import get_kernel
+from torchparzen._tensors import converted
+
+
+class Options(NamedTuple):
+    """The keywords that all estimates share; `log_density` describes them."""
+
+    kernel: str = "gaussian"
+    weights: ArrayLike | None = None
+    log_weights: ArrayLike | None = None
+    bounds: Any = None
+    periodic: Any = False
+    method: str = "auto"
+    backend: str = "auto"
+
+
+class Inputs(NamedTuple):
+    """What one process can check alone, in one dtype and on one device."""
+
+    rows: Data  # not yet weighted
+    weights: GivenWeights | None
+    bandwidth: Bandwidth | None  # if one was given, rather than a name
+
+
+def read_inputs(
+    samples: ArrayLike,
+    options: Options,
+    x: ArrayLike | None = None,
+    window: Bandwidth | float | None = None,
+) -> Inputs:
+    """The queries `x` only have their say in the dtype and the device."""
+    if samples is None:
+        raise TypeError("samples is None; give an array of shape (n,) or (*batch, n, d).")
+    given, weights, are_logs = {"samples": samples}, options.weights, options.weights is None
+    name = "log_weights" if are_logs else "weights"
+    if options.log_weights is not None:
+        if weights is not None:
+            raise ValueError("Give weights or log_weights, not both.")
+        weights = options.log_weights
+    if weights is not None:
+        given[name] = weights
+    if x is not None and not is_plain(x):
+        given["x"] = x
+    if isinstance(window, Bandwidth) and not window.is_plain and window.factor.ndim:
+        given["bandwidth"] = window.factor
+
+    tensors = {key: as_tensor(value, key) for key, value in given.items()}
+    values = tensors.get(name)
+    if not are_logs and "int" in str(getattr(weights, "dtype", "")):
+        tensors[name] = tensors[name].float()  # weights are relative, so counts widen nothing
+    points = converted(tensors["samples"], *common_format(given, tensors))
+
+    rows = as_rows(points, "samples")
+    require_finite_rows(rows, "samples")
+    if (domain := as_domain(options.bounds, options.periodic, rows.shape[-1])) is not None:
+        rows = domain.checked(rows)
+    if values is not None:
+        require_one_per_row(values, rows.shape[-2], name)
+    if isinstance(window, Bandwidth):
+        window = window.fitted_to(rows)
+    elif window is not None:
+        window = uniform_bandwidth(window, rows)
+    data = Data(rows, None, domain, points.ndim == 1, column_names(samples))
+    return Inputs(data, None if values is None else GivenWeights(values, are_logs), window)
+
+
+def read_data(samples: ArrayLike, options: Options, x: ArrayLike | None = None) -> Data:
+    rows, weights, _ = read_inputs(samples, options, x)
+    return rows.weighted(weights)
+
+
+def read_setup(samples: ArrayLike, options: Options, x: ArrayLike | None = None) -> Setup:
+    kernel, settings = get_kernel(options.kernel), Settings(options.method, options.backend)
+    return Setup(read_data(samples, options, x), kernel, settings)
+
+
+def read_estimate(
+    samples: ArrayLike,
+    bandwidth: BandwidthLike,
+    options: Options,
+    x: ArrayLike | None = None,
+    structure: str = "diagonal",
+) -> Estimate:
+    kernel, settings = get_kernel(options.kernel), Settings(options.method, options.backend)
+    rows, weights, window = read_inputs(samples, options, x, given_bandwidth(bandwidth))
+    data = rows.weighted(weights)
+    return Estimate(
+        data, window or apply_rule(data, kernel, str(bandwidth), structure), kernel, settings
+    )

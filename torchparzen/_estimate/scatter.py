@@ -1,0 +1,101 @@
+"""Weighted means, variances and covariances of points, which many weightings may share."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchparzen._compat import readable
+from torchparzen._estimate.shards import Shards
+from torchparzen._tensors import take_rows, widest_float
+
+RUN = 2**17  # values widened at a time on a CPU: few enough to stay in its cache
+
+
+class Scatter(NamedTuple):
+    """Biased, and in the widest dtype. A constant column gives exactly zero."""
+
+    variance: Tensor  # (*batch, d)
+    covariance: Tensor | None  # (*batch, d, d)
+
+
+def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
+    """Of values (..., n, c) with weights (..., n). Unlike `matmul`, it expands neither."""
+    return torch.einsum("...n,...nc->...c", weights, values)
+
+
+def cancels(variance: Tensor, mean_square: Tensor, dtype: torch.dtype) -> Tensor:
+    """Where E[v²] - E[v]², taken in the widest dtype, keeps too few digits for `dtype`."""
+    least = 1e-9 if dtype != variance.dtype else torch.finfo(dtype).eps ** 0.25
+    return ~(variance >= least * mean_square)
+
+
+def scatter(points: Tensor, shares: Tensor | None, shards: Shards, correlated: bool) -> Scatter:
+    """Of points (..., n, d), with `shares` (..., n) that sum to one over all shards."""
+    wide = widest_float(points.device)
+
+    def about(centre: Tensor) -> tuple[Tensor, Scatter]:
+        return _moments(points, shares, centre, shards, correlated)
+
+    # One centre serves all weightings. Measured from an actual value, a constant is exactly zero.
+    mean, found = about(_heaviest_row(points, None, shards).to(wide))
+    if shares is None and points.dtype != wide:
+        return found  # no row lies over √n deviations out, and the wide dtype has digits for that
+    if readable(mean):
+        variance = found.variance.detach()
+        if not cancels(variance, variance + mean.detach().square(), points.dtype).any():
+            return found
+    centre = _heaviest_row(points, shares, shards).to(wide)
+    return about(centre + about(centre)[0].detach()[..., None])[1]
+
+
+def _heaviest_row(points: Tensor, shares: Tensor | None, shards: Shards) -> Tensor:
+    """For each column, as (..., d, 1), a value that has weight. All processes get the same."""
+    row = points.detach()[..., :1, :]
+    if shares is not None and points.shape[-2]:
+        top, place = shares.detach().max(-1, keepdim=True)
+        row = take_rows(points.detach(), place).masked_fill(top[..., None] == 0, -math.inf)
+    return row.mT if shards.size == 1 else shards.largest(row.mT)[..., None]
+
+
+def _moments(
+    points: Tensor, shares: Tensor | None, centre: Tensor, shards: Shards, correlated: bool
+) -> tuple[Tensor, Scatter]:
+    """The mean, measured from `centre`, and the scatter."""
+    columns, n = points.mT, points.shape[-2]
+    if torch.compiler.is_compiling() or not points.is_cpu or n * centre.numel() <= RUN:
+        first, second = _sums(columns, shares, centre, correlated)
+    else:
+        length = max(RUN // centre.numel(), 256)
+        runs = columns.split(length, -1)
+        weights = [None] * len(runs) if shares is None else shares.split(length, -1)
+        sums = (_sums(*run, centre, correlated) for run in zip(runs, weights, strict=True))
+        first, second = functools.reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), sums)
+    first, second = shards.total(first), shards.total(second)
+    if shares is None:
+        count = shards.count(n, points.device)[1]
+        first, second = first / count, second / count
+    if not correlated:
+        return first, Scatter(second.addcmul(first, first, value=-1), None)
+    covariance = second - first[..., None] * first[..., None, :]
+    return first, Scatter(covariance.diagonal(dim1=-2, dim2=-1), covariance)
+
+
+def _sums(
+    columns: Tensor, shares: Tensor | None, centre: Tensor, correlated: bool
+) -> tuple[Tensor, Tensor]:
+    """Σ w u, and Σ w u² or Σ w u uᵀ, for the offsets u of columns (..., d, n) from `centre`."""
+    # Features first: torch is slow along a short last axis.
+    offsets = columns.to(centre.dtype, memory_format=torch.contiguous_format).contiguous() - centre
+    d = offsets.shape[-2]
+    if shares is not None and shares.numel() * d > offsets.numel() * (d if correlated else 1):
+        # Many weightings: the products are shared, where the weighted offsets would not be.
+        first = weighted_sum(offsets.mT, shares)
+        if not correlated:
+            return first, weighted_sum(offsets.square().mT, shares)
+        products = (offsets[..., None, :] * offsets[..., None, :, :]).flatten(-3, -2)
+        return first, weighted_sum(products.mT, shares).unflatten(-1, (d, d))
+    weighted = offsets if shares is None else offsets * shares[..., None, :]
+    return weighted.sum(-1), weighted @ offsets.mT if correlated else (weighted * offsets).sum(-1)

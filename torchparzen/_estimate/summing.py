@@ -1,0 +1,116 @@
+"""Bring the sum in the Parzen formula down to the engine.
+
+Each step takes away one thing that the engine does not know, and calls the next: dormant
+weights, shards, per-sample factors, bounds (`folding`) and a full matrix (`whitening`).
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._engine import Pairs, Settings, Totals
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.domain import Domain
+from torchparzen._estimate.folding import folded_sum
+from torchparzen._estimate.whitening import split_tril, whitened_sum
+from torchparzen._kernels import Kernel
+
+
+def sum_kernels(
+    data: Data,
+    bandwidth: Bandwidth,
+    kernel: Kernel,
+    settings: Settings,
+    x: Tensor,
+    labels: Tensor | None,
+    values: Tensor | None,
+) -> Totals:
+    """log Σ_i w_i k(L_i⁻¹ (x - x_i)) / s_i^d, and the means of `values` under those terms."""
+    totals = _sum_over_shards(
+        data, data.log_weights, bandwidth, kernel, settings, x, labels, values
+    )
+    if data.weights is None or data.weights.dormant is None:
+        return totals
+
+    # Copies, because the gradients that `add_dormant` sends to each must cancel first.
+    wide: Any = {"dtype": data.weights.dormant.dtype, "copy": True}
+    rows = replace(data, samples=data.samples.to(**wide), weights=None)
+    window, queries = bandwidth.to(**wide), x.to(**wide)
+    carried = None if values is None else values.to(**wide)
+
+    def sum_with(logs: Tensor) -> Totals:
+        return _sum_over_shards(rows, logs, window, kernel, settings, queries, labels, carried)
+
+    return data.weights.add_dormant(totals, sum_with)
+
+
+def _sum_over_shards(
+    data: Data,
+    logs: Tensor | None,
+    bandwidth: Bandwidth,
+    kernel: Kernel,
+    settings: Settings,
+    x: Tensor,
+    labels: Tensor | None,
+    values: Tensor | None,
+) -> Totals:
+    if data.shards.size == 1:
+        pairs, shear = operands(data.samples, logs, bandwidth, x, labels, labels, values)
+        return _sum_here(kernel, pairs, shear, settings, data.domain)
+    assert values is None, "shards pass on log sums only"
+
+    def sum_shard(x: Tensor, query_labels: Any, factor: Tensor, *shard: Any) -> Tensor:
+        samples, log_weights, per_sample, labels = shard
+        if labels is not None and (
+            labels.min() > query_labels.max() or labels.max() < query_labels.min()
+        ):
+            labels = query_labels = None  # nothing to exclude, so the lattice may serve
+        window = Bandwidth.unchecked(factor, bandwidth.is_matrix, per_sample)
+        pairs, shear = operands(samples, log_weights, window, x, query_labels, labels)
+        return _sum_here(kernel, pairs, shear, settings, data.domain).log_sum
+
+    own = (x, labels, data.shards.spread(bandwidth.factor))
+    shard = (data.samples, logs, bandwidth.per_sample, labels)
+    return Totals(data.shards.log_sum(sum_shard, own, shard), None)
+
+
+def operands(
+    samples: Tensor,
+    log_weights: Tensor | None,
+    bandwidth: Bandwidth,
+    x: Tensor,
+    query_labels: Tensor | None,
+    labels: Tensor | None,
+    values: Tensor | None = None,
+) -> tuple[Pairs, Tensor | None]:
+    """The engine's operands, none of them expanded, and the shear of a full matrix."""
+    shear, width, stretch = None, bandwidth.factor, bandwidth.per_sample
+    if bandwidth.is_matrix:
+        shear, width = split_tril(width)
+    if stretch is not None:
+        shrink = -samples.shape[-1] * stretch.log()
+        log_weights = shrink if log_weights is None else log_weights + shrink
+    pairs = Pairs(
+        queries=x,
+        samples=samples,
+        width=width,
+        log_weights=log_weights,
+        stretch=stretch,
+        values=values,
+        query_groups=query_labels,
+        sample_groups=labels,
+    )
+    return pairs, shear
+
+
+def _sum_here(
+    kernel: Kernel, pairs: Pairs, shear: Tensor | None, settings: Settings, domain: Domain | None
+) -> Totals:
+    if domain is None:
+        return whitened_sum(kernel, pairs, shear, settings)
+    queries, inside = domain.enter(pairs.queries)
+    log_sum, means = folded_sum(kernel, pairs._replace(queries=queries), shear, settings, domain)
+    return Totals(log_sum.masked_fill(~inside.all(-1), -math.inf), means)

@@ -1,0 +1,65 @@
+"""What the estimators share: validation, and the way from arrays to tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from torch import Tensor
+
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._inputs import ArrayLike, as_tensor
+from torchparzen._tensors import widest_float
+
+
+class Estimator(BaseEstimator):
+    device: Any
+
+    def _tensor(self, array: ArrayLike, name: str = "X") -> Tensor:
+        device = torch.device(self.device or "cpu")
+        return as_tensor(array, name).to(device, widest_float(device))
+
+    def _queries(self, X: ArrayLike) -> Tensor:
+        if not self._needs_no_validation(X):
+            check_is_fitted(self)
+            X = validate_data(self, X, dtype=np.float64, reset=False)
+        return self._tensor(X)
+
+    def _needs_no_validation(self, X: ArrayLike) -> bool:
+        """Whether scikit-learn would pass `X` as it is. It takes longer than a small call."""
+        return (
+            type(X) is np.ndarray
+            and X.dtype == np.float64
+            and X.ndim == 2
+            and X.size > 0
+            and X.shape[1] == getattr(self, "n_features_in_", None)
+            and not hasattr(self, "feature_names_in_")
+            and bool(np.isfinite(X).all())
+        )
+
+    def _weights(self, sample_weight: ArrayLike | None, X: np.ndarray) -> Tensor | None:
+        if sample_weight is None:
+            return None
+        checked = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+        return self._tensor(checked, "sample_weight")
+
+    def _on_device(self, bandwidth: Any, X: np.ndarray) -> Any:
+        if isinstance(bandwidth, str) and len(X) == 1:
+            raise ValueError(
+                f"bandwidth={bandwidth!r} cannot be chosen from 1 sample; give a number."
+            )
+        return bandwidth.to(self.device or "cpu") if isinstance(bandwidth, Bandwidth) else bandwidth
+
+
+class Density(DensityMixin, Estimator):
+    def _log_density(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def score_samples(self, X: ArrayLike) -> np.ndarray:
+        """The log density of each row."""
+        return self._log_density(self._queries(X)).cpu().numpy()
+
+    def score(self, X: ArrayLike, y: Any = None) -> float:
+        """The total log density of the rows."""
+        return self.score_samples(X).sum()

@@ -1,0 +1,108 @@
+"""The Parzen density as an estimator."""
+
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from torchparzen import nn
+from torchparzen._inputs import ArrayLike
+from torchparzen._learning.fit import learn_bandwidth
+from torchparzen.sklearn._base import Density
+
+
+class KernelDensity(Density):
+    """A replacement for `sklearn.neighbors.KernelDensity`.
+
+    Parameters
+    ----------
+    bandwidth : float, array of shape (d,), Bandwidth or str
+        A length, one for each feature, "learn" for `learn_bandwidth`, or a rule. A rule
+        gives one length that, unlike scikit-learn's, follows the scale of the data.
+    kernel : str
+        Any of torchparzen's ten.
+    metric, metric_params
+        Only the Euclidean metric is available.
+    algorithm, atol, rtol, breadth_first, leaf_size
+        Accepted and unused: the result is always within the accuracy promise.
+    device : str or torch.device, optional
+        Where to compute; the CPU by default.
+
+    Attributes
+    ----------
+    bandwidth_ : float or ndarray of shape (d,)
+        A float if `bandwidth` is a number or a rule, else the length along each feature.
+    density_ : torchparzen.nn.ParzenDensity
+
+    Examples
+    --------
+    >>> KernelDensity(bandwidth=1.0).fit([[0.0], [1.0]]).score_samples([[20.0]]).round(4)
+    array([-182.1121])
+    """
+
+    def __init__(
+        self,
+        *,
+        bandwidth: Any = 1.0,
+        algorithm: str = "auto",
+        kernel: str = "gaussian",
+        metric: str = "euclidean",
+        atol: float = 0,
+        rtol: float = 0,
+        breadth_first: bool = True,
+        leaf_size: int = 40,
+        metric_params: dict[str, Any] | None = None,
+        device: Any = None,
+    ) -> None:
+        self.bandwidth = bandwidth
+        self.algorithm = algorithm
+        self.kernel = kernel
+        self.metric = metric
+        self.atol = atol
+        self.rtol = rtol
+        self.breadth_first = breadth_first
+        self.leaf_size = leaf_size
+        self.metric_params = metric_params
+        self.device = device
+
+    def fit(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Keep a copy of the rows, and settle the bandwidth."""
+        params = self.metric_params or {}
+        minkowski = self.metric in ("minkowski", "p") and params in ({}, {"p": 2})
+        if not minkowski and (self.metric not in ("euclidean", "l2") or params):
+            raise ValueError(
+                f"metric={self.metric!r} with metric_params={self.metric_params!r} is not "
+                "available; use 'euclidean', with a bandwidth for each feature to weight them."
+            )
+        X = validate_data(self, X, dtype=np.float64)
+        samples, weights = self._tensor(X), self._weights(sample_weight, X)
+        bandwidth, structure = self._on_device(self.bandwidth, X), None
+        if isinstance(bandwidth, str) and bandwidth == "learn":
+            bandwidth = learn_bandwidth(samples, kernel=self.kernel, weights=weights).bandwidth
+        elif isinstance(bandwidth, str | Real):
+            structure = "scalar"
+        self.density_ = nn.ParzenDensity(
+            samples,
+            bandwidth,
+            structure=structure,
+            learn_bandwidth=False,
+            kernel=self.kernel,
+            weights=weights,
+        )
+        scale = self.density_.bandwidth.scale.cpu().numpy()
+        self.bandwidth_ = float(scale[0]) if structure else scale
+        return self
+
+    def _log_density(self, x: Tensor) -> Tensor:
+        return self.density_(x)
+
+    def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
+        """Draw rows from the estimate."""
+        check_is_fitted(self)
+        seed = int(check_random_state(random_state).randint(2**63, dtype=np.int64))
+        generator = torch.Generator(self.density_.samples.device).manual_seed(seed)
+        return self.density_.distribution().sample((n_samples,), generator=generator).cpu().numpy()

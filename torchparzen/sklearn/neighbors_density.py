@@ -1,0 +1,46 @@
+"""The k-nearest-neighbour density as an estimator."""
+
+import math
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.validation import validate_data
+from torch import Tensor
+
+from torchparzen._inputs import ArrayLike
+from torchparzen.functional import knn_log_density
+from torchparzen.sklearn._base import Density
+
+
+class KNeighborsDensity(Density):
+    """The k-nearest-neighbour density; see `torchparzen.knn_log_density`.
+
+    Parameters
+    ----------
+    n_neighbors : int, optional
+        By default the root of the number of rows, rounded up.
+    device : str or torch.device, optional
+
+    Examples
+    --------
+    >>> KNeighborsDensity(2).fit([[0], [1], [3], [7]]).score_samples([[2]]).round(4)
+    array([-1.3863])
+    """
+
+    def __init__(self, n_neighbors: int | None = None, *, device: Any = None) -> None:
+        self.n_neighbors = n_neighbors
+        self.device = device
+
+    def fit(self, X: ArrayLike, y: Any = None) -> Self:
+        """Keep a copy of the rows."""
+        X = validate_data(self, X, dtype=np.float64)
+        k = math.ceil(math.sqrt(len(X))) if self.n_neighbors is None else self.n_neighbors
+        if not isinstance(k, Integral) or not 1 <= k <= len(X):
+            raise ValueError(f"n_neighbors={k!r} must be an integer from 1 to n_samples={len(X)}.")
+        self.n_neighbors_: int = int(k)
+        self.samples_: Tensor = self._tensor(X).clone()
+        return self
+
+    def _log_density(self, x: Tensor) -> Tensor:
+        return knn_log_density(x, self.samples_, self.n_neighbors_)
