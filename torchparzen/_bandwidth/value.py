@@ -235,7 +235,7 @@ def _is_ordinary_length(value: Any) -> bool:
 
 def uniform_bandwidth(length: float, samples: Tensor) -> Bandwidth:
     """An ordinary length along each of the samples' features."""
-    bandwidth = Bandwidth.unchecked(samples.new_full(samples.shape[-1:], length))
+    bandwidth = Bandwidth.unchecked(samples.new_full((samples.shape[-1],), length))
     bandwidth._length = float(np.float32(length)) if samples.dtype is torch.float32 else length
     return bandwidth
 

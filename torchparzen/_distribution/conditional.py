@@ -105,6 +105,11 @@ class Conditional:
         """False if centres move with the values and are then folded, which is not linear."""
         return self.slope is None or self.rest.data.domain is None
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it takes no more memory written out than a part of a large one does."""
+        return math.prod((*self.batch_shape, *self.joint.data.samples.shape[-2:])) <= PART
+
     def written_out(self, values: Tensor) -> Estimate:
         """The estimate with a row of weights for each of these values (..., given)."""
         data = self.rest.data

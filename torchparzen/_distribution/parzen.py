@@ -362,6 +362,8 @@ class _ConditionalParzen(Parzen):
         return [self._conditional.values, *self._conditional.given.tensors]
 
     def _draws(self, count: int, generator: torch.Generator | None) -> Tensor:
+        if self._written_out is not None or self._conditional.is_small:
+            return super()._draws(count, generator)
         return self._conditional.draw(self.batch_shape, count, generator)
 
     def _wide_moment(self, which: Moment) -> Tensor:

@@ -12,6 +12,8 @@ from torchparzen._estimate.shards import Shards
 from torchparzen._tensors import take_rows, widest_float
 
 RUN = 2**17  # values widened at a time on a CPU: few enough to stay in its cache
+FEW = 2**12  # values up to which one slow pass, `Tensor.var`, beats several fast ones
+ABREAST = 64  # narrow rows laid side by side, as torch is slow along a short last axis
 
 
 class Scatter(NamedTuple):
@@ -35,12 +37,16 @@ def cancels(variance: Tensor, mean_square: Tensor, dtype: torch.dtype) -> Tensor
 def scatter(points: Tensor, shares: Tensor | None, shards: Shards, correlated: bool) -> Scatter:
     """Of points (..., n, d), with `shares` (..., n) that sum to one over all shards."""
     wide = widest_float(points.device)
+    # One centre serves all weightings. Measured from an actual value, a constant is exactly zero.
+    centre = _heaviest_row(points, None, shards).to(wide)
+    suits_var = shares is None and not correlated and shards.size == 1
+    if suits_var and (not _in_runs(points) or points.numel() <= FEW) and points.numel():
+        return Scatter((points - centre).var(-2, correction=0), None)
 
     def about(centre: Tensor) -> tuple[Tensor, Scatter]:
         return _moments(points, shares, centre, shards, correlated)
 
-    # One centre serves all weightings. Measured from an actual value, a constant is exactly zero.
-    mean, found = about(_heaviest_row(points, None, shards).to(wide))
+    mean, found = about(centre)
     if shares is None and points.dtype != wide:
         return found  # no row lies over √n deviations out, and the wide dtype has digits for that
     if readable(mean):
@@ -48,31 +54,36 @@ def scatter(points: Tensor, shares: Tensor | None, shards: Shards, correlated: b
         if not cancels(variance, variance + mean.detach().square(), points.dtype).any():
             return found
     centre = _heaviest_row(points, shares, shards).to(wide)
-    return about(centre + about(centre)[0].detach()[..., None])[1]
+    return about(centre + about(centre)[0].detach()[..., None, :])[1]
+
+
+def _in_runs(points: Tensor) -> bool:
+    return points.is_cpu and not torch.compiler.is_compiling()
 
 
 def _heaviest_row(points: Tensor, shares: Tensor | None, shards: Shards) -> Tensor:
-    """For each column, as (..., d, 1), a value that has weight. All processes get the same."""
+    """For each column, as (..., 1, d), a value that has weight. All processes get the same."""
     row = points.detach()[..., :1, :]
     if shares is not None and points.shape[-2]:
         top, place = shares.detach().max(-1, keepdim=True)
         row = take_rows(points.detach(), place).masked_fill(top[..., None] == 0, -math.inf)
-    return row.mT if shards.size == 1 else shards.largest(row.mT)[..., None]
+    return row if shards.size == 1 else shards.largest(row.mT)[..., None, :]
 
 
 def _moments(
     points: Tensor, shares: Tensor | None, centre: Tensor, shards: Shards, correlated: bool
 ) -> tuple[Tensor, Scatter]:
     """The mean, measured from `centre`, and the scatter."""
-    columns, n = points.mT, points.shape[-2]
-    if torch.compiler.is_compiling() or not points.is_cpu or n * centre.numel() <= RUN:
-        first, second = _sums(columns, shares, centre, correlated)
-    else:
-        length = max(RUN // centre.numel(), 256)
-        runs = columns.split(length, -1)
-        weights = [None] * len(runs) if shares is None else shares.split(length, -1)
+    n = points.shape[-2]
+    if _in_runs(points) and n > ABREAST:
+        length = max(RUN // (ABREAST * max(centre.numel(), 1)), 1) * ABREAST
+        ends = [*range(length, n, length), n - n % ABREAST]
+        runs = points.tensor_split(ends, -2)
+        weights = [None] * len(runs) if shares is None else shares.tensor_split(ends, -1)
         sums = (_sums(*run, centre, correlated) for run in zip(runs, weights, strict=True))
         first, second = functools.reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), sums)
+    else:
+        first, second = _sums(points, shares, centre, correlated)
     first, second = shards.total(first), shards.total(second)
     if shares is None:
         count = shards.count(n, points.device)[1]
@@ -84,13 +95,18 @@ def _moments(
 
 
 def _sums(
-    columns: Tensor, shares: Tensor | None, centre: Tensor, correlated: bool
+    rows: Tensor, shares: Tensor | None, centre: Tensor, correlated: bool
 ) -> tuple[Tensor, Tensor]:
-    """Σ w u, and Σ w u² or Σ w u uᵀ, for the offsets u of columns (..., d, n) from `centre`."""
-    # Features first: torch is slow along a short last axis.
-    offsets = columns.to(centre.dtype, memory_format=torch.contiguous_format).contiguous() - centre
-    d = offsets.shape[-2]
-    if shares is not None and shares.numel() * d > offsets.numel() * (d if correlated else 1):
+    """Σ w u, and Σ w u² or Σ w u uᵀ, for the offsets u of the rows from `centre`."""
+    *batch, n, d = rows.shape
+    if shares is None and not correlated:
+        k = ABREAST if d < ABREAST and n % ABREAST == 0 else 1
+        packed = rows.to(centre.dtype, memory_format=torch.contiguous_format, copy=True)
+        packed = packed.view(*batch, n // k, k * d).sub_(centre.tile(k))
+        sums = torch.stack([packed.sum(-2), packed.pow_(2).sum(-2)]).unflatten(-1, (k, d)).sum(-2)
+        return sums[0], sums[1]
+    offsets = rows.mT.contiguous() - centre.mT  # (..., d, n)
+    if shares is not None and shares.numel() > offsets.numel() // (1 if correlated else d):
         # Many weightings: the products are shared, where the weighted offsets would not be.
         first = weighted_sum(offsets.mT, shares)
         if not correlated:

@@ -67,8 +67,6 @@ class Weights:
         """With the derivatives of `relative`, which are these weights up to a factor."""
         logs = self.logs.detach()
         faint = logs < FAINT
-        if readable(faint) and shards.total(faint.sum()) == 0:
-            return self
         relative = relative.to(widest_float(logs.device))
         relative = relative / shards.largest(relative)[..., None]
         shares = relative / _total(relative, shards)
@@ -95,7 +93,9 @@ class Weights:
         plus, minus = ((x - (x.detach() - limit).clamp_min(0)).exp() for x in shares)
         gain, means = plus - minus, totals.means
         if means is not None:
-            pull = plus[..., None] * parts[0].means - minus[..., None] * parts[1].means
+            added, taken = (part.means for part in parts)
+            assert added is not None and taken is not None
+            pull = plus[..., None] * added - minus[..., None] * taken
             means = ((means + pull) / (1 + gain[..., None])).to(means.dtype)
         return Totals(log_sum + gain.log1p().to(log_sum.dtype), means)
 
@@ -124,20 +124,21 @@ class GivenWeights(NamedTuple):
 
     def normalised(self, samples: Tensor, shards: Shards) -> Weights:
         values = self.values if self.are_logs else self.checked()
-        dtype = torch.promote_types(values.dtype, samples.dtype)
-        logs = values = converted(values, dtype, values.device)
+        logs = values = values.double() if samples.dtype is torch.float64 else values
         if not self.are_logs:
             zero = values == 0
             logs = values.masked_fill(zero, 1).log().masked_fill(zero, -math.inf)
         weights = Weights.from_logs(logs, shards)
         # Whatever is wrong with a problem's weights shows in its first. A shard may have none.
         first = weights.logs.detach()[..., :1]
-        if shards.size > 1 or (readable(first) and first.isnan().any()):
+        if shards.size > 1 or (readable(first) and math.isnan(first.sum())):
             self.checked()
             top = shards.largest(logs)
             rule = "weights must not all be zero; give some row a positive weight"
             require(top, top > -math.inf, "The largest log weight", rule)
         weights = Weights(converted(weights.logs, samples.dtype, samples.device))
         if self.are_logs or not may_differentiate(values):
+            return weights
+        if readable(weights.logs) and shards.total((weights.logs < FAINT).sum()) == 0:
             return weights
         return weights.differentiable_in(values.to(samples.device), shards)
