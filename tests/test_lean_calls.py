@@ -181,3 +181,9 @@ def test_a_misspelt_keyword_names_the_function_that_was_called(function):
     required = [[0.0, 1.0] for parameter in parameters if parameter.default is parameter.empty]
     with pytest.raises(TypeError, match=rf"^{function.__name__}(\.__init__)?\(\) .* 'kernal'"):
         function(*required, kernal="tophat")
+
+
+def test_a_number_as_bandwidth_keeps_its_unit_mass_when_its_tensor_is_changed():
+    parzen = tp.Parzen([0.0], 1)
+    parzen.bandwidth.scale.mul_(2)
+    assert parzen.log_prob(1).item() == pytest.approx(-0.5 - math.log(2 * math.pi) / 2)

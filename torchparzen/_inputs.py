@@ -15,9 +15,9 @@ ArrayLike = Any  # a tensor, a NumPy array, a pandas object, a number or nested 
 
 def is_plain(value: Any) -> bool:
     """Whether this is a Python number or list, which has no dtype or device of its own."""
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, list | tuple):
         return not value or is_plain(value[0])
-    return isinstance(value, (int, float, range))
+    return isinstance(value, int | float | range)
 
 
 def _from_pandas(value: Any, name: str) -> np.ndarray:
@@ -94,7 +94,7 @@ def common_format(
         if value is not tensor and is_plain(value):
             continue
         dtypes.append(tensor.dtype)
-        is_placed = value is tensor or isinstance(value, (Tensor, list, tuple))
+        is_placed = value is tensor or isinstance(value, Tensor | list | tuple)
         if is_placed and (tensor.ndim or not tensor.is_cpu):
             if device is not None and device != tensor.device:
                 raise ValueError(

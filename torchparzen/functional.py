@@ -207,8 +207,7 @@ def _scores(estimate: Estimate) -> Tensor:
     log_share = (
         -math.log(data.count) if weights is None else weights.clamp_min(1e-30).log().to(scores)
     )
-    own_window = log_share - log_volume - estimate.kernel.log_mass(d)
-    return scores.maximum(torch.zeros_like(scores) + own_window)
+    return scores.clamp_min(log_share - log_volume - estimate.kernel.log_mass(d))
 
 
 def entropy(

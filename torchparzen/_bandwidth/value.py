@@ -1,9 +1,9 @@
 """The bandwidth as a value."""
 
 import math
+from array import array
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -236,8 +236,14 @@ def _is_ordinary_length(value: Any) -> bool:
 def uniform_bandwidth(length: float, samples: Tensor) -> Bandwidth:
     """An ordinary length along each of the samples' features."""
     bandwidth = Bandwidth.unchecked(samples.new_full((samples.shape[-1],), length))
-    bandwidth._length = float(np.float32(length)) if samples.dtype is torch.float32 else length
+    # As the tensor rounded it: the difference would be multiplied by d.
+    bandwidth._length = array("f", (length,))[0] if samples.dtype is torch.float32 else length
     return bandwidth
+
+
+def handed_out(bandwidth: Bandwidth) -> Bandwidth:
+    """For a user to hold. A tensor whose length the host remembers must not change."""
+    return bandwidth if bandwidth._length is None else Bandwidth.unchecked(bandwidth.factor.clone())
 
 
 def log_determinant(bandwidth: Bandwidth) -> Tensor | float:

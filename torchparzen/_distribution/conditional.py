@@ -6,7 +6,7 @@ rest is written out for a few values at a time.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -75,6 +75,7 @@ class Conditional:
     def of(
         cls, estimate: Estimate, given: list[int], rest: list[int], values: Tensor
     ) -> "Conditional":
+        broadcast_batches(distribution=estimate.batch_shape, values=values.shape[:-1])
         joint, count = _snapshot(estimate.select(given + rest)), len(given)
         bandwidth, slope = joint.bandwidth, None
         first, last = bandwidth.factor[..., :count], bandwidth.factor[..., count:]
@@ -130,11 +131,19 @@ class Conditional:
         """The values for this batch as (m, *joint's batch, given)."""
         return stacked(self.values.expand(*batch, -1), len(self.joint.batch_shape))[0]
 
-    def _parts(self, values: Tensor) -> Iterator[Estimate]:
-        if torch.compiler.is_compiling():
-            return iter([self.written_out(values)])
+    def _in_parts(self, function: Callable[[Estimate], Tensor], values: Tensor) -> Tensor:
+        """A function of the estimate for stacked values, whose result runs along them."""
         each = math.prod((*values.shape[1:-1], *self.joint.data.samples.shape[-2:]))
-        return map(self.written_out, values.split(max(PART // max(each, 1), 1)))
+        step = max(PART // max(each, 1), 1)
+        if torch.compiler.is_compiling() or len(values) <= step:
+            return function(self.written_out(values))
+        first = function(self.written_out(values[:step]))
+        # One tensor: small results left between the large temporaries would fragment the heap.
+        whole = first.new_empty((len(values), *first.shape[1:]))
+        whole[:step] = first
+        for start in range(step, len(values), step):
+            whole[start : start + step] = function(self.written_out(values[start : start + step]))
+        return whole
 
     def log_density(self, points: Tensor) -> Tensor:
         """At points (..., rest): the joint over the marginal, whose large logarithms cancel."""
@@ -147,17 +156,18 @@ class Conditional:
 
     def draw(self, batch: tuple[int, ...], count: int, generator: torch.Generator | None) -> Tensor:
         sampling.require_room(count * math.prod(batch), self.rest.data.samples)
-        parts = self._parts(self._stacked(batch))
-        return torch.cat(
-            [sampling.draw(part, part.batch_shape, count, generator) for part in parts], 1
-        )
+
+        def draws(part: Estimate) -> Tensor:
+            return sampling.draw(part, part.batch_shape, count, generator).transpose(0, 1)
+
+        return self._in_parts(draws, self._stacked(batch)).transpose(0, 1).contiguous()
 
     def moment(self, which: Moment) -> Tensor:
         batch = self.batch_shape
         values = self._stacked(batch)
 
         def exactly(chosen: Tensor) -> Tensor:
-            return torch.cat([moment(part, which) for part in self._parts(chosen)])
+            return self._in_parts(lambda part: moment(part, which), chosen)
 
         # Only by reading can it be known whether second moments have cancelled.
         if self.follows_from_sums and (which == "mean" or readable(values, *self.joint.tensors)):

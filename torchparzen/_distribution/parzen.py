@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.distributions import Distribution, constraints
 
-from torchparzen._bandwidth.value import Bandwidth, BandwidthLike
+from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, handed_out
 from torchparzen._compat import transformed
 from torchparzen._distribution import intervals, sampling
 from torchparzen._distribution.conditional import Conditional
@@ -99,7 +99,7 @@ class Parzen(Distribution):
 
     @property
     def bandwidth(self) -> Bandwidth:
-        return self._form.bandwidth
+        return handed_out(self._form.bandwidth)
 
     def __repr__(self) -> str:
         kernel, shape = self._form.kernel.name, tuple(self._form.data.samples.shape)
@@ -203,7 +203,7 @@ class Parzen(Distribution):
         kernel = self._form.kernel
         if self._features == 1 or (gaussian_suffices and kernel is GAUSSIAN):
             return
-        if not kernel.separable or self.bandwidth.is_matrix:
+        if not kernel.separable or self._form.bandwidth.is_matrix:
             form = " and a full bandwidth matrix" if kernel.separable else ""
             raise NotImplementedError(
                 f"{what} has no closed form with the {kernel.name} kernel{form} in several "

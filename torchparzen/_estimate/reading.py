@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from torchparzen._bandwidth.value import (
     Bandwidth,
     BandwidthLike,
@@ -65,7 +67,7 @@ def read_inputs(
         weights = options.log_weights
     if weights is not None:
         given[name] = weights
-    if x is not None and not is_plain(x):
+    if isinstance(x, Tensor) or not (x is None or is_plain(x)):
         given["x"] = x
     if isinstance(window, Bandwidth) and not window.is_plain and window.factor.ndim:
         given["bandwidth"] = window.factor
