@@ -155,8 +155,9 @@ def test_memory_is_linear():
         import resource
 
         def use(n):
-            given = tp.Parzen(torch.randn(n, 2), 0.3).condition(0, torch.randn(n))
-            return given.mean, given.variance, given.log_prob(torch.randn(n, 1)), given.sample()
+            joint, values = tp.Parzen(torch.randn(n, 2), 0.3), torch.randn(n)
+            given, draws = joint.condition(0, values), joint.condition(0, values[::10]).sample()
+            return given.mean, given.variance, given.log_prob(torch.randn(n, 1)), draws
 
         use(3000)
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
