@@ -11,7 +11,7 @@ from torchparzen._compat import readable
 from torchparzen._estimate.shards import Shards
 from torchparzen._tensors import take_rows, widest_float
 
-RUN = 2**17  # values widened at a time on a CPU: few enough to stay in its cache
+RUN = 2**18  # values widened at a time on a CPU: few enough to stay in its cache
 FEW = 2**12  # values up to which one slow pass, `Tensor.var`, beats several fast ones
 ABREAST = 64  # narrow rows laid side by side, as torch is slow along a short last axis
 
