@@ -51,6 +51,8 @@ def test_unfriendly_data(method, kernel, dtype, d, seed, shape, width, weight_ra
         tensors["weights"] = 10 ** (-weight_range * torch.rand(500).double())
     # Relative errors mean nothing for a gradient that vanishes or is all rounding.
     gradients = 0.1 < width < 1 and shape != "all equal" and reach != 1000
+    # A faint weight's gradient is lost at a query 10⁹ bandwidths away; see docs/accuracy.md.
+    gradients &= (shape, weight_range) != ("one far point", 30)
     # No lattice fits data that are very wide in bandwidths, and pruning must then serve them.
     with conformance.forcing(method, must_run=False) as ran:
         conformance.check(tensors, kernel, dtype, gradients=gradients, backend="numba")

@@ -88,12 +88,13 @@ def _weigh(job: SweepJob, start: int, count: int) -> Any:
 def _add_tile(job: SweepJob, start: int, count: int) -> None:
     excludes, close = terms.shares_a_group(job, start, count), True
     if job.streams and job.settled and not excludes:
-        job.total[0] += widen(_stream(job, start, count))
+        total = _stream(job, start, count)
     else:
         close = measure(job, start, count)
         if excludes:
             terms.exclude_own_group(job, start, count)
-        job.total[0] += widen(_weigh(job, start, count))
+        total = _weigh(job, start, count)
+    job.total[0] += widen(total)
 
     if job.moments:
         if job.drifts:
