@@ -33,7 +33,10 @@ def test_any_pattern_of_sharing(varies, m, backend, in_pieces):
     torch.manual_seed(m)
     events = {"x": (m, 4), "samples": (9, 4), "scale": (4,), "weights": (9,), "per_sample": (9,)}
     tensors = {
-        name: 0.5 + torch.rand(*[size if flag else 1 for size, flag in zip((3, 5), flags, strict=True)], *event)
+        name: 0.5
+        + torch.rand(
+            *[size if flag else 1 for size, flag in zip((3, 5), flags, strict=True)], *event
+        )
         for (name, event), flags in zip(events.items(), varies, strict=True)
     }
     with pytest.MonkeyPatch.context() as patch, conformance.watching(backend) as sweeps:
@@ -60,7 +63,11 @@ def test_a_weighting_that_is_faint_at_a_query_is_summed_again(method, scoring):
     samples = torch.rand(600, 2) * torch.tensor([40, 1])
     # Each weighting keeps to one end, where the other's terms are under e^-500 of its own.
     weights = torch.stack([samples[:, 0] < 8, samples[:, 0] > 32, torch.rand(600) < 0.6]).float()
-    tensors = {"samples": samples, "scale": torch.tensor(0.7), "weights": weights + 1e-12 * weights[2]}
+    tensors = {
+        "samples": samples,
+        "scale": torch.tensor(0.7),
+        "weights": weights + 1e-12 * weights[2],
+    }
     tensors["weights"][0] = weights[0]
     tensors |= {"x": samples[:150] + 0.1} if scoring == "queries" else {}
     route = conformance.forcing(method) if method == "pruned" else contextlib.nullcontext()

@@ -61,7 +61,9 @@ def check(tensors, dtype, backend, mode=reverse_over_reverse, moving=None):
             lambda x: x.to(device_for(backend), dtype),
         )
     assert any(call.args[0].drift is not None for call in sweeps.call_args_list)
-    expected = differentiate(lambda given: conformance.reference(given, "gaussian"), torch.Tensor.double)
+    expected = differentiate(
+        lambda given: conformance.reference(given, "gaussian"), torch.Tensor.double
+    )
     for place, (got, want) in enumerate(zip(found, expected, strict=True)):
         error = (got.cpu() - want).norm() / want.norm()
         assert error <= (1e-3 if dtype == torch.float32 else 1e-8), f"{place}: {error:.1e}"

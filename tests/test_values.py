@@ -64,7 +64,10 @@ def test_means_and_all_their_gradients(backend, case):
     for tensor in (*exact.values(), *ours.values()):
         tensor.requires_grad_()
     expected = by_the_book(kernel, **exact)
-    upstream = [torch.randn_like(expected[0]) * expected[0].isfinite(), torch.randn_like(expected[1])]
+    upstream = [
+        torch.randn_like(expected[0]) * expected[0].isfinite(),
+        torch.randn_like(expected[1]),
+    ]
 
     route = conformance.forcing(method) if method == "pruned" else contextlib.nullcontext()
     with route, conformance.watching(backend) as sweeps:
@@ -103,4 +106,6 @@ def test_derivatives_of_every_order(backend):
 def test_long_sums_of_values_do_not_drift():
     samples, values = torch.full((3_000_000, 3), 0.3), torch.full((3_000_000, 1), 0.7)
     pairs = Pairs(torch.zeros(1, 3), samples, torch.ones(3), values=values)
-    assert sum_pairs(KERNELS["gaussian"], pairs, Settings()).means.item() == pytest.approx(0.7, 2e-6)
+    assert sum_pairs(KERNELS["gaussian"], pairs, Settings()).means.item() == pytest.approx(
+        0.7, 2e-6
+    )

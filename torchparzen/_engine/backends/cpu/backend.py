@@ -119,7 +119,9 @@ def _panel_fields(sweep: Sweep, product: bool) -> Fields:
     }
     if product:
         origin = fields["origin"] = product_form.centre(pairs)
-        fields["other_standard"], fields["other_norms"] = _standard_form(other, origin, fields["scale"])
+        fields["other_standard"], fields["other_norms"] = _standard_form(
+            other, origin, fields["scale"]
+        )
     if tree is not None:
         fields |= {"nodes": 2 << tree.depth, "depth": tree.depth, "homes": -(-own.shape[1] // TILE)}
         fields |= {"low": tree.low, "high": tree.high, "peak": tree.peak, "home": tree.home}
@@ -148,7 +150,11 @@ def _drift_fields(sweep: Sweep, drift: Drift) -> Fields:
 
 
 def _sweep_fields(sweep: Sweep, constants: Fields) -> Fields:
-    fields, pairs, upstream = _panel_fields(sweep, constants["product"]), sweep.pairs, sweep.upstream
+    fields, pairs, upstream = (
+        _panel_fields(sweep, constants["product"]),
+        sweep.pairs,
+        sweep.upstream,
+    )
     d, share = fields["d"], skipped_share(constants["dtype"])
     fields["own_groups"], fields["other_groups"] = sweep.groups
     fields["own_values"], fields["other_values"] = sweep.values
@@ -163,7 +169,9 @@ def _sweep_fields(sweep: Sweep, constants: Fields) -> Fields:
         fields["log_weights"] = pairs.log_weights * BITS_PER_NAT
         fields["ceiling"] = fields["log_weights"].amax(1) if upstream is None else None
     if upstream is not None:
-        fields.update(query_shift=upstream.shift, query_total=upstream.total, query_gain=upstream.gain)
+        fields.update(
+            query_shift=upstream.shift, query_total=upstream.total, query_gain=upstream.gain
+        )
     if sweep.drift is not None:
         fields |= _drift_fields(sweep, sweep.drift)
     elif constants["product"] and sweep.second:
@@ -175,7 +183,9 @@ def run(sweep: Sweep) -> Sums:
     sweep.check()
     sweep, constants = _in_safe_units(sweep), _sweep_constants(sweep)
     fields, lanes = _sweep_fields(sweep, constants), constants["lanes"]
-    batch, own_count, other_count, d = (fields[x] for x in ("batch", "own_count", "other_count", "d"))
+    batch, own_count, other_count, d = (
+        fields[x] for x in ("batch", "own_count", "other_count", "d")
+    )
     panels = -(-own_count // lanes)
     splits = max(1, min(LEAST_TASKS // (batch * panels), other_count // 4096))
     if constants["product"] and not fields["sum_count"]:  # the sums of many splits would not fit

@@ -160,6 +160,8 @@ def claim_tasks(typing: Any, job: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         count = builder.load(job.slot(builder, values[0], "run_length"))
-        return builder.atomic_rmw("add", job.slot(builder, values[0], "counter"), count, "monotonic")
+        return builder.atomic_rmw(
+            "add", job.slot(builder, values[0], "counter"), count, "monotonic"
+        )
 
     return types.int64(job), emit

@@ -109,7 +109,9 @@ def constant(vector: Any, value: float) -> Any:
 
 def pick(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
     """Some lanes of two vectors laid end to end."""
-    return builder.shuffle_vector(left, right, ir.VectorType(ir.IntType(32), len(lanes))(list(lanes)))
+    return builder.shuffle_vector(
+        left, right, ir.VectorType(ir.IntType(32), len(lanes))(list(lanes))
+    )
 
 
 def _inverse_root(builder: Any, x: Any) -> Any:
@@ -187,7 +189,9 @@ def lane_sum(typing: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = values[0]
         while (half := vector.type.count // 2) > 0:
-            vector = builder.fadd(*[pick(builder, vector, vector, range(k, k + half)) for k in (0, half)])
+            vector = builder.fadd(
+                *[pick(builder, vector, vector, range(k, k + half)) for k in (0, half)]
+            )
         return builder.extract_element(vector, ir.IntType(32)(0))
 
     return value.dtype(value), emit

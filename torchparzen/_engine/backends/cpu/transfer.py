@@ -101,7 +101,12 @@ class WindowTransfer:
     def gather(self, grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Tensor:
         out = points.new_empty(len(points), 1 + 2 * points.shape[1] * moments)
         if _in_pieces(grid, points):
-            _run(grid, _polynomials(grid, masses, points.dtype, out.shape[1]).view(1, -1), points, out=out)
+            _run(
+                grid,
+                _polynomials(grid, masses, points.dtype, out.shape[1]).view(1, -1),
+                points,
+                out=out,
+            )
             return out
         padded = functional.pad(masses.reshape(1, -1), (0, _lanes(grid)))
         order = _visiting_order(grid, points)

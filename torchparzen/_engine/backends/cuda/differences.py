@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from torchparzen._engine.backends.cuda.terms import INF, add_compensated, locate, log_terms, weigh
-from torchparzen._engine.problem import LEAF as POINTS_IN_LEAF
 from torchparzen._engine.backends.product_form import FEATURE_BLOCK as FEATURES_IN_BLOCK
+from torchparzen._engine.problem import LEAF as POINTS_IN_LEAF
 
 LEAF = tl.constexpr(POINTS_IN_LEAF)
 FEATURE_BLOCK = tl.constexpr(FEATURES_IN_BLOCK)

@@ -6,8 +6,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from torchparzen._engine.problem import BITS_PER_NAT
 from torchparzen._engine.backends.cuda.rebind import rebind
+from torchparzen._engine.problem import BITS_PER_NAT
 
 INF = tl.constexpr(float("inf"))
 BITS = tl.constexpr(BITS_PER_NAT)
