@@ -15,7 +15,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from torchparzen._engine.backends.cuda.backend import prepare
-from torchparzen._engine.problem import Pairs, Sweep, Tree, Upstream
+from torchparzen._engine.problem import Pairs
+from torchparzen._engine.sweep import Drift, Sweep, Tree, Upstream
 from torchparzen._kernels import KERNELS
 
 
@@ -25,21 +26,46 @@ class Variant(NamedTuple):
     dtype: torch.dtype = torch.float32
     first: bool = False
     second: bool = False
-    backward: bool = False
+    replay: str = ""  # the side that a replay owns, "queries" or "samples"
     extras: bool = False  # weights, per-sample factors and groups
     pruned: bool = False
+    columns: int = 0  # of values
+    pair_weights: bool = False
+    drift: tuple[str, ...] = ()  # the operands that drift
 
-    def launch(self, m=300, n=700, batch=1):
+    def launch(self, m=300, n=700, batch=1, shared=False):
+        """With `shared`, only the queries have a batch."""
+
         def ones(*shape):
-            return torch.ones(batch, *shape, dtype=self.dtype)
+            return torch.ones(1 if shared else batch, *shape, dtype=self.dtype)
 
-        pairs = Pairs(ones(m, self.d), ones(n, self.d), ones(self.d))
+        d, owns_samples = self.d, self.replay == "samples"
+        pairs = Pairs(
+            ones(m, d).expand(batch, m, d),
+            ones(n, d),
+            ones(d),
+            values=ones(n, self.columns) if self.columns else None,
+            pair_log_weights=ones(m, n) if self.pair_weights else None,
+        )
         if self.extras:
-            pairs = Pairs(*pairs[:3], ones(n), ones(n), ones(m).long(), ones(n).long())
-        upstream = Upstream(ones(m), ones(m)) if self.backward else None
-        box, column = ones(32, self.d)[0], ones(32)[0]
-        tree = Tree(box, box, column, column, column.long(), 1e-9) if self.pruned else None
-        return prepare(Sweep(KERNELS[self.kernel], pairs, self.first, self.second, upstream, tree))
+            pairs = pairs._replace(log_weights=ones(n), stretch=ones(n))
+            pairs = pairs._replace(query_groups=ones(m).long(), sample_groups=ones(n).long())
+        value_gain = ones(m, self.columns) if self.columns else None
+        rates = {name: torch.ones_like(getattr(pairs, name)) for name in self.drift}
+        box, column = ones(32, d)[0], ones(32)[0]
+        sweep = Sweep(
+            KERNELS[self.kernel],
+            pairs,
+            Upstream(ones(m), ones(m), ones(m), value_gain) if self.replay else None,
+            Drift(ones(m), ones(m), **rates) if rates else None,
+            owns_samples,
+            self.first,
+            self.second,
+            carried=self.columns > 0 and self.replay != "queries",
+            terms=self.pair_weights and owns_samples,
+            tree=Tree(box, box, column, column, column.long(), 1e-9) if self.pruned else None,
+        )
+        return prepare(sweep)
 
 
 def specialise(launch, capability):
@@ -78,7 +104,7 @@ def instructions_per_pair(launch, compiled):
     loops = [(int(jump[1], 16), at) for jump, at in jumps if jump and int(jump[1], 16) < at]
     inner = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
     start, stop = max(inner, key=lambda loop: loop[1] - loop[0])
-    pairs = launch.arguments["OWN"] * launch.arguments["OTHERS"]
+    pairs = launch.form.own * launch.form.others
     return (
         sum(start <= at <= stop for at, _ in compiled.code)
         * 32
@@ -92,9 +118,20 @@ def main():
         **{f"Gaussian, d={d}": Variant(d=d) for d in (1, 2, 3, 8, 15)},
         "Gaussian, d=3, with the queries' gradient": Variant(first=True),
         "Gaussian, d=3, with the bandwidth's gradient": Variant(second=True),
-        "Gaussian, d=3, the samples' gradient": Variant(first=True, backward=True),
+        "Gaussian, d=3, the samples' gradient": Variant(first=True, replay="samples"),
         "Epanechnikov, d=3": Variant("epanechnikov"),
         "exponential, d=3": Variant("exponential"),
+        **{f"Gaussian, d=3, values, c={c}": Variant(columns=c) for c in (1, 4, 16, 32)},
+        "Gaussian, d=3, values, c=4, the samples' and values' gradients": Variant(
+            first=True, replay="samples", columns=4
+        ),
+        "Gaussian, d=3, a weight for each pair": Variant(pair_weights=True),
+        "Gaussian, d=3, second derivative in the queries": Variant(
+            first=True, replay="queries", drift=("queries",)
+        ),
+        "Gaussian, d=3, second derivative in the samples and bandwidth": Variant(
+            first=True, second=True, replay="samples", drift=("samples", "width")
+        ),
     }
     print(f"Triton {triton.__version__}, sm_90, float32\n")
     print("| Sweep | Instructions a pair | Registers |\n|---|---|---|")

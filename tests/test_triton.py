@@ -11,11 +11,12 @@ import torch
 
 from tests import conformance, oracle
 from torchparzen._engine.backends import product_form
-from torchparzen._engine.problem import Pairs, Sweep
+from torchparzen._engine.problem import Pairs
+from torchparzen._engine.sweep import Sweep
 from torchparzen._kernels import KERNELS
 
 pytest.importorskip("triton")
-from torchparzen._engine.backends.cuda import backend
+from torchparzen._engine.backends.cuda import backend, operands, products
 
 ROOT = Path(__file__).parents[1]
 
@@ -52,13 +53,13 @@ def truncated(values):
 def tensor_core_dots(own, other):
     """The kernel's products, truncated after every eight features; a card does so no more often."""
     (a_high, a_low), (b_high, b_low) = (
-        [x.double().numpy() for x in backend.split_halves(p)] for p in (own, other)
+        [x.double().numpy() for x in operands.split_halves(p)] for p in (own, other)
     )
     dots = np.zeros((len(own), len(other)), np.float32)
-    for block in range(0, own.shape[1], backend.PRODUCT_BLOCK):
+    for block in range(0, own.shape[1], products.PRODUCT_BLOCK):
         part = np.zeros_like(dots)
         for a, b in ((a_low, b_high), (a_high, b_low), (a_high, b_high)):
-            for low in range(block, block + backend.PRODUCT_BLOCK, 8):
+            for low in range(block, block + products.PRODUCT_BLOCK, 8):
                 part = truncated(part + a[:, low : low + 8] @ b[:, low : low + 8].T)
         dots += part
     return torch.from_numpy(dots)

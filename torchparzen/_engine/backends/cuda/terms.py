@@ -1,81 +1,85 @@
-"""What the two Triton kernels share: from squared distances to terms and running sums."""
+"""From a tile's squared distances to its terms and their sums, however they were measured."""
 
-from functools import cache
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from torchparzen._engine.problem import BITS_PER_NAT
-from torchparzen._engine.backends.cuda.rebind import rebind
-
-INF = tl.constexpr(float("inf"))
-BITS = tl.constexpr(BITS_PER_NAT)
-
-
-@triton.jit
-def root(t: tl.tensor) -> tl.tensor:
-    return tl.sqrt(t)
+from torchparzen._engine.backends.cuda.offsets import log_rates
+from torchparzen._engine.backends.cuda.records import Form, Inputs, Place, Pulls, Running, Tile
+from torchparzen._engine.backends.cuda.sums import add_compensated
+from torchparzen._engine.backends.cuda.tiles import BITS, INF, pair_offsets
+from torchparzen._engine.backends.cuda.values import carry, pair_gains
+from torchparzen._engine.sweep import Sums
 
 
 @triton.jit
-def inverse_root(t: tl.tensor) -> tl.tensor:
-    return tl.where(t > 0.0, tl.rsqrt(tl.where(t > 0.0, t, 1.0)), 0.0)
+def log_terms(t: tl.tensor, bias: tl.tensor, form: Form) -> tl.tensor:
+    """The part of each pair's term that is kept as a logarithm, in bits.
 
-
-@cache
-def for_triton(function: Any) -> Any:
-    """A formula that the back ends share, as a Triton function."""
-    names = {"tl": tl, "Any": tl, "root": root, "inverse_root": inverse_root}
-    return triton.jit(rebind(function, names))
-
-
-@triton.jit
-def log_terms(
-    t: tl.tensor, bias: tl.tensor, formula: tl.constexpr, COMPACT: tl.constexpr, EDGE: tl.constexpr
-) -> tl.tensor:
-    """The part of each pair's term that is kept as a logarithm, in bits."""
+    A replay reuses the forward sweep's shift, so it must round these in exactly the same way.
+    """
     # tl.full, because a bare Python number would be rounded to float32 here.
-    if COMPACT:
-        logs = tl.where(t < tl.full((), EDGE, t.dtype), bias, -INF)
+    if form.prescaled:
+        logs = t * -1.0  # the bias is in t already
+    elif form.compact:
+        logs = tl.where(t < tl.full((), form.edge, t.dtype), bias, -INF)
     else:
-        value, _ = formula(t)
+        value, _ = form.formula(t)
         logs = tl.fma(value, tl.full((), BITS, t.dtype), bias)
     return logs
 
 
 @triton.jit
-def weigh(
-    t: tl.tensor,
-    logs: tl.tensor,
-    shift: tl.tensor,
-    formula: tl.constexpr,
-    COMPACT: tl.constexpr,
-    SHIFTED: tl.constexpr,
-) -> Any:
-    """Each pair's term, and its coefficient in the moments."""
-    # Without weights a compact kernel's logarithms are zero or -inf.
-    weight = tl.exp2(logs - shift) if SHIFTED else tl.where(logs > -INF, 1.0, 0.0).to(t.dtype)
-    if COMPACT:
-        value, slope = formula(tl.minimum(t, 1.0))
-        term = weight * value
+def weigh(t: tl.tensor, logs: tl.tensor, shift: tl.tensor, form: Form) -> Any:
+    """Each pair's p, and its c but for the stretch."""
+    if form.shifted:
+        weight = tl.exp2(logs - shift)
     else:
-        _, slope = formula(t)
-        term = weight
-    return term, weight * slope
+        weight = tl.where(logs > -INF, 1.0, 0.0).to(t.dtype)
+    if form.compact:
+        value, slope = form.formula(tl.minimum(t, 1.0))
+        terms = weight * value
+    else:
+        _, slope = form.formula(t)
+        terms = weight
+    return terms, weight * slope
 
 
 @triton.jit
-def add_compensated(total: tl.tensor, lost: tl.tensor, factor: tl.tensor, part: tl.tensor) -> Any:
-    """Kahan's total · factor + part: float32 alone drifts over millions of terms."""
-    scaled = total * factor
-    part = tl.fma(lost, factor, part)
-    total = scaled + part
-    return total, part - (total - scaled)
+def _store_terms(terms: tl.tensor, tile: Tile, output: tl.tensor, at: Place, form: Form) -> None:
+    offsets, real = pair_offsets(at.own, tile.span, form)
+    tl.store(output + at.own.problem * at.own.size * tile.span.size + offsets, terms, mask=real)
 
 
 @triton.jit
-def locate(own_tiles: tl.tensor, splits: tl.tensor) -> Any:
-    """This program's tile of own points, split and problem. Only grid axis 0 is long enough."""
-    program = tl.program_id(0).to(tl.int64)
-    return program % own_tiles, program // own_tiles % splits, program // own_tiles // splits
+def add_terms(
+    sums: Running, t: tl.tensor, tile: Tile, inputs: Inputs, out: Sums, at: Place, form: Form
+) -> Any:
+    """Add a tile to every sum but the moments, and return the sums and the `Pulls` for those."""
+    if inputs.own.groups is not None:
+        t = tl.where(tile.own.groups == tile.other.groups, INF, t)
+    logs = log_terms(t, tile.bias, form)
+    shift, decay, carried = sums.shift, tl.full((), 1.0, t.dtype), sums.carried
+    if form.shifted and not form.replay:
+        shift = tl.maximum(shift, tl.max(logs, form.axis, keep_dims=True))
+        decay = tl.exp2(sums.shift - shift)
+    terms, pull = weigh(t, logs, tile.query.shift if form.replay else shift, form)
+    if out.carried is not None:
+        carried = carry(carried, decay, terms, tile, inputs, out.carried, at, form)
+
+    still = pull * tile.query.gain * tile.sample.stretch
+    if form.replay:
+        gains = pair_gains(terms, tile, inputs, at, form)
+        if form.drifting:
+            rates = log_rates(t, tile, inputs, at, form) - tile.query.centre
+            # A far pair's rate may have overflowed.
+            gains = tl.where(terms > 0.0, gains * rates + tile.query.gain_rate, 0.0)
+        terms, pull = terms * gains, pull * gains
+    if out.terms is not None:
+        _store_terms(terms, tile, out.terms, at, form)
+
+    part = tl.sum(terms, form.axis, keep_dims=True)
+    total, lost = add_compensated(sums.total, sums.lost, decay, part)
+    sums = Running(shift, total, lost, sums.first, sums.second, carried)
+    return sums, Pulls(decay, pull * tile.sample.stretch, still)

@@ -1,0 +1,135 @@
+"""What comes from the pairs' offsets, one feature at a time: distances, drift and moments.
+
+A few features are held in registers, and their loops are unrolled. More are streamed: a loop at
+run time reads each from memory, and adds its moments to the outputs.
+"""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from torchparzen._engine.backends import product_form
+from torchparzen._engine.backends.cuda.records import Form, Inputs, Place, Pulls, Running, Tile
+from torchparzen._engine.backends.cuda.sums import add_to_row
+from torchparzen._engine.backends.cuda.tiles import INF, load_row, load_width
+from torchparzen._engine.sweep import BITS_PER_NAT, Sums
+
+PRESCALE = math.sqrt(BITS_PER_NAT / 2)  # in these units a Gaussian is 2^-(squared distance)
+UNDO_PRESCALE = tl.constexpr(PRESCALE**-2)
+FEATURE_BLOCK = tl.constexpr(product_form.FEATURE_BLOCK)
+
+
+@triton.jit
+def add_square(
+    t: tl.tensor, gap: tl.tensor, scale: tl.tensor, stretch: tl.tensor, form: Form
+) -> tl.tensor:
+    """Add one feature to squared distances. Those of a box are zero inside and else infinite."""
+    if form.box:
+        t = tl.where(tl.abs(gap) <= scale * stretch, t, INF)  # a NaN is outside
+    else:
+        u = gap * scale
+        t = tl.fma(u, u, t)
+    return t
+
+
+@triton.jit
+def _streamed_gap(tile: Tile, inputs: Inputs, at: Place, k: tl.tensor) -> tl.tensor:
+    own = load_row(inputs.own.points, at.own, k, at.d)
+    return own - load_row(inputs.other.points, tile.span, k, at.d)
+
+
+@triton.jit
+def measure(tile: Tile, inputs: Inputs, at: Place, form: Form) -> tl.tensor:
+    """The pairs' squared distances. If prescaled, they start from minus the bias."""
+    stretch = tile.sample.stretch
+    shape: tl.constexpr = (form.others, form.own) if form.axis == 0 else (form.own, form.others)
+    zero = tl.full(shape, 0.0, tile.bias.dtype)
+    t = tl.broadcast_to(-tile.bias, shape) if form.prescaled else zero
+    for k in tl.static_range(form.held_features):
+        t = add_square(t, tile.own.points[k] - tile.other.points[k], tile.scales[k], stretch, form)
+    if form.held_features == 0:
+        for block in range(0, at.d, FEATURE_BLOCK):
+            run = zero
+            for feature in range(block, tl.minimum(block + FEATURE_BLOCK, at.d)):
+                gap = _streamed_gap(tile, inputs, at, feature)
+                run = add_square(run, gap, load_width(inputs, at, feature)[0], stretch, form)
+            t += run
+    return t * stretch
+
+
+@triton.jit
+def _offset(tile: Tile, inputs: Inputs, at: Place, k: tl.tensor, form: Form) -> Any:
+    """One feature of the pairs' u, and of the w of a `Drift`."""
+    w = 0.0
+    if form.held_features > 0:
+        u = (tile.own.points[k] - tile.other.points[k]) * tile.scales[k]
+        width_rate = tile.width_rates[k]
+        if form.drifting:
+            w = tile.own.motion[k] - tile.other.motion[k]
+    else:
+        scale, width_rate = load_width(inputs, at, k)
+        u = _streamed_gap(tile, inputs, at, k) * scale
+        if inputs.own.motion is not None:
+            w = load_row(inputs.own.motion, at.own, k, at.d)
+        if inputs.other.motion is not None:
+            w = w - load_row(inputs.other.motion, tile.span, k, at.d)
+    if form.rescaling:
+        w = w - u * (width_rate + tile.sample.stretch_rate)
+    return u, w
+
+
+@triton.jit
+def log_rates(t: tl.tensor, tile: Tile, inputs: Inputs, at: Place, form: Form) -> tl.tensor:
+    """The s of a `Drift`: how fast each pair's log term changes."""
+    along = tl.full(t.shape, 0.0, t.dtype)
+    for k in tl.static_range(form.held_features):
+        u, w = _offset(tile, inputs, at, k, form)
+        along += u * w
+    if form.held_features == 0:
+        for feature in range(at.d):
+            u, w = _offset(tile, inputs, at, feature, form)
+            along += u * w
+    if form.prescaled:
+        along *= UNDO_PRESCALE
+    return tile.sample.bias_rate - along * tile.sample.stretch
+
+
+@triton.jit
+def _moments(pulls: Pulls, tile: Tile, inputs: Inputs, at: Place, k: tl.tensor, form: Form) -> Any:
+    """Each pair's part in one feature of the first and second moments."""
+    u, w = _offset(tile, inputs, at, k, form)
+    first = pulls.pull * u
+    second = first * u
+    if form.drifting:
+        second = (first + 2.0 * pulls.still * w) * u
+        if form.rescaling:
+            first = (pulls.pull - pulls.still * tile.sample.stretch_rate) * u
+        first += pulls.still * w
+    return first, second
+
+
+@triton.jit
+def add_moments(
+    sums: Running, pulls: Pulls, tile: Tile, inputs: Inputs, out: Sums, at: Place, form: Form
+) -> Running:
+    firsts: tl.tuple = ()
+    seconds: tl.tuple = ()
+    for k in tl.static_range(form.held_features):
+        first, second = _moments(pulls, tile, inputs, at, k, form)
+        if out.first is not None:
+            first = tl.sum(first, form.axis, keep_dims=True)
+            firsts = firsts + (tl.fma(sums.first[k], pulls.decay, first),)
+        if out.second is not None:
+            second = tl.sum(second, form.axis, keep_dims=True)
+            seconds = seconds + (tl.fma(sums.second[k], pulls.decay, second),)
+    if form.held_features == 0:
+        for feature in range(at.d):
+            first, second = _moments(pulls, tile, inputs, at, feature, form)
+            if out.first is not None:
+                add_to_row(out.first, at, feature, at.d, pulls.decay, first, form)
+            if out.second is not None:
+                add_to_row(out.second, at, feature, at.d, pulls.decay, second, form)
+        tl.debug_barrier()
+    return Running(sums.shift, sums.total, sums.lost, firsts, seconds, sums.carried)
