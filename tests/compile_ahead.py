@@ -9,55 +9,97 @@ from benchmarks.assembly import Variant, compile_for, instructions_per_pair, spe
 from tests.oracle import FLAT, KERNELS
 
 CONSUMER_SHARED_BYTES = 99 * 1024
-PASSES = [
-    {},
-    {"first": True, "second": True, "extras": True},
-    {"first": True, "second": True, "extras": True, "backward": True},
+SINGLE, DOUBLE = torch.float32, torch.float64
+MOMENTS = {"first": True, "second": True}
+FULL = MOMENTS | {"extras": True}
+EVERY_RATE = ("queries", "samples", "width", "log_weights", "stretch")
+PASSES = [{}, FULL, FULL | {"replay": "samples"}]
+FURTHER_PASSES = [
+    *({"columns": c} for c in (1, 4, 16, 32, 33)),
+    *(
+        FULL | {"columns": c, "replay": side}
+        for c in (4, 32, 33)
+        for side in ("queries", "samples")
+    ),
+    {"pair_weights": True},
+    FULL | {"pair_weights": True, "columns": 32, "replay": "samples"},
+    {"first": True, "replay": "queries", "drift": ("queries",)},
+    *(FULL | {"replay": side, "drift": EVERY_RATE} for side in ("queries", "samples")),
 ]
 
 
-def variants(exhaustive):
-    """Every kernel's formula, and every layout of each kernel source, in each direction."""
-    single, double = torch.float32, torch.float64
-    layouts = [(d, single, False) for d in (1, 4, 8, 15, 32, 4096)]
-    layouts += [(3, single, True), (3, double, True), (15, double, False), (40, double, False)]
-    if exhaustive:
-        layouts = [
-            (d, t, p)
-            for d in (*range(1, 17), 64)
-            for t in (single, double)
-            for p in (False, True)
-            if d <= 8 or not p
-        ]
-    shapes = [("gaussian", *layout) for layout in layouts]
-    shapes += [(kernel, 3, single, False) for kernel in KERNELS] + [("cosine", 64, single, False)]
-    shapes += [
-        ("exponential", 2, single, True),
-        ("hypercube", 2, single, True),
-        ("hypercube", 40, single, False),
-    ]
-    for (kernel, d, dtype, pruned), options in itertools.product(shapes, PASSES):
-        options = options | {"first": False, "second": False} if kernel in FLAT else options
-        yield Variant(
-            kernel, d, torch.float64 if kernel == "hypercube" else dtype, pruned=pruned, **options
-        )
-    for d, options in itertools.product(
-        (3, 8, 15), [{"first": True, "second": True}, {"extras": True}]
-    ):
+def usual_variants():
+    """Every kernel's formula, and the tile layouts where registers are shortest."""
+    for d, options in itertools.product((1, 4, 8, 15, 32), PASSES):
         yield Variant(d=d, **options)
+    for d, options in itertools.product((3, 8, 15), [MOMENTS, {"extras": True}]):
+        yield Variant(d=d, **options)
+    for options in PASSES:
+        yield Variant(pruned=True, **options)
+    for kernel in KERNELS:
+        dtype = DOUBLE if kernel == "hypercube" else SINGLE
+        yield Variant(kernel, dtype=dtype, **({"extras": True} if kernel in FLAT else FULL))
+    yield from [
+        Variant("epanechnikov"),
+        Variant("cosine", 64, replay="samples", **FULL),
+        Variant("exponential", 2, pruned=True, replay="samples", **FULL),
+        Variant("hypercube", 2, DOUBLE, pruned=True),
+        Variant("hypercube", 40, DOUBLE, extras=True, replay="samples"),
+        Variant(d=3, dtype=DOUBLE, pruned=True, replay="samples", **FULL),
+        Variant(d=15, dtype=DOUBLE),
+        Variant(d=40, dtype=DOUBLE, **FULL),
+        Variant(d=3, columns=1),
+        Variant(d=4, columns=4, pruned=True, extras=True),
+        Variant(d=15, columns=32, **FULL),
+        Variant(d=15, columns=32, pair_weights=True, replay="samples", **FULL),
+        Variant(d=3, columns=33, replay="samples", **FULL),
+        Variant(d=32, columns=2, pair_weights=True, replay="samples", **FULL),
+        Variant(d=2, pruned=True, replay="queries", drift=EVERY_RATE, **FULL),
+        Variant(d=15, replay="samples", drift=EVERY_RATE, **FULL),
+        Variant(d=32, replay="queries", drift=EVERY_RATE, **FULL),
+        Variant(d=40, dtype=DOUBLE, replay="samples", drift=EVERY_RATE, **FULL),
+    ]
+
+
+def all_variants():
+    yield from usual_variants()
+    for kernel, options in itertools.product(KERNELS, PASSES):
+        if kernel not in FLAT:
+            yield from (Variant(kernel, d, **options) for d in (3, 64))
+    layouts = itertools.product((*range(1, 17), 64), (SINGLE, DOUBLE), (False, True))
+    for (d, dtype, pruned), options in itertools.product(layouts, PASSES + FURTHER_PASSES):
+        if not pruned or (d <= 8 and "pair_weights" not in options):
+            yield Variant(d=d, dtype=dtype, pruned=pruned, **options)
+
+
+def recompilations(capability):
+    sizes = [(1, 1, 1), (16, 4096, 1), (301, 777, 3), (301, 777, 3, True), (70_000, 17, 1)]
+    groups = {
+        f"a size of {variant}": [variant.launch(*size) for size in sizes]
+        for variant in (
+            Variant(extras=True, first=True),
+            Variant(d=64),
+            Variant(pruned=True),
+            Variant(columns=3, pair_weights=True, replay="samples"),
+            Variant(replay="queries", drift=EVERY_RATE, **FULL),
+        )
+    }
+    groups["the features"] = [Variant(d=d).launch() for d in (16, 33, 4096)]
+    for d, counts in [(3, (5, 16)), (3, (33, 64, 100)), (64, (1, 16, 100))]:
+        groups[f"the columns, {counts}"] = [Variant(d=d, columns=c).launch() for c in counts]
+    for change, launches in groups.items():
+        if len({specialise(launch, capability)[0].hash() for launch in launches}) > 1:
+            yield f"changing {change} compiles again"
 
 
 def faults(capability, exhaustive):
-    for variant in variants(exhaustive):
+    for variant in all_variants() if exhaustive else usual_variants():
         compiled = compile_for(variant.launch(), capability)
         if compiled.spilled_bytes and variant.dtype == torch.float32:
             yield f"{variant} spills {compiled.spilled_bytes} bytes"
         if compiled.shared_bytes > CONSUMER_SHARED_BYTES:
             yield f"{variant} takes {compiled.shared_bytes} bytes of shared memory"
-    for variant in (Variant(extras=True, first=True), Variant(d=64), Variant(pruned=True)):
-        sizes = [(1, 1, 1), (16, 4096, 1), (301, 777, 3), (70_000, 17, 1)]
-        if len({specialise(variant.launch(*size), capability)[0].hash() for size in sizes}) > 1:
-            yield f"{variant} compiles again when a size changes"
+    yield from recompilations(capability)
     launch = Variant().launch()
     if (
         capability == 90

@@ -16,6 +16,7 @@ from torchparzen._engine.sweep import Sweep
 from torchparzen._kernels import KERNELS
 
 pytest.importorskip("triton")
+from benchmarks.assembly import Variant
 from torchparzen._engine.backends.cuda import backend, operands, products
 
 ROOT = Path(__file__).parents[1]
@@ -100,3 +101,22 @@ def test_pairs_that_tensor_cores_are_trusted_with_keep_the_promise(kernel, d):
 def test_thousands_of_features():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     conformance.Case("gaussian", "diagonal", torch.float32, d=4096, m=5, n=9).run("triton", device)
+
+
+def tensors_in(record):
+    if isinstance(record, torch.Tensor):
+        yield record
+    elif isinstance(record, tuple):
+        for field in record:
+            yield from tensors_in(field)
+
+
+@pytest.mark.parametrize("d", [2, 20])
+def test_what_a_batch_shares_is_laid_out_once(d):
+    variant = Variant(d=d, replay="samples", columns=3, pair_weights=True)
+    arguments = variant.launch(m=5, n=7, batch=3, shared=True).arguments
+    inputs, factors = arguments["inputs"], arguments.get("factors")
+    shared = list(tensors_in((inputs.own, inputs.pair_log_weights, factors and factors.own)))
+    assert len(shared) >= 4 and all(len(x) == 1 for x in shared)
+    assert inputs.pair_log_weights.data.shape == (1, 5, 7)
+    assert len(arguments["out"].terms) == 3

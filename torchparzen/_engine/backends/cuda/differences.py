@@ -11,7 +11,13 @@ from torchparzen._engine.backends.cuda.offsets import add_moments, measure
 from torchparzen._engine.backends.cuda.records import SIZES, Boxes, Form, Inputs
 from torchparzen._engine.backends.cuda.sums import start_sums, store_sums
 from torchparzen._engine.backends.cuda.terms import add_terms
-from torchparzen._engine.backends.cuda.tiles import load_resident, load_tile, locate, share_of_tiles
+from torchparzen._engine.backends.cuda.tiles import (
+    load_resident,
+    load_tile,
+    locate,
+    locate_others,
+    share_of_tiles,
+)
 from torchparzen._engine.backends.cuda.tree import visit
 from torchparzen._engine.sweep import Sums
 
@@ -40,7 +46,7 @@ def sweep(
         else:
             start, stop, place, height = visit(tree, depth, place, height, kept, sums, at, form)
         for index in range(start, stop):
-            tile = load_tile(inputs, kept, at, index, form)
+            tile = load_tile(inputs, kept, at, locate_others(at, index, form), form)
             t = measure(tile, inputs, at, form)
             sums, pulls = add_terms(sums, t, tile, inputs, out, at, form)
             if out.first is not None or out.second is not None:

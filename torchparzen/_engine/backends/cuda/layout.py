@@ -13,7 +13,7 @@ from torchparzen._engine.sweep import Sweep
 from torchparzen._kernels import GAUSSIAN, support_edge
 
 PRODUCT_FROM = 16  # features from which tensor cores beat differences
-HELD_COLUMNS = (1, 4, 16, 32)  # each is compiled apart
+HELD_COLUMNS = (1, 4, 16, 32)  # each is compiled apart; the last leaves registers for 8 features
 SPLIT_ELEMENTS = 2**25  # the most memory that partial sums may take
 
 
@@ -41,7 +41,8 @@ def is_prescaled(sweep: Sweep) -> bool:
 def _held_columns(sweep: Sweep) -> int:
     if sweep.columns == 0 or uses_products(sweep):
         return 0
-    return next((size for size in HELD_COLUMNS if size >= sweep.columns), 0)
+    sizes = HELD_COLUMNS if sweep.pairs.samples.shape[2] <= 8 else HELD_COLUMNS[:-1]
+    return next((size for size in sizes if size >= sweep.columns), 0)
 
 
 def tiling_of(sweep: Sweep) -> Tiling:

@@ -31,6 +31,7 @@ from torchparzen._engine.backends.cuda.tiles import (
     load_row,
     load_tile,
     locate,
+    locate_others,
     share_of_tiles,
     start_of,
 )
@@ -69,10 +70,10 @@ def _dots(own: Rows, other: Rows, form: Form) -> tl.tensor:
     dots = tl.full((form.own, form.others), 0.0, tl.float32)
     for block in range(own.width // BLOCK):
         features = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-        a_high = tl.load(own.high + own.rows + features)
-        a_low = tl.load(own.low + own.rows + features)
-        b_high = tl.trans(tl.load(other.high + other.rows + features))
-        b_low = tl.trans(tl.load(other.low + other.rows + features))
+        a_high = tl.load(own.high + (own.rows + features))
+        a_low = tl.load(own.low + (own.rows + features))
+        b_high = tl.trans(tl.load(other.high + (other.rows + features)))
+        b_low = tl.trans(tl.load(other.low + (other.rows + features)))
         # Tensor cores truncate as they add, so the small products go first, in the same order
         # whichever side is owned, and each block starts afresh.
         if form.owns_samples:
@@ -91,10 +92,17 @@ def _estimate(
     t = tl.fma(dots, -2.0, norms) * tile.sample.stretch
     # The added one covers low parts so small that float16 holds few of their bits.
     error = tl.fma(norms, doubt.error, doubt.error) * tile.sample.stretch
-    doubtful = doubt.test(t, error, doubt.margin, doubt.slack, form.compact)
+    # `value`, because the interpreter cannot multiply a constexpr by a tensor.
+    doubtful = doubt.test(t, error, doubt.margin.value, doubt.slack, form.compact)
     if inputs.own.groups is not None:
         doubtful &= tile.own.groups != tile.other.groups
     return t, doubtful
+
+
+@triton.jit
+def _piece(low: tl.tensor) -> tl.tensor:
+    """Four features a thread suit float16 and float32 alike, so no layout is converted."""
+    return tl.max_contiguous(low + tl.arange(0, PIECE), 4)[None, :]
 
 
 @triton.jit
@@ -129,7 +137,7 @@ def _measure_again(
         column, taken = _take_one(pending)
         exact = tl.full((t.shape[0],), 0.0, tl.float32)
         for low in range(0, own.width, PIECE):
-            u = _offsets(own, other, scale, column, low + tl.arange(0, PIECE)[None, :])
+            u = _offsets(own, other, scale, column, _piece(low))
             exact += tl.sum(u * u, 1)
         t, pending = tl.where(taken, exact[:, None] * stretch, t), pending & ~taken
     return t
@@ -165,15 +173,15 @@ def _add_sound_moments(
     """Three TF32 products of high and low parts are as accurate as one in float32."""
     mass = tl.sum(pull, 1)[:, None]
     for low in range(0, own.width, PIECE):
-        piece = low + tl.arange(0, PIECE)[None, :]
+        piece = _piece(low)
         a, b = _standardised(own, piece), _standardised(other, piece)
         linear = tl.dot(pull, b, input_precision="tf32x3")
         first = a * mass - linear
         if out.first is not None:
-            _add_to(out.first, own, piece, at, decay, first, piece < own.width)
+            _add_to(out.first, own, piece, at, decay, first, True)
         if out.second is not None:
             second = a * (first - linear) + tl.dot(pull, b * b, input_precision="tf32x3")
-            _add_to(out.second, own, piece, at, decay, second, piece < own.width)
+            _add_to(out.second, own, piece, at, decay, second, True)
     tl.debug_barrier()
 
 
@@ -192,7 +200,7 @@ def _add_doubtful_moments(
         column, taken = _take_one(pending)
         pull = tl.sum(tl.where(taken, pulls.pull, 0.0), 1)[:, None]
         for low in range(0, own.width, PIECE):
-            piece = low + tl.arange(0, PIECE)[None, :]
+            piece = _piece(low)
             u = _offsets(own, other, scale, column, piece)
             if out.first is not None:
                 _add_to(out.first, own, piece, at, 1.0, pull * u, pull != 0.0)
@@ -219,14 +227,16 @@ def sweep(
     kept = load_resident(inputs, at, form)
     sums = start_sums(out, at, form)
     own = _find_rows(factors.own, at.own, at, form.own)
-    own_norms = load_row(factors.own.norms, at.own, 0, 1)
     scale = start_of(factors.scale, at, own.width)
     start, stop = share_of_tiles(at)
     for index in range(start, stop):
-        tile = load_tile(inputs, kept, at, index, form)
-        other = _find_rows(factors.other, tile.span, at, form.others)
+        span = locate_others(at, index, form)
+        other = _find_rows(factors.other, span, at, form.others)
         dots = _dots(own, other, form)
-        norms = own_norms + load_row(factors.other.norms, tile.span, 0, 1)
+        tile = load_tile(inputs, kept, at, span, form)
+        norms = load_row(factors.own.norms, at.own, 0, 1) + load_row(
+            factors.other.norms, span, 0, 1
+        )
         t, doubtful = _estimate(dots, norms, tile, inputs, doubt, form)
         rounds = tl.max(tl.sum(doubtful.to(tl.int32), 1), 0)
         t = _measure_again(t, doubtful, rounds, tile.sample.stretch, own, other, scale)

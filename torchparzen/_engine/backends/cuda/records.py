@@ -35,7 +35,7 @@ class Operand(NamedTuple):
     """A contiguous array with a batch axis."""
 
     data: Any
-    batched: bool  # else its stride is zero. Triton compiles once for both values of a bool
+    batched: Any  # if false, the stride is zero. Triton compiles once for both values of a bool
 
 
 class Side(NamedTuple):
@@ -100,9 +100,9 @@ class Doubt(NamedTuple):
     """`product_form.is_doubtful` and its `Trust`, as compile-time constants."""
 
     test: Any
-    error: float
-    margin: float
-    slack: float
+    error: Any
+    margin: Any
+    slack: Any
 
 
 class Span(NamedTuple):

@@ -10,16 +10,24 @@ from torchparzen._engine.sweep import Sums
 
 
 @triton.jit
+def _repeat(value: tl.tensor, COUNT: tl.constexpr) -> Any:
+    copies: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        copies = copies + (value,)
+    return copies
+
+
+@triton.jit
 def start_sums(out: Sums, at: Place, form: Form) -> Running:
-    dtype: tl.constexpr = out.total.dtype.element_ty
+    dtype: tl.constexpr = out.total.dtype.element_ty  # type: ignore[attr-defined]
     zero = tl.full(at.own.lanes.shape, 0.0, dtype)
     return Running(
         tl.full(zero.shape, form.lowest, dtype) if form.shifted and not form.replay else zero,
         zero,
         zero,
-        () if out.first is None else (zero,) * form.held_features,
-        () if out.second is None else (zero,) * form.held_features,
-        () if out.carried is None else (zero,) * form.held_columns,
+        () if out.first is None else _repeat(zero, form.held_features),
+        () if out.second is None else _repeat(zero, form.held_features),
+        () if out.carried is None else _repeat(zero, form.held_columns),
     )
 
 

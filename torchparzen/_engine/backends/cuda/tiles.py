@@ -50,6 +50,13 @@ def locate(
 
 
 @triton.jit
+def locate_others(at: Place, index: tl.tensor, form: Form) -> Span:
+    padded, start = at.other_tiles * form.others, index * form.others
+    lanes = tl.expand_dims(tl.arange(0, form.others), 1 - form.axis)
+    return Span(at.own.problem, at.other_count, padded, start, lanes)
+
+
+@triton.jit
 def share_of_tiles(at: Place) -> Any:
     """The range of other tiles that this program's split sums."""
     share = (at.other_tiles - 1) // at.splits + 1
@@ -126,10 +133,7 @@ def pair_offsets(own: Span, other: Span, form: Form) -> Any:
 
 
 @triton.jit
-def load_tile(inputs: Inputs, kept: Resident, at: Place, index: tl.tensor, form: Form) -> Tile:
-    padded, start = at.other_tiles * form.others, index * form.others
-    lanes = tl.expand_dims(tl.arange(0, form.others), 1 - form.axis)
-    span = Span(at.own.problem, at.other_count, padded, start, lanes)
+def load_tile(inputs: Inputs, kept: Resident, at: Place, span: Span, form: Form) -> Tile:
     own, other = kept.own, _load_side(inputs.other, span, form)
     query, sample = (other, own) if form.owns_samples else (own, other)
     bias = sample.bias
