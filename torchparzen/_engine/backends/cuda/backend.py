@@ -41,7 +41,7 @@ def _has_moments_by_row(sweep: Sweep) -> bool:
 def _outputs(sweep: Sweep, form: Form, splits: int, batch: int, padded: int) -> Sums:
     """Room for each split's sums, zeroed where a kernel adds to it or may skip some of it."""
     own = sweep.sides[0]
-    _, count, d = own.shape
+    d, m, n = own.shape[2], sweep.pairs.queries.shape[1], sweep.pairs.samples.shape[1]
 
     def room(shape: tuple[int, ...], held: int) -> Tensor:
         return (own.new_empty if held else own.new_zeros)(splits, batch, *shape)
@@ -56,7 +56,7 @@ def _outputs(sweep: Sweep, form: Form, splits: int, batch: int, padded: int) -> 
         room(moments, form.held_features) if sweep.first else None,
         room(moments, form.held_features) if sweep.second else None,
         room(carried, form.held_columns) if sweep.carried else None,
-        new_terms(batch, sweep.pairs.queries.shape[1], count) if sweep.terms else None,
+        new_terms(batch, m, n) if sweep.terms else None,
     )
 
 
@@ -115,6 +115,8 @@ def _check_tree(sweep: Sweep, tree: Tree) -> None:
     own, other = sweep.sides
     if max(len(own), len(other), len(sweep.pairs.width)) > 1:
         raise ValueError("A tree serves one problem, but the points or the width are a batch.")
+    if sweep.pairs.pair_log_weights is not None:
+        raise ValueError("A tree cannot bound pairs that have weights of their own.")
     nodes = 2 << max(tree.depth, ((other.shape[1] - 1) // LEAF).bit_length())
     box, runs = (nodes, own.shape[2]), -(-own.shape[1] // LEAF)
     shapes = {"low": box, "high": box, "peak": (nodes,), "stretch": (nodes,), "home": (runs,)}

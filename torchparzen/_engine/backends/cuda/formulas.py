@@ -1,12 +1,11 @@
 """Compile for Triton the formulas that all back ends share."""
 
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import triton
 import triton.language as tl
-
-from torchparzen._engine.backends.cuda.rebind import rebind
 
 
 @triton.jit
@@ -21,5 +20,7 @@ def inverse_root(t: tl.tensor) -> tl.tensor:
 
 @cache
 def for_triton(function: Any) -> Any:
+    """The same source, with Triton's meaning for the few global names that it may use."""
     names = {"tl": tl, "Any": tl, "root": root, "inverse_root": inverse_root}
-    return triton.jit(rebind(function, names))
+    namespace = {"__name__": function.__module__, **names}
+    return triton.jit(FunctionType(function.__code__, namespace, function.__name__))

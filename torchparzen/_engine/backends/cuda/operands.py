@@ -12,6 +12,7 @@ from torchparzen._engine.backends.cuda.layout import uses_products
 from torchparzen._engine.backends.cuda.offsets import PRESCALE
 from torchparzen._engine.backends.cuda.products import PRODUCT_BLOCK
 from torchparzen._engine.backends.cuda.records import (
+    BATCHED,
     Boxes,
     Factors,
     Form,
@@ -24,7 +25,7 @@ from torchparzen._engine.sweep import BITS_PER_NAT, Sweep
 
 
 def _operand(tensor: Tensor | None) -> Any:
-    return None if tensor is None else Operand(tensor.contiguous(), len(tensor) > 1)
+    return None if tensor is None else Operand(tensor.contiguous(), BATCHED * (len(tensor) > 1))
 
 
 def _fresh(tensor: Tensor) -> Tensor:

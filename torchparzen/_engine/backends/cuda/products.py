@@ -101,7 +101,10 @@ def _estimate(
 
 @triton.jit
 def _piece(low: tl.tensor) -> tl.tensor:
-    """Four features a thread suit float16 and float32 alike, so no layout is converted."""
+    """Four features a thread, whatever the dtype and the tile.
+
+    That saves converting layouts, and a replay adds them in the forward sweep's order.
+    """
     return tl.max_contiguous(low + tl.arange(0, PIECE), 4)[None, :]
 
 

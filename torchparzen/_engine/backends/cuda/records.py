@@ -1,13 +1,15 @@
 """The named tuples in which the kernels take their arguments and pass on their work.
 
-Triton sets three rules. It compiles a kernel again when an integer inside a tuple changes, so
-sizes are separate arguments. A jitted function cannot return None, so a loaded record holds a
+Triton sets three rules. It specialises a kernel on the integers inside tuples, so sizes are
+separate arguments. A jitted function cannot return None, so a loaded record holds a
 neutral number for what is absent. And no field may be called ``values`` or ``type``.
 """
 
 from typing import Any, NamedTuple
 
 SIZES = ("own_count", "other_count", "splits", "d", "columns")  # of every kernel, at run time
+# Triton compiles alike for zero and for sixteen, but not for one; 3.6 cannot interpret a bool.
+BATCHED = 16
 
 
 class Form(NamedTuple):
@@ -35,7 +37,7 @@ class Operand(NamedTuple):
     """A contiguous array with a batch axis."""
 
     data: Any
-    batched: Any  # if false, the stride is zero. Triton compiles once for both values of a bool
+    batched: int  # BATCHED, or zero if the batch shares it
 
 
 class Side(NamedTuple):

@@ -35,7 +35,8 @@ def locate(
     form: Form,
 ) -> Place:
     """Programs run over own tiles, problems and splits. Only grid axis 0 is long enough."""
-    own_tiles, other_tiles = (own_count - 1) // form.own + 1, (other_count - 1) // form.others + 1
+    own_tiles = (own_count - 1) // form.own + 1
+    other_tiles = (other_count.to(tl.int64) + form.others - 1) // form.others
     part, batch = tl.program_id(0) // own_tiles, tl.num_programs(0) // own_tiles // splits
     start = (tl.program_id(0) % own_tiles).to(tl.int64) * form.own
     lanes = tl.expand_dims(tl.arange(0, form.own), form.axis)
@@ -44,9 +45,7 @@ def locate(
     padded = own_tiles.to(tl.int64) * form.own
     own = Span((part % batch).to(tl.int64), own_count, padded, start, lanes)
     split = (part // batch).to(tl.int64)
-    return Place(
-        own, other_count, other_tiles.to(tl.int64), split, splits, part.to(tl.int64), d, columns
-    )
+    return Place(own, other_count, other_tiles, split, splits, part.to(tl.int64), d, columns)
 
 
 @triton.jit
@@ -66,14 +65,14 @@ def share_of_tiles(at: Place) -> Any:
 @triton.jit
 def load_row(operand: Operand, span: Span, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """One row of a field of a `Side`."""
-    first = span.problem * operand.batched.to(tl.int64) * span.padded + span.start
+    first = span.problem * tl.where(operand.batched != 0, span.padded, 0) + span.start
     return tl.load(operand.data + first * rows + row * span.lanes.numel + span.lanes)
 
 
 @triton.jit
 def start_of(operand: Operand, at: Place, stride: tl.tensor) -> tl.tensor:
     """Where this program's problem begins in an array."""
-    return operand.data + at.own.problem * operand.batched.to(tl.int64) * stride
+    return operand.data + at.own.problem * tl.where(operand.batched != 0, stride, 0)
 
 
 @triton.jit
