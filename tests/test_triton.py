@@ -11,11 +11,13 @@ import torch
 
 from tests import conformance, oracle
 from torchparzen._engine.backends import product_form
-from torchparzen._engine.problem import Pairs, Sweep
+from torchparzen._engine.problem import Pairs
+from torchparzen._engine.sweep import Sweep
 from torchparzen._kernels import KERNELS
 
 pytest.importorskip("triton")
-from torchparzen._engine.backends.cuda import backend
+from benchmarks.assembly import Variant
+from torchparzen._engine.backends.cuda import backend, operands, products
 
 ROOT = Path(__file__).parents[1]
 
@@ -52,13 +54,13 @@ def truncated(values):
 def tensor_core_dots(own, other):
     """The kernel's products, truncated after every eight features; a card does so no more often."""
     (a_high, a_low), (b_high, b_low) = (
-        [x.double().numpy() for x in backend.split_halves(p)] for p in (own, other)
+        [x.double().numpy() for x in operands.split_halves(p)] for p in (own, other)
     )
     dots = np.zeros((len(own), len(other)), np.float32)
-    for block in range(0, own.shape[1], backend.PRODUCT_BLOCK):
+    for block in range(0, own.shape[1], products.PRODUCT_BLOCK):
         part = np.zeros_like(dots)
         for a, b in ((a_low, b_high), (a_high, b_low), (a_high, b_high)):
-            for low in range(block, block + backend.PRODUCT_BLOCK, 8):
+            for low in range(block, block + products.PRODUCT_BLOCK, 8):
                 part = truncated(part + a[:, low : low + 8] @ b[:, low : low + 8].T)
         dots += part
     return torch.from_numpy(dots)
@@ -99,3 +101,22 @@ def test_pairs_that_tensor_cores_are_trusted_with_keep_the_promise(kernel, d):
 def test_thousands_of_features():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     conformance.Case("gaussian", "diagonal", torch.float32, d=4096, m=5, n=9).run("triton", device)
+
+
+def tensors_in(record):
+    if isinstance(record, torch.Tensor):
+        yield record
+    elif isinstance(record, tuple):
+        for field in record:
+            yield from tensors_in(field)
+
+
+@pytest.mark.parametrize("d", [2, 20])
+def test_what_a_batch_shares_is_laid_out_once(d):
+    variant = Variant(d=d, replay="samples", columns=3, pair_weights=True)
+    arguments = variant.launch(m=5, n=7, batch=3, shared=True).arguments
+    inputs, factors = arguments["inputs"], arguments.get("factors")
+    shared = list(tensors_in((inputs.own, inputs.pair_log_weights, factors and factors.own)))
+    assert len(shared) >= 4 and all(len(x) == 1 for x in shared)
+    assert inputs.pair_log_weights.data.shape == (1, 5, 7)
+    assert len(arguments["out"].terms) == 3

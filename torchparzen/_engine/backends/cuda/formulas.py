@@ -1,0 +1,26 @@
+"""Compile for Triton the formulas that all back ends share."""
+
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def root(t: tl.tensor) -> tl.tensor:
+    return tl.sqrt(t)
+
+
+@triton.jit
+def inverse_root(t: tl.tensor) -> tl.tensor:
+    return tl.where(t > 0.0, tl.rsqrt(tl.where(t > 0.0, t, 1.0)), 0.0)
+
+
+@cache
+def for_triton(function: Any) -> Any:
+    """The same source, with Triton's meaning for the few global names that it may use."""
+    names = {"tl": tl, "Any": tl, "root": root, "inverse_root": inverse_root}
+    namespace = {"__name__": function.__module__, **names}
+    return triton.jit(FunctionType(function.__code__, namespace, function.__name__))
