@@ -75,7 +75,8 @@ def test_a_weighting_that_is_faint_at_a_query_is_summed_again(method, scoring):
         conformance.check(tensors, "gaussian", torch.float32, gradients=False, backend="numba")
     first, again = swept(sweeps)[:2]
     assert first.columns == 3 and (first.tree is not None) == (method == "pruned")
-    assert 0 < again.pairs.queries.shape[1] < first.pairs.queries.shape[1]
+    assert again.columns == 0
+    assert method == "pruned" or 0 < again.pairs.queries.shape[1] < first.pairs.queries.shape[1]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

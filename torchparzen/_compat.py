@@ -41,12 +41,27 @@ def is_mapped(*tensors: Tensor | None) -> bool:
 
 def may_differentiate(*tensors: Tensor | None) -> bool:
     """Whether a derivative by any of these might be asked for, in either mode."""
+    if transformed():
+        if torch.compiler.is_compiling() or _count_transforms("Vmap") < _count_transforms():
+            return True
+        tensors = tuple(x if x is None else _unwrapped(x) for x in tensors)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
         return True
-    return transformed() or forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    """A mapped tensor does not show whether it requires a gradient."""
+    while _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def _count_transforms(kind: str | None = None) -> int:
+    stack = _functorch.get_interpreter_stack() or ()
+    return sum(kind in (None, level.key().name) for level in stack)
 
 
 def forward_mode_depth() -> int:
     """How many `torch.func.jvp` calls enclose this one."""
-    stack = _functorch.get_interpreter_stack() or ()
-    return sum(level.key() == _functorch.TransformType.Jvp for level in stack)
+    return _count_transforms("Jvp")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchparzen._compat import forward_mode_depth, may_differentiate
+from torchparzen._compat import forward_mode_depth, may_differentiate, transformed
 from torchparzen._engine import derivatives
 from torchparzen._engine.backends import dense
 from torchparzen._engine.batches import Tensors, over_mapped_batch
@@ -39,7 +39,7 @@ class Reduction:
 
     def __call__(self, operands: Tensors) -> Totals:
         pairs = Pairs(*operands)
-        if not may_differentiate(*pairs):
+        if not (transformed() or may_differentiate(*pairs)):
             return _totals(self.run(Sweep(self.kernel, pairs, carried=pairs.values is not None)))
         if forward_mode_depth() > 1:
             return self._in_plain_chunks(pairs)

@@ -193,8 +193,8 @@ def tangent_of_gradient(
     # Each of these gradients is a sum over a length, which moves too.
     by_feature = None if drift.width is None else drift.width[:, None]
     rates = {"queries": by_feature, "samples": by_feature, "width": drift.width}
-    rates["stretch"] = drift.stretch
-    if scaled := [name for name in wanted if rates.get(name) is not None]:
+    rates |= {"stretch": drift.stretch}
+    if scaled := {name: x for name, x in rates.items() if name in wanted and x is not None}:
         plain = gradient(forward, scaled, of_log_sum, None)
-        found |= {name: found[name] - plain[name] * rates[name] for name in scaled}
+        found |= {name: found[name] - plain[name] * rate for name, rate in scaled.items()}
     return found, drift.centre + residual

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._compat import may_differentiate
+from torchparzen._compat import may_differentiate, transformed
 from torchparzen._engine.backends.dense import tile_elements
 from torchparzen._engine.batches import Axes, Tensors, over_batch, over_mapped_batch
 from torchparzen._engine.problem import batch_shape_of, select
@@ -49,7 +49,7 @@ class RowMap:
     shortcut: Callable[[Steps, Tensors], Tensors | None] | None = None
 
     def __call__(self, tensors: Tensors) -> Tensors:
-        if may_differentiate(*tensors):
+        if transformed() or may_differentiate(*tensors):
             return Rowwise.apply(self, *tensors)
         return self.evaluate(tensors)
 

@@ -198,6 +198,27 @@ class Sweep(NamedTuple):
         for both in (self.groups, self.values if self.upstream else (None, None)):
             if (both[0] is None) != (both[1] is None):
                 raise ValueError("Groups, and a replay's values, must be given for both sides.")
+        if self.tree is not None:
+            _check_tree(self, self.tree)
+
+
+def _check_tree(sweep: Sweep, tree: Tree) -> None:
+    """Raise unless a walk stays inside the tree's tensors and can reach every point."""
+    own, other = sweep.sides
+    if max(len(own), len(other), len(sweep.pairs.width)) > 1:
+        raise ValueError("A tree serves one problem, but the points or the width are a batch.")
+    if sweep.pairs.pair_log_weights is not None:
+        raise ValueError("A tree cannot bound pairs that have weights of their own.")
+    nodes = 2 << max(tree.depth, ((other.shape[1] - 1) // LEAF).bit_length())
+    box, runs = (nodes, own.shape[2]), -(-own.shape[1] // LEAF)
+    shapes = {"low": box, "high": box, "peak": (nodes,), "stretch": (nodes,), "home": (runs,)}
+    for name, shape in shapes.items():
+        x, dtype = getattr(tree, name), torch.int64 if name == "home" else own.dtype
+        if x.shape != shape or x.dtype != dtype or x.device != own.device:
+            raise ValueError(
+                f"The tree's {name} is {x.dtype} of shape {tuple(x.shape)} on {x.device}, but "
+                f"the points call for {dtype} of shape {shape} on {own.device}."
+            )
 
 
 Runner = Callable[[Sweep], Sums]

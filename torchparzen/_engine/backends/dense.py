@@ -29,7 +29,7 @@ def _squared_distances(kernel: Kernel, pairs: Pairs) -> tuple[Tensor, Tensor]:
     offsets = differences / width
     if kernel.box:
         # Compared before any scaling, which would round a sample off the face.
-        outside = (differences.abs() > width / 2).any(-3)
+        outside = ~(differences.abs() <= width / 2).all(-3)
         return offsets, offsets[..., 0, :, :].nan_to_num() * 0 + 2 * outside
     return offsets, (offsets * offsets).sum(-3)
 

@@ -204,7 +204,8 @@ def run(sweep: Sweep) -> Sums:
 def kth_nearest(sweep: Sweep, k: int) -> Tensor:
     """The index of each query's k-th nearest sample."""
     sweep.check()
-    constants = _panel_constants(sweep) | {"task": search_panel, "collects": k > INSERTED_UP_TO}
+    constants: Fields = _panel_constants(sweep)
+    constants |= {"task": search_panel, "collects": k > INSERTED_UP_TO}
     fields = _panel_fields(sweep, constants["product"])
     (_, m, d), n = sweep.pairs.queries.shape, fields["other_count"]
     if not 1 <= k <= n:

@@ -155,6 +155,7 @@ class Routine(NamedTuple):
     job_class: type
     constants: dict[str, Any]
     native: CFunc  # takes the address of a job's slots, and a worker's number
+    address: Any
 
 
 @cache
@@ -170,6 +171,6 @@ def routine(job_class: type, **constants: Any) -> Routine:
     work.__qualname__ = name
     signature = ((JobType(name), types.int64), types.none)
     options = {"_nrt": False, "error_model": "numpy"}
-    native = with_cache(CFunc(work, signature, {}, options, pipeline_class=_Compiler))
+    native = with_cache(CFunc(work, signature, {}, options, _Compiler))  # type: ignore[arg-type]
     native.compile()
-    return Routine(job_class, constants, native)
+    return Routine(job_class, constants, native, native.address)

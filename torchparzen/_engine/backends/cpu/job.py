@@ -117,7 +117,7 @@ class _JobModel(models.PrimitiveModel):
 class _JobAttributes(AttributeTemplate):
     key = JobType
 
-    def generic_resolve(self, job: JobType, name: str) -> Any:
+    def generic_resolve(self, job: JobType, name: str) -> Any:  # type: ignore[override]
         return job.type_of(name) if name in job.fields else None
 
 

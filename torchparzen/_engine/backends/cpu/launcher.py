@@ -123,7 +123,7 @@ def launch(routine: Routine, fields: dict[str, Any], tasks: int, task_work: int)
     offsets, size = [], 0
     for _, field in scratch_rows:
         offsets.append(size)
-        count = values.get(field.sizes[0], field.sizes[0])  # type: ignore[call-overload]
+        count = values.get(field.sizes[0], field.sizes[0])  # type: ignore[arg-type]
         size += count * values["lanes"] * (field.dtype or values["dtype"]).itemsize
     size += -size % 128  # so that no two workers share a line of the cache
     start = (scratch := torch.empty(workers * size, dtype=torch.uint8, device="cpu")).data_ptr()
@@ -133,5 +133,5 @@ def launch(routine: Routine, fields: dict[str, Any], tasks: int, task_work: int)
     step = workers * max(1, WORK_PER_LAUNCH // task_work)
     for task in range(0, tasks, step):
         slots[given["counter"][0]], slots[given["stop"][0]] = task, min(task + step, tasks)
-        _Pool.run(routine.native.address, ctypes.addressof(slots), workers)
+        _Pool.run(routine.address, ctypes.addressof(slots), workers)
     del scratch, alive

@@ -7,12 +7,11 @@ For large k each collects candidates under a limit, and now and then selects the
 from typing import Any
 
 import torch
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.distances import distance_to_node, measure
 from torchparzen._engine.backends.cpu.job import array, constant, number, rows
-from torchparzen._engine.backends.cpu.lanes import any_lane, fill, lane_bits, where
+from torchparzen._engine.backends.cpu.lanes import any_lane, fill, lane_bits, lowest_lane, where
 from torchparzen._engine.backends.cpu.memory import at, numbers
 from torchparzen._engine.backends.cpu.panel import INF, PanelJob, open_panel, visit_tiles
 
@@ -82,7 +81,7 @@ def _select(job: NearestJob, lane: int) -> None:
 def _collect(job: NearestJob, j: int, row: int) -> None:
     lanes, counts = lane_bits(job.tile[j] < job.limit[0]), numbers(job.found_count)
     while lanes:
-        lane = trailing_zeros(lanes)
+        lane = lowest_lane(lanes)
         place = lane * job.capacity + counts[lane]
         numbers(job.found)[place] = numbers(at(job.tile, j))[lane]
         numbers(job.found_rows)[place] = row

@@ -45,7 +45,7 @@ def _run(
     fields |= {"origin": grid.origin, "per_length": grid.step.reciprocal()}
     fields["shape"] = torch.tensor(grid.shape, device=masses.device)
     if _in_pieces(grid, points):
-        task = pieces.spread if out is None else pieces.gather
+        task: Any = pieces.spread if out is None else pieces.gather
         job = routine(pieces.PieceJob, task=task, powers=pieces.POWERS[points.dtype], **constants)
     else:
         task = windows.spread if out is None else windows.gather

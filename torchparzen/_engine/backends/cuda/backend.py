@@ -14,7 +14,7 @@ from torchparzen._engine.backends.cuda import differences, layout, operands, pro
 from torchparzen._engine.backends.cuda.formulas import for_triton
 from torchparzen._engine.backends.cuda.offsets import PRESCALE
 from torchparzen._engine.backends.cuda.records import Doubt, Form
-from torchparzen._engine.sweep import LEAF, Sums, Sweep, Tree, merge
+from torchparzen._engine.sweep import Sums, Sweep, merge
 
 
 class Launch(NamedTuple):
@@ -110,29 +110,8 @@ def prepare(sweep: Sweep) -> Launch:
     return Launch(kernel, splits * batch * own_tiles, arguments, options, form)
 
 
-def _check_tree(sweep: Sweep, tree: Tree) -> None:
-    """Raise unless a walk stays inside the tree's tensors and can reach every point."""
-    own, other = sweep.sides
-    if max(len(own), len(other), len(sweep.pairs.width)) > 1:
-        raise ValueError("A tree serves one problem, but the points or the width are a batch.")
-    if sweep.pairs.pair_log_weights is not None:
-        raise ValueError("A tree cannot bound pairs that have weights of their own.")
-    nodes = 2 << max(tree.depth, ((other.shape[1] - 1) // LEAF).bit_length())
-    box, runs = (nodes, own.shape[2]), -(-own.shape[1] // LEAF)
-    shapes = {"low": box, "high": box, "peak": (nodes,), "stretch": (nodes,), "home": (runs,)}
-    for name, shape in shapes.items():
-        x, dtype = getattr(tree, name), torch.int64 if name == "home" else own.dtype
-        if x.shape != shape or x.dtype != dtype or x.device != own.device:
-            raise ValueError(
-                f"The tree's {name} is {x.dtype} of shape {tuple(x.shape)} on {x.device}, but "
-                f"the points call for {dtype} of shape {shape} on {own.device}."
-            )
-
-
 def run(sweep: Sweep) -> Sums:
     sweep.check()
-    if sweep.tree is not None:
-        _check_tree(sweep, sweep.tree)
     # Triton launches on the current device's current stream.
     with torch.cuda.device_of(sweep.pairs.samples):
         launch = prepare(sweep)
