@@ -25,7 +25,8 @@ NAMES = Pairs._fields
 SUM_AXES = ("m", "m", "md", "md", "mc", "mn")
 # A derivative's inputs are the operands, the forward sweep's sums, then what each step appends.
 APPENDED = len(NAMES) + len(SUM_AXES)
-TIED_FROM = 10  # features from which the width's gradient is cheaper from the points' gradients
+# Features, and pairs times features, from which the width's gradient comes from the points'.
+TIED_FROM, TIED_WORK = 10, 2**24
 
 
 @dataclass(eq=False)
@@ -50,9 +51,10 @@ class Reduction:
         pairs = Pairs(*operands)
         gathers = torch.is_grad_enabled() and not self.kernel.flat and pairs.values is None
         first, second = (gathers and x.requires_grad for x in (pairs.queries, pairs.width))
-        wide = pairs.width.shape[1] >= TIED_FROM
-        if second and wide and self.may_read and pairs.samples.requires_grad:
-            first, second = True, False
+        if second and self.may_read and pairs.samples.requires_grad:
+            (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
+            if d >= TIED_FROM and m * n * d >= TIED_WORK:
+                first, second = True, False
         return _Sums.apply(self, (first, second), *pairs)
 
     @property
@@ -74,7 +76,7 @@ class Reduction:
         regrouped = pairs.queries.shape[1] != self.swept_queries
         forward = Forward(self.kernel, self.run, pairs, sums, self.may_read, regrouped)
         drifts = self.kernel is GAUSSIAN and pairs.values is None and pairs.pair_log_weights is None
-        batch = max(len(x) for x in tensors if x is not None)
+        batch = max([x.shape[0] for x in tensors if x is not None])
 
         def named(indices: tuple[int, ...], values: Tensors) -> ByName:
             paired = zip(indices, values, strict=True)
@@ -84,7 +86,7 @@ class Reduction:
             return [NAMES[index] for index in indices if index < len(NAMES)]
 
         def whole(x: Tensor) -> Tensor:
-            return x if len(x) == batch else x.expand(batch, *x.shape[1:]).contiguous()
+            return x if x.shape[0] == batch else x.expand(batch, *x.shape[1:]).contiguous()
 
         def listed(found: ByName, wanted: list[str]) -> list[Tensor]:
             """With zeros for the gradients that were left out."""

@@ -10,6 +10,7 @@ values, their mean ``Σ_j K_ij values_j / Σ_j K_ij``.
 """
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import torch
@@ -65,11 +66,10 @@ def batch_shape_of(tensors: Any, axes: tuple[str, ...]) -> tuple[int, ...]:
     for tensor, last in zip(tensors, axes, strict=True):
         if tensor is not None and tensor.ndim > len(last):
             own = tuple(tensor.shape[: -len(last)])
-            own, batch = (
-                (1,) * (len(batch) - len(own)) + own,
-                (1,) * (len(own) - len(batch)) + batch,
-            )
-            batch = tuple(a if b == 1 else b for a, b in zip(batch, own, strict=True))
+            if batch and own != batch:
+                both = zip_longest(reversed(batch), reversed(own), fillvalue=1)
+                own = tuple([a if b == 1 else b for a, b in both][::-1])
+            batch = own
     return batch
 
 

@@ -130,7 +130,7 @@ class RowMap:
             return [None] * len(needed)
         found = dict(zip(wanted, self.pullback(wanted)((*tensors, *gradients)), strict=True))
         return [
-            found[index].sum_to_size(tensors[index].shape) if flag else None
+            _summed_like(found[index], tensors[index]) if flag else None
             for index, flag in enumerate(needed)
         ]
 
@@ -138,6 +138,10 @@ class RowMap:
         """The outputs' tangents."""
         moving = tuple(index for index, tangent in enumerate(tangents) if tangent is not None)
         return self.pushforward(moving)((*tensors, *(tangents[index] for index in moving)))
+
+
+def _summed_like(gradient: Tensor, tensor: Tensor) -> Tensor:
+    return gradient if gradient.shape[0] == tensor.shape[0] else gradient.sum(0, keepdim=True)
 
 
 def _gradients(outputs: Tensors, gradients: Tensors, leaves: Tensors, nested: bool) -> Tensors:

@@ -189,7 +189,7 @@ class Sweep(NamedTuple):
                 if x is None:
                     continue
                 dtype = torch.int64 if name.endswith("groups") else real
-                shape = (1 if len(x) == 1 else batch, *[sizes[axis] for axis in last])
+                shape = (1 if x.shape[0] == 1 else batch, *[sizes[axis] for axis in last])
                 if x.shape != shape or x.dtype != dtype or x.device != device:
                     raise ValueError(
                         f"{name} is {x.dtype} of shape {tuple(x.shape)} on {x.device}, but the "

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift
 from torchparzen._engine.sweep import BITS_PER_NAT, Drift, Sums, Sweep, merge
-from torchparzen._kernels import Kernel, support_edge
+from torchparzen._kernels import GAUSSIAN, Kernel, support_edge
 
 
 def tile_elements(device: torch.device) -> int:
@@ -23,7 +23,7 @@ def _differences(queries: Tensor, samples: Tensor) -> Tensor:
 def _squared_distances(kernel: Kernel, pairs: Pairs) -> tuple[Tensor, Tensor]:
     """The offsets (..., d, m, n) in bandwidths, and the squared distances."""
     differences = _differences(pairs.queries, pairs.samples)
-    width = pairs.width[..., None, None]
+    width = pairs.width.view(*pairs.width.shape, 1, 1)
     if pairs.stretch is not None:
         width = width * pairs.stretch[..., None, None, :]
     offsets = differences / width
@@ -35,28 +35,35 @@ def _squared_distances(kernel: Kernel, pairs: Pairs) -> tuple[Tensor, Tensor]:
 
 
 def _with_weights(log_terms: Tensor, pairs: Pairs) -> Tensor:
+    """The terms are in bits, because torch's `exp2` is twice as fast as its `exp`."""
     if pairs.log_weights is not None:
-        log_terms = log_terms + pairs.log_weights.unsqueeze(-2)
+        log_terms = log_terms.add(pairs.log_weights.unsqueeze(-2), alpha=BITS_PER_NAT)
     if pairs.pair_log_weights is not None:
-        log_terms = log_terms + pairs.pair_log_weights
+        log_terms = log_terms.add(pairs.pair_log_weights, alpha=BITS_PER_NAT)
     if pairs.query_groups is not None and pairs.sample_groups is not None:
         same = pairs.query_groups.unsqueeze(-1) == pairs.sample_groups.unsqueeze(-2)
         log_terms = torch.where(same, -math.inf, log_terms)
     return log_terms
 
 
+def _in_bits(kernel: Kernel, t: Tensor) -> Tensor:
+    if kernel is GAUSSIAN:  # its formula is linear, so the change of base can go into the constant
+        return t * kernel.formula(BITS_PER_NAT)[0]
+    return kernel.log_profile(t) * BITS_PER_NAT
+
+
 def totals(kernel: Kernel, pairs: Pairs) -> Totals:
     """The whole reduction at once. Autograd gives its derivatives of every order."""
-    logs = _with_weights(kernel.log_profile(_squared_distances(kernel, pairs)[1]), pairs)
-    lowest = lowest_shift(logs.dtype)
-    shift = logs.detach().amax(-1, keepdim=True).clamp_min(lowest)
+    logs = _with_weights(_in_bits(kernel, _squared_distances(kernel, pairs)[1]), pairs)
+    top = logs.detach().amax(-1)
+    shift = top.clamp_min(lowest_shift(logs.dtype)).unsqueeze(-1)
     # Denormal results would make the exponential many times slower.
-    terms = (logs - shift).clamp_min(-80.0).exp()
-    total, empty = terms.sum(-1, keepdim=True), shift == lowest
-    log_sum = (total.log() + shift).masked_fill(empty, -math.inf).squeeze(-1)
+    terms = (logs - shift).clamp_min(-115.0).exp2_()
+    total = terms.sum(-1)
+    log_sum = total.log().add_(top, alpha=1 / BITS_PER_NAT)
     if pairs.values is None:
         return Totals(log_sum)
-    means = (_product(terms, pairs.values) / total).masked_fill(empty, 0)
+    means = _product(terms, pairs.values) / total.masked_fill(top == -math.inf, math.inf)[..., None]
     return Totals(log_sum.expand(means.shape[:-1]), means)
 
 
@@ -73,8 +80,8 @@ def _shifted_terms(sweep: Sweep, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if kernel.compact:
         logs = torch.zeros_like(t).masked_fill_(t >= support_edge(t.dtype), -math.inf)
     else:
-        logs, value = value, 1.0
-    logs = _with_weights(logs, sweep.pairs).mul_(BITS_PER_NAT)
+        logs, value = _in_bits(kernel, t), 1.0
+    logs = _with_weights(logs, sweep.pairs)
     if sweep.upstream is None:
         shift = logs.amax(-1).clamp_min_(lowest_shift(t.dtype))
     else:

@@ -1,12 +1,14 @@
 """Compile a job's task, and all that it calls, into one native routine."""
 
+import ctypes
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from numba import types
 from numba.core import ir, ir_utils
@@ -21,6 +23,7 @@ from numba.extending import lower_builtin
 
 from torchparzen._engine.backends.cpu.job import JobType, claim_tasks, view
 
+_NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Numba's passes for arrays, closures and literals, which kernels do not use and which take time.
@@ -151,11 +154,12 @@ def with_cache(compiler: Any) -> Any:
     return compiler
 
 
-class Routine(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Routine:
     job_class: type
     constants: dict[str, Any]
-    native: CFunc  # takes the address of a job's slots, and a worker's number
-    address: Any
+    native: CFunc  # keeps the code alive
+    call: Any  # takes the address of a job's slots, and a worker's number
 
 
 @cache
@@ -173,4 +177,4 @@ def routine(job_class: type, **constants: Any) -> Routine:
     options = {"_nrt": False, "error_model": "numpy"}
     native = with_cache(CFunc(work, signature, {}, options, _Compiler))  # type: ignore[arg-type]
     native.compile()
-    return Routine(job_class, constants, native, native.address)
+    return Routine(job_class, constants, native, _NATIVE(native.address or 0))

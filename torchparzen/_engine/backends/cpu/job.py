@@ -65,18 +65,24 @@ class Job:
     counter: int = number()
     stop: int = number()
     run_length: int = number()  # tasks that a worker takes at once
+    scratch: int = number()  # the address of the first worker's rows, which lie in order
+    scratch_bytes: int = number()  # for each worker
 
 
 @cache
 def fields_of(job_class: type) -> dict[str, Field]:
-    """All but the constants. Field i takes slots 2i, its value, and 2i + 1, its step in bytes.
+    """All but the constants. Field i takes two slots from 2i.
 
-    An array steps from problem to problem, and rows step from worker to worker.
+    They hold its value, and for an array the bytes from one problem's to the next.
     """
     declared = {name: x for base in job_class.__mro__[::-1] for name, x in vars(base).items()}
     return {
         name: x for name, x in declared.items() if isinstance(x, Field) and x.kind != "constant"
     }
+
+
+def row_bytes(field: Field, constants: dict[str, Any]) -> int:
+    return constants["lanes"] * (field.dtype or constants["dtype"]).itemsize
 
 
 class JobType(types.Type):
@@ -140,14 +146,23 @@ def view(typing: Any, job: Any, worker: Any, problem: Any) -> Any:
     """A copy of a job, in registers, with one worker's rows and one problem's arrays."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        shared, worker, problem = values
+
+        def read(name: str | int, step: bool = False) -> Any:
+            if isinstance(name, int):
+                return INT64(name)
+            return builder.load(job.slot(builder, shared, name, step))
+
         copy = cgutils.alloca_once(builder, INT64, size=2 * len(job.fields))
+        free = builder.add(read("scratch"), builder.mul(worker, read("scratch_bytes")))
         for name, field in job.fields.items():
-            value = builder.load(job.slot(builder, values[0], name))
-            if name == "problem":
-                value = values[2]
-            elif field.kind != "number":
-                step = builder.load(job.slot(builder, values[0], name, step=True))
-                value = builder.add(value, builder.mul(step, values[1 + (field.kind == "array")]))
+            if field.kind == "array":
+                value = builder.add(read(name), builder.mul(problem, read(name, step=True)))
+            elif field.kind == "rows":
+                size = builder.mul(read(field.sizes[0]), INT64(row_bytes(field, job.constants)))
+                value, free = free, builder.add(free, size)
+            else:
+                value = problem if name == "problem" else read(name)
             builder.store(value, job.slot(builder, copy, name))
         return copy
 

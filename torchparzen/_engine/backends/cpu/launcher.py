@@ -1,8 +1,10 @@
 """Check a job's tensors, and run its routine on threads."""
 
-import ctypes
 import os
+import struct
 import threading
+from array import array
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,7 +15,7 @@ from llvmlite import ir
 from numba import types
 
 from torchparzen._engine.backends.cpu.compiler import Routine, with_cache
-from torchparzen._engine.backends.cpu.job import INT64, Field, fields_of
+from torchparzen._engine.backends.cpu.job import INT64, Field, fields_of, row_bytes
 from torchparzen._engine.backends.cpu.lanes import intrinsic
 
 # Work is counted in operations on one lane, such as pairs times (features + 4).
@@ -21,7 +23,6 @@ WORK_PER_THREAD = 500_000
 WORK_PER_CLAIM = 200_000  # workers that claim tiny tasks one by one fight over the counter
 WORK_PER_LAUNCH = 10**10  # Python sees Ctrl-C only between launches
 
-_Native = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 
 
 @intrinsic
@@ -50,12 +51,12 @@ class _Pool:
         cls.usable = False
 
     @classmethod
-    def run(cls, routine: int, job: int, workers: int) -> None:
+    def run(cls, routine: Routine, job: int, workers: int) -> None:
         if workers == 1 or not cls.usable or not cls.lock.acquire(blocking=False):
-            _Native(routine)(job, 0)  # one worker takes every task
+            routine.call(job, 0)  # one worker takes every task
             return
         try:
-            cls._run_on_threads(routine, job, workers)
+            cls._run_on_threads(routine.native.address or 0, job, workers)
         finally:
             cls.lock.release()
 
@@ -80,18 +81,21 @@ if hasattr(os, "register_at_fork"):
 
 
 @cache
-def _layout(job_class: type) -> tuple[dict[str, tuple[int, Field]], list[tuple[int, Field]]]:
-    """The slot of each field that the caller gives, and of each that is a worker's rows."""
-    slots = {name: (2 * i, x) for i, (name, x) in enumerate(fields_of(job_class).items())}
-    given = {name: slot for name, slot in slots.items() if slot[1].kind != "rows"}
-    return given, [slot for slot in slots.values() if slot[1].kind == "rows"]
+def _layout(routine: Routine) -> tuple[dict[str, tuple[int, Field]], dict[Any, int]]:
+    """Each field's slot, and the bytes of a worker's rows for each unit of each size."""
+    fields, unit_bytes = fields_of(routine.job_class), Counter[Any]()
+    for field in fields.values():
+        if field.kind == "rows":
+            size, length = field.sizes[0], row_bytes(field, routine.constants)
+            unit_bytes.update({size: length} if isinstance(size, str) else {1: size * length})
+    return {name: (2 * i, x) for i, (name, x) in enumerate(fields.items())}, unit_bytes
 
 
-def _checked_step(name: str, tensor: torch.Tensor, field: Field, values: dict[str, Any]) -> int:
+def _checked_step(name: str, tensor: torch.Tensor, field: Field, values: dict[Any, Any]) -> int:
     """The bytes from one problem's array to the next, or zero if they share it."""
     size, dtype, length = 1, field.dtype or values["dtype"], tensor.numel()
     for factor in field.sizes:
-        size *= values.get(factor, factor)  # type: ignore[arg-type]
+        size *= values.get(factor, factor)
     if not tensor.is_cpu or tensor.dtype != dtype or length not in (size, size * values["batch"]):
         raise ValueError(
             f"{name} has {length} elements of {tensor.dtype} on {tensor.device}, but the CPU "
@@ -102,36 +106,31 @@ def _checked_step(name: str, tensor: torch.Tensor, field: Field, values: dict[st
 
 def launch(routine: Routine, fields: dict[str, Any], tasks: int, task_work: int) -> None:
     """Run this many tasks for each problem. A field that is left out is zero or None."""
-    values = {"batch": 1, "tasks": tasks, **routine.constants, **fields}
-    given, scratch_rows = _layout(routine.job_class)
-    tasks *= values["batch"]
+    places, unit_bytes = _layout(routine)
+    fields = {"batch": 1, "tasks": tasks, **fields}
+    values, tasks = routine.constants | fields, tasks * fields["batch"]
     workers = max(1, min(torch.get_num_threads(), tasks, tasks * task_work // WORK_PER_THREAD))
-    values["run_length"] = max(1, min(WORK_PER_CLAIM // task_work, tasks // (8 * workers)))
+    size = sum([values.get(name, name) * length for name, length in unit_bytes.items()])
+    size += -size % 128  # so that no two workers share a line of the cache
+    alive = [torch.empty(workers * size, dtype=torch.uint8, device="cpu")]
+    fields["scratch"], fields["scratch_bytes"] = alive[0].data_ptr(), size
+    fields["run_length"] = max(1, min(WORK_PER_CLAIM // task_work, tasks // (8 * workers)))
 
-    slots, alive = (ctypes.c_int64 * (2 * (len(given) + len(scratch_rows))))(), []
-    for name in ("batch", "tasks", "run_length", *fields):
-        value, (slot, field) = values[name], given[name]
-        if field.kind == "array" and value is not None:
+    slots = array("q", bytes(16 * len(places)))
+    for name, value in fields.items():
+        slot, field = places[name]
+        if value is None:
+            continue
+        if field.kind == "array":
             slots[slot + 1] = _checked_step(name, value, field, values)
             alive.append(value := value.contiguous())
             slots[slot] = value.data_ptr()
-        elif field.dtype == torch.float64 and field.kind == "number":
-            ctypes.c_double.from_buffer(slots, 8 * slot).value = value
-        elif value:
+        elif field.dtype is torch.float64:
+            struct.pack_into("d", slots, 8 * slot, value)
+        else:
             slots[slot] = value
-
-    offsets, size = [], 0
-    for _, field in scratch_rows:
-        offsets.append(size)
-        count = values.get(field.sizes[0], field.sizes[0])  # type: ignore[arg-type]
-        size += count * values["lanes"] * (field.dtype or values["dtype"]).itemsize
-    size += -size % 128  # so that no two workers share a line of the cache
-    start = (scratch := torch.empty(workers * size, dtype=torch.uint8, device="cpu")).data_ptr()
-    for (slot, _), offset in zip(scratch_rows, offsets, strict=True):
-        slots[slot], slots[slot + 1] = start + offset, size
 
     step = workers * max(1, WORK_PER_LAUNCH // task_work)
     for task in range(0, tasks, step):
-        slots[given["counter"][0]], slots[given["stop"][0]] = task, min(task + step, tasks)
-        _Pool.run(routine.address, ctypes.addressof(slots), workers)
-    del scratch, alive
+        slots[places["counter"][0]], slots[places["stop"][0]] = task, min(task + step, tasks)
+        _Pool.run(routine, slots.buffer_info()[0], workers)
