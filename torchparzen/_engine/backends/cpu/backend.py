@@ -20,6 +20,7 @@ from torchparzen._kernels import GAUSSIAN, support_edge
 UNROLLED_UP_TO = 9  # features
 PRODUCT_FROM = 10  # features from which matrix products beat differences
 PRODUCT_WORK = 2**21  # pairs times features under which they do not repay their set-up
+SIFTED_FROM = 40  # features from which many rows of a tile tend to be negligible
 CACHED_BYTES = 2**22  # of other points, which every panel in turn then finds in the cache
 LEAST_TASKS = 64  # fixed, so that results do not depend on the number of threads
 INSERTED_UP_TO = 32  # nearest neighbours; more are collected
@@ -55,6 +56,7 @@ def _panel_constants(sweep: Sweep) -> Fields:
 def _sweep_constants(sweep: Sweep) -> Fields:
     constants, kernel, pairs = _panel_constants(sweep), sweep.kernel, sweep.pairs
     dtype, moments = constants["dtype"], sweep.first or sweep.second
+    wide = pairs.samples.shape[2] >= SIFTED_FROM
     extras = {
         "replay": sweep.upstream is not None,
         "has_values": pairs.values is not None,
@@ -71,7 +73,7 @@ def _sweep_constants(sweep: Sweep) -> Fields:
         "edge": torch.finfo(dtype).tiny if kernel.box else support_edge(dtype),
         "lowest": lowest_shift(dtype),
         "streams": kernel is GAUSSIAN and constants["features"] > 0 and not any(extras.values()),
-        "sifts": constants["product"] and moments and sweep.drift is None,
+        "sifts": constants["product"] and moments and sweep.drift is None and wide,
     }
 
 

@@ -10,7 +10,7 @@ from torchparzen._engine.backends.cpu.sweep_job import SweepJob
 
 
 @compiled
-def add_moments_directly(job: SweepJob, start: int) -> None:
+def _add_directly(job: SweepJob, start: int, squares: bool) -> None:
     for k in range(job.d):
         own, other = job.points[k], at(job.other, k)
         first = second = fill(job.tile, 0.0)
@@ -18,10 +18,19 @@ def add_moments_directly(job: SweepJob, start: int) -> None:
             gap = own - other[numbers(job.places)[j] if job.sifts else (start + j) * job.d]
             pull = job.tile[j] * gap
             first += pull
-            second += pull * gap
+            if squares:
+                second += pull * gap
         job.recent[k] += first * job.scale[k]
-        if given(job.second_out):
+        if squares:
             job.recent[job.d + k] += second * job.scale[k] * job.scale[k]
+
+
+@compiled
+def add_moments_directly(job: SweepJob, start: int) -> None:
+    if given(job.second_out):
+        _add_directly(job, start, True)
+    else:
+        _add_directly(job, start, False)
 
 
 @compiled

@@ -41,6 +41,8 @@ def _open(job: SweepJob) -> None:
         pack_one(job, job.query_total, job.known_total)
     if job.has_values and job.replay:
         pack(job, job.own_values, job.columns, job.columns, job.values)
+    if job.streams:
+        terms.prepare_stream(job)
     if job.drifts:
         drift.load_drift(job)
     if given(job.own_groups):
@@ -62,16 +64,6 @@ def _write_terms(job: SweepJob, start: int, count: int) -> None:
 
 
 @compiled
-def _stream(job: SweepJob, start: int, count: int) -> Any:
-    """Constant arguments give each common case a loop of its own, with no test in it."""
-    if given(job.stretch):
-        return terms.stream(job, start, count, given(job.log_weights), True)
-    if given(job.log_weights):
-        return terms.stream(job, start, count, True, False)
-    return terms.stream(job, start, count, False, False)
-
-
-@compiled
 def _weigh(job: SweepJob, start: int, count: int) -> Any:
     if job.by_pair:
         terms.load_pair_bias(job, start, count)
@@ -88,7 +80,7 @@ def _weigh(job: SweepJob, start: int, count: int) -> Any:
 def _add_tile(job: SweepJob, start: int, count: int) -> None:
     excludes, close = terms.shares_a_group(job, start, count), True
     if job.streams and job.settled and not excludes:
-        total = _stream(job, start, count)
+        total = terms.stream(job, start, count)
     else:
         close = measure(job, start, count)
         if excludes:

@@ -66,6 +66,8 @@ class SweepJob(PanelJob):
     values: Any = rows("columns")
     drift: Any = rows("d")
     own_rates: Any = rows(2)
+    steepness: Any = rows(8)  # as single numbers: a Gaussian's bits for a squared unit of a feature
+    is_round: int = number()  # whether those are all equal
 
     # More about the present tile, with a row for each other point.
     pair_bias: Any = rows(TILE)

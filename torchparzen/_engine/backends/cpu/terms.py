@@ -13,6 +13,7 @@ from torchparzen._engine.sweep import BITS_PER_NAT
 
 LAG = 12.0  # bits by which the shift may trail the largest term, which saves most rescaling
 HEADROOM = 40.0  # bits; a shift this near the largest possible term is never raised again
+BY_FEATURE, AT_ONCE, STRETCHED = range(3)  # how `stream` scales squared gaps
 
 
 @compiled
@@ -108,6 +109,7 @@ def weigh(job: SweepJob, start: int, count: int, weighted: bool) -> Any:
         source = at(job.other_values, start * job.columns)
         dot_tile(job.values, job.columns, source, count, job.factors)
     total, largest, kept = fill(job.tile, 0.0), job.largest_pull[0], 0
+    negligible = largest * job.tolerance
     for j in range(count):
         row, t = start + j, job.tile[j]
         weight = weight_of(job, start, j, weighted)
@@ -125,11 +127,12 @@ def weigh(job: SweepJob, start: int, count: int, weighted: bool) -> Any:
             size = abs(pull) * t
             if given(job.stretch):
                 pull *= stretch_of(job, row)
-            job.tile[kept], numbers(job.places)[kept] = pull, row * job.d
-            if job.sifts:
-                # In many dimensions a few pairs outweigh the rest. NaN is kept, but not 0 · inf.
+            job.tile[kept] = pull
+            if job.product:
+                numbers(job.places)[kept] = row * job.d
+            if job.sifts:  # in many dimensions a few pairs outweigh the rest
                 largest = maximum(size, largest)
-                kept += any_lane((size > largest * job.tolerance) | ~(pull == pull))
+                kept += any_lane(~(size < negligible))
             else:
                 kept += 1
     job.largest_pull[0], job.kept = largest, kept
@@ -137,18 +140,45 @@ def weigh(job: SweepJob, start: int, count: int, weighted: bool) -> Any:
 
 
 @compiled
-def stream(job: SweepJob, start: int, count: int, weighted: bool, stretched: bool) -> Any:
-    """What `measure` and `weigh` do for a Gaussian, in one loop, once the shift has settled."""
-    total, floor, job.kept = fill(job.tile, 0.0), -job.shift[0], count
+def prepare_stream(job: SweepJob) -> None:
+    steepness, job.is_round = numbers(job.steepness), True
+    for k in range(job.features):
+        steepness[k] = job.scale[k] * job.scale[k] * job.formula(BITS_PER_NAT)[0]
+        job.is_round &= steepness[k] == steepness[0]
+
+
+@compiled
+def _exponents(job: SweepJob, start: int, count: int, weighted: bool, scaling: int) -> None:
+    floor, steepness = -job.shift[0], numbers(job.steepness)
     for row in range(start, start + count):
         base = floor + job.log_weights[row] if weighted else floor
-        exponent = fill(job.tile, -0.0) if stretched else base
+        exponent = base if scaling == BY_FEATURE else fill(job.tile, -0.0)
         for k in range(job.features):
             gap = job.points[k] - job.other[row * job.features + k]
-            exponent += gap * (gap * (job.scale[k] * job.scale[k] * job.formula(BITS_PER_NAT)[0]))
-        exponent = exponent * job.stretch[row] + base if stretched else exponent
-        term = exp2(exponent) if job.moments else floored_exp2(exponent)
+            exponent += gap * (gap if scaling == AT_ONCE else gap * steepness[k])
+        if scaling != BY_FEATURE:
+            exponent = exponent * (steepness[0] if scaling == AT_ONCE else job.stretch[row]) + base
+        job.tile[row - start] = exponent
+
+
+@compiled
+def stream(job: SweepJob, start: int, count: int) -> Any:
+    """What `measure` and `weigh` do, in fewer steps, for a Gaussian whose shift has settled.
+
+    Two short loops are faster than one, whose chain of operations outruns the processor's window.
+    """
+    # Constant arguments give each common case a loop of its own, with no test in it.
+    weighted = given(job.log_weights)
+    if given(job.stretch):
+        _exponents(job, start, count, weighted, STRETCHED)
+    elif job.features > 1 and job.is_round:
+        _exponents(job, start, count, weighted, AT_ONCE)
+    else:
+        _exponents(job, start, count, weighted, BY_FEATURE)
+    total, job.kept = fill(job.tile, 0.0), count
+    for j in range(count):
+        term = exp2(job.tile[j]) if job.moments else floored_exp2(job.tile[j])
         total += term
         if job.moments:
-            job.tile[row - start] = term * job.stretch[row] if stretched else term
+            job.tile[j] = term * job.stretch[start + j] if given(job.stretch) else term
     return total
