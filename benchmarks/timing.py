@@ -50,3 +50,9 @@ def compare(case, ours, peers):
     """A row for our time against the fastest of the peers' times."""
     name = min(peers, key=peers.get)
     row(case, duration(ours), name, duration(peers[name]), ratio(peers[name] / ours))
+
+
+def seconds_each(*calls, budget=1.0):
+    """The best time of each call. They take turns, so that a noisy spell slows all alike."""
+    rounds = [[seconds(call, budget / 8, warm=turn == 0) for call in calls] for turn in range(8)]
+    return [min(times) for times in zip(*rounds, strict=True)]

@@ -20,7 +20,7 @@ from torchparzen._kernels import GAUSSIAN, support_edge
 UNROLLED_UP_TO = 9  # features
 PRODUCT_FROM = 10  # features from which matrix products beat differences
 PRODUCT_WORK = 2**21  # pairs times features under which they do not repay their set-up
-SIFTED_FROM = 40  # features from which many rows of a tile tend to be negligible
+SIFTED_FROM = 20  # features from which most pairs tend to be negligible
 CACHED_BYTES = 2**22  # of other points, which every panel in turn then finds in the cache
 LEAST_TASKS = 64  # fixed, so that results do not depend on the number of threads
 INSERTED_UP_TO = 32  # nearest neighbours; more are collected
@@ -56,7 +56,9 @@ def _panel_constants(sweep: Sweep) -> Fields:
 def _sweep_constants(sweep: Sweep) -> Fields:
     constants, kernel, pairs = _panel_constants(sweep), sweep.kernel, sweep.pairs
     dtype, moments = constants["dtype"], sweep.first or sweep.second
-    wide = pairs.samples.shape[2] >= SIFTED_FROM
+    d, register = pairs.samples.shape[2], _lanes(pairs.samples, few=True)
+    sifts = constants["product"] and moments and sweep.drift is None and d >= SIFTED_FROM
+    filled = -(-d // register)
     extras = {
         "replay": sweep.upstream is not None,
         "has_values": pairs.values is not None,
@@ -68,12 +70,14 @@ def _sweep_constants(sweep: Sweep) -> Fields:
         **extras,
         "task": sum_panel,
         "moments": moments,
+        "register": register,
+        "sparse_registers": filled if sifts and filled <= 4 else 0,
         "formula": compiled(kernel.formula),
         "gaussian": kernel is GAUSSIAN,
         "edge": torch.finfo(dtype).tiny if kernel.box else support_edge(dtype),
         "lowest": lowest_shift(dtype),
         "streams": kernel is GAUSSIAN and constants["features"] > 0 and not any(extras.values()),
-        "sifts": constants["product"] and moments and sweep.drift is None and wide,
+        "sifts": sifts,
     }
 
 
@@ -164,9 +168,12 @@ def _sweep_fields(sweep: Sweep, constants: Fields) -> Fields:
         "query_count": pairs.queries.shape[1],
         "columns": sweep.columns,
         "sum_count": (2 * d if sweep.second else d * sweep.first) + sweep.columns * sweep.carried,
-        "tolerance": share / fields["other_count"] if sweep.tree is None else sweep.tree.tolerance,
+        # Without a tree only the moments skip pairs, and they have ten times the room.
+        "tolerance": 10 * share / fields["other_count"] if sweep.tree is None else sweep.tree.tolerance,
         "pair_log_weights": pairs.pair_log_weights,
     }
+    padded = d + -d % constants["register"]
+    fields["sparse_length"] = padded * (1 + sweep.second) * constants["sifts"]
     if pairs.log_weights is not None:
         fields["log_weights"] = pairs.log_weights * BITS_PER_NAT
         fields["ceiling"] = fields["log_weights"].amax(1) if upstream is None else None

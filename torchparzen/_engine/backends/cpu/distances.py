@@ -81,15 +81,12 @@ def _measure_box(job: PanelJob, start: int, count: int) -> None:
 
 
 @compiled
-def four_dots(rows: Any, length: int, source: Any, places: Any, stride: int, last: int) -> Any:
-    """Σ_i rows[i] · source[places[i] + r·stride] for r = 0 … 3, with r capped at `last`.
-
-    With `places` None, they count up from zero.
-    """
+def four_dots(rows: Any, length: int, source: Any, step: int, stride: int, last: int) -> Any:
+    """Σ_i rows[i] · source[i·step + r·stride] for r = 0 … 3, with r capped at `last`."""
     one, two, three = min(1, last) * stride, min(2, last) * stride, min(3, last) * stride
     a = b = c = e = fill(rows, 0.0)
     for i in range(length):
-        row, column = rows[i], at(source, i if places is None else places[i])
+        row, column = rows[i], at(source, i * step)
         a += row * column[0]
         b += row * column[one]
         c += row * column[two]
@@ -104,7 +101,7 @@ def dot_tile(own: Any, columns: int, other: Any, count: int, out: Any) -> None:
         length = min(FEATURE_BLOCK, columns - low)
         for j in range(0, count, 4):
             source = at(other, j * columns + low)
-            a, b, c, e = four_dots(at(own, low), length, source, None, columns, count - 1 - j)
+            a, b, c, e = four_dots(at(own, low), length, source, 1, columns, count - 1 - j)
             if low > 0:
                 a, b, c, e = a + out[j], b + out[j + 1], c + out[j + 2], e + out[j + 3]
             out[j], out[j + 1], out[j + 2], out[j + 3] = a, b, c, e

@@ -183,6 +183,12 @@ def lane_bits(typing: Any, mask: Any) -> Any:
 
 
 @intrinsic
+def count_lanes(typing: Any, bits: Any) -> Any:
+    """How many lanes are set in `lane_bits`."""
+    return bits(bits), lambda _, builder, __, v: builder.ctpop(v[0])
+
+
+@intrinsic
 def lowest_lane(typing: Any, bits: Any) -> Any:
     """The first lane that is set in `lane_bits`."""
     return bits(bits), lambda _, builder, __, v: builder.cttz(v[0], cgutils.true_bit)

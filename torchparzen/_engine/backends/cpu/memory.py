@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from torchparzen._engine.backends.cpu.lanes import Lanes, intrinsic, pick
+from torchparzen._engine.backends.cpu.lanes import Lanes, intrinsic, pick, register_file
 
 BLOCK = 8  # rows and columns that are transposed at once
 
@@ -88,6 +88,13 @@ def numbers(typing: Any, rows: Any) -> Any:
 def rows_like(typing: Any, rows: Any, pointer: Any) -> Any:
     """An array as `Rows` with as many lanes as these."""
     return Rows(pointer.dtype, rows.lanes.count)(rows, pointer), lambda _, __, ___, v: v[1]
+
+
+@intrinsic
+def registers(typing: Any, pointer: Any) -> Any:
+    """An array as `Rows` of one vector register each."""
+    count = register_file()[0] * 8 // pointer.dtype.bitwidth
+    return Rows(pointer.dtype, count)(pointer), lambda _, __, ___, values: values[0]
 
 
 @intrinsic

@@ -5,17 +5,17 @@ from typing import Any
 from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.distances import four_dots
 from torchparzen._engine.backends.cpu.lanes import fill
-from torchparzen._engine.backends.cpu.memory import at, given, numbers
+from torchparzen._engine.backends.cpu.memory import at, given
 from torchparzen._engine.backends.cpu.sweep_job import SweepJob
 
 
 @compiled
-def _add_directly(job: SweepJob, start: int, squares: bool) -> None:
+def _add_directly(job: SweepJob, start: int, count: int, squares: bool) -> None:
     for k in range(job.d):
         own, other = job.points[k], at(job.other, k)
         first = second = fill(job.tile, 0.0)
-        for j in range(job.kept):
-            gap = own - other[numbers(job.places)[j] if job.sifts else (start + j) * job.d]
+        for j in range(count):
+            gap = own - other[(start + j) * job.d]
             pull = job.tile[j] * gap
             first += pull
             if squares:
@@ -26,11 +26,11 @@ def _add_directly(job: SweepJob, start: int, squares: bool) -> None:
 
 
 @compiled
-def add_moments_directly(job: SweepJob, start: int) -> None:
+def add_moments_directly(job: SweepJob, start: int, count: int) -> None:
     if given(job.second_out):
-        _add_directly(job, start, True)
+        _add_directly(job, start, count, True)
     else:
-        _add_directly(job, start, False)
+        _add_directly(job, start, count, False)
 
 
 @compiled
@@ -43,16 +43,16 @@ def _add_expanded(job: SweepJob, k: int, mass: Any, linear: Any, square: Any) ->
 
 
 @compiled
-def add_moments_by_product(job: SweepJob) -> None:
+def add_moments_by_product(job: SweepJob, start: int, count: int) -> None:
     """Expand Σ c (a - b) and Σ c (a - b)², for a tile in which no pair is close."""
-    mass, places = fill(job.tile, 0.0), numbers(job.places)
-    for j in range(job.kept):
+    mass = fill(job.tile, 0.0)
+    for j in range(count):
         mass += job.tile[j]
-    for k in range(0, job.d if job.kept else 0, 4):
-        last = job.d - 1 - k
-        linear = squares = four_dots(job.tile, job.kept, at(job.other_standard, k), places, 1, last)
+    for k in range(0, job.d, 4):
+        place, last = start * job.d + k, job.d - 1 - k
+        linear = squares = four_dots(job.tile, count, at(job.other_standard, place), job.d, 1, last)
         if given(job.second_out):
-            squares = four_dots(job.tile, job.kept, at(job.other_squares, k), places, 1, last)
+            squares = four_dots(job.tile, count, at(job.other_squares, place), job.d, 1, last)
         _add_expanded(job, k, mass, linear[0], squares[0])
         _add_expanded(job, k + 1, mass, linear[1], squares[1])
         _add_expanded(job, k + 2, mass, linear[2], squares[2])
@@ -61,13 +61,11 @@ def add_moments_by_product(job: SweepJob) -> None:
 
 @compiled
 def carry_values(job: SweepJob, start: int, count: int) -> None:
-    places, columns = numbers(job.places), job.columns
-    for j in range(count):
-        places[j] = (start + j) * columns
+    columns, source = job.columns, at(job.other_values, start * job.columns)
     carried = at(job.recent, job.sum_count - columns)
     for k in range(0, columns, 4):
         last = columns - 1 - k
-        a, b, c, e = four_dots(job.weights, count, at(job.other_values, k), places, 1, last)
+        a, b, c, e = four_dots(job.weights, count, at(source, k), columns, 1, last)
         carried[k] += a
         if last > 0:
             carried[k + 1] += b

@@ -65,9 +65,9 @@ class PanelJob(PointsJob):
 
 
 @compiled
-def pack(job: PointsJob, source: Any, step: int, columns: int, target: Any) -> None:
-    """Transpose the panel's rows of an array, which lie `step` apart, into the lanes."""
-    source, target, last = at(source, job.start * step), numbers(target), job.count - 1
+def transpose(job: PointsJob, source: Any, step: int, columns: int, last: int, rows: Any) -> None:
+    """Put rows that lie `step` apart into the lanes. Lanes after the `last` repeat that one."""
+    target = numbers(rows)
     if job.lanes >= BLOCK and columns >= BLOCK:
         for lane in range(0, job.lanes, BLOCK):
             row = min(lane, last)
@@ -79,6 +79,12 @@ def pack(job: PointsJob, source: Any, step: int, columns: int, target: Any) -> N
         for k in range(columns):
             for lane in range(job.lanes):
                 target[k * job.lanes + lane] = source[min(lane, last) * step + k]
+
+
+@compiled
+def pack(job: PointsJob, source: Any, step: int, columns: int, target: Any) -> None:
+    """Transpose the panel's rows of an array."""
+    transpose(job, at(source, job.start * step), step, columns, job.count - 1, target)
 
 
 @compiled

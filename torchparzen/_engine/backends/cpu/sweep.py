@@ -7,21 +7,17 @@ the moments and the carried values.
 
 from typing import Any
 
-from torchparzen._engine.backends.cpu import drift, moments, terms
+from torchparzen._engine.backends.cpu import drift, moments, sparse, terms
 from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.distances import distance_to_node, measure
 from torchparzen._engine.backends.cpu.exponential import exp2
 from torchparzen._engine.backends.cpu.lanes import any_lane, fill, maximum, minimum, where, widen
 from torchparzen._engine.backends.cpu.memory import at, given, numbers, rows_like
 from torchparzen._engine.backends.cpu.panel import open_panel, pack, pack_one, unpack, visit_tiles
-from torchparzen._engine.backends.cpu.sweep_job import (
-    SweepJob,
-    clear_sums,
-    move_shift,
-    widen_recent,
-)
+from torchparzen._engine.backends.cpu.sums import clear_sums, move_shift, widen_recent
+from torchparzen._engine.backends.cpu.sweep_job import SweepJob
 
-RECENT_TILES = 8  # that are added up in the job's own precision
+RECENT_TILES = 16  # that are added up in the job's own precision
 LARGE_TOTAL = 24.0  # bits; a gradient over a much larger total could underflow
 
 
@@ -91,10 +87,12 @@ def _add_tile(job: SweepJob, start: int, count: int) -> None:
     if job.moments:
         if job.drifts:
             drift.add_drifting_moments(job, start, count)
+        elif job.sifts and sparse.is_faster(job, count, close):
+            sparse.add_moments(job, start, count)
         elif job.product and not close:
-            moments.add_moments_by_product(job)
+            moments.add_moments_by_product(job, start, count)
         else:
-            moments.add_moments_directly(job, start)
+            moments.add_moments_directly(job, start, count)
     if job.has_values and given(job.carried_out):
         moments.carry_values(job, start, count)
     if job.by_pair and job.owns_samples:

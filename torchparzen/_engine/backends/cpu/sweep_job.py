@@ -1,13 +1,10 @@
-"""A `Sweep` as a job, and its running sums."""
+"""A `Sweep` as a job."""
 
 from typing import Any
 
 import torch
 
-from torchparzen._engine.backends.cpu.compiler import compiled
-from torchparzen._engine.backends.cpu.exponential import exp2
 from torchparzen._engine.backends.cpu.job import array, constant, number, rows
-from torchparzen._engine.backends.cpu.lanes import fill, widen
 from torchparzen._engine.backends.cpu.panel import TILE, PanelJob
 
 DOUBLE, INTEGER = torch.float64, torch.int64
@@ -24,7 +21,9 @@ class SweepJob(PanelJob):
     by_pair: bool = constant()  # whether there are pair weights
     drifts: bool = constant()
     streams: bool = constant()  # whether a tile may go through `terms.stream`
-    sifts: bool = constant()  # whether the moments leave out the rows of a tile that add nothing
+    sifts: bool = constant()  # whether `sparse` may add a tile's moments pair by pair
+    register: int = constant()  # the lanes in one vector register
+    sparse_registers: int = constant()  # that a point fills, if so few as to unroll; else zero
 
     query_count: int = number()
     columns: int = number()
@@ -73,42 +72,16 @@ class SweepJob(PanelJob):
     pair_bias: Any = rows(TILE)
     factors: Any = rows(TILE)
     weights: Any = rows(TILE)
-    places: Any = rows(TILE, INTEGER)  # as single numbers: where the kept rows start in an array
-    kept: int = number()
-    largest_pull: Any = rows()
+    notable: Any = rows(TILE, INTEGER)  # as single numbers: the lanes whose pairs are not negligible
+    notable_count: int = number()
+    largest_pull: Any = rows()  # each lane's largest part of a moment so far
 
     # The sums have d rows of first moments, d of second ones, then the carried columns.
     sum_count: int = number()
     total: Any = rows(1, DOUBLE)
     sums: Any = rows("sum_count", DOUBLE)
     recent: Any = rows("sum_count")  # what the last few tiles added, not yet widened
+    sparse_length: int = number()
+    sparse_sums: Any = rows("sparse_length")  # likewise, as a run of numbers for each lane
     recent_tiles: int = number()
     settled: int = number()  # whether the shift is so high that no term can overflow
-
-
-@compiled
-def clear_sums(job: SweepJob) -> None:
-    zero = job.largest_pull[0] = fill(job.recent, 0.0)
-    job.total[0] = widen(zero)
-    for k in range(job.sum_count):
-        job.recent[k], job.sums[k] = zero, widen(zero)
-
-
-@compiled
-def widen_recent(job: SweepJob) -> None:
-    job.recent_tiles = 0
-    for k in range(job.sum_count):
-        job.sums[k] += widen(job.recent[k])
-        job.recent[k] = fill(job.recent, 0.0)
-
-
-@compiled
-def move_shift(job: SweepJob, shift: Any) -> None:
-    """Raise the shift, and rescale the sums to it."""
-    factor = exp2(job.shift[0] - shift)
-    job.shift[0] = shift
-    job.total[0] *= widen(factor)
-    job.largest_pull[0] *= factor
-    for k in range(job.sum_count):
-        job.recent[k] *= factor
-        job.sums[k] *= widen(factor)

@@ -5,10 +5,11 @@ from typing import Any
 from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.distances import dot_tile, stretch_of
 from torchparzen._engine.backends.cpu.exponential import exp2, floored_exp2
-from torchparzen._engine.backends.cpu.lanes import any_lane, fill, maximum, minimum, where
+from torchparzen._engine.backends.cpu.lanes import any_lane, count_lanes, fill, lane_bits, maximum, minimum, where
 from torchparzen._engine.backends.cpu.memory import at, given, numbers, rows_like
 from torchparzen._engine.backends.cpu.panel import INF, pack, pack_one
-from torchparzen._engine.backends.cpu.sweep_job import SweepJob, move_shift
+from torchparzen._engine.backends.cpu.sums import move_shift
+from torchparzen._engine.backends.cpu.sweep_job import SweepJob
 from torchparzen._engine.sweep import BITS_PER_NAT
 
 LAG = 12.0  # bits by which the shift may trail the largest term, which saves most rescaling
@@ -108,7 +109,7 @@ def weigh(job: SweepJob, start: int, count: int, weighted: bool) -> Any:
     if job.has_values and job.replay:
         source = at(job.other_values, start * job.columns)
         dot_tile(job.values, job.columns, source, count, job.factors)
-    total, largest, kept = fill(job.tile, 0.0), job.largest_pull[0], 0
+    total, largest, notable = fill(job.tile, 0.0), job.largest_pull[0], 0
     negligible = largest * job.tolerance
     for j in range(count):
         row, t = start + j, job.tile[j]
@@ -127,15 +128,12 @@ def weigh(job: SweepJob, start: int, count: int, weighted: bool) -> Any:
             size = abs(pull) * t
             if given(job.stretch):
                 pull *= stretch_of(job, row)
-            job.tile[kept] = pull
-            if job.product:
-                numbers(job.places)[kept] = row * job.d
-            if job.sifts:  # in many dimensions a few pairs outweigh the rest
+            job.tile[j] = pull
+            if job.sifts:
                 largest = maximum(size, largest)
-                kept += any_lane(~(size < negligible))
-            else:
-                kept += 1
-    job.largest_pull[0], job.kept = largest, kept
+                lanes = numbers(job.notable)[j] = lane_bits(~(size < negligible))
+                notable += count_lanes(lanes)
+    job.largest_pull[0], job.notable_count = largest, notable
     return total
 
 
@@ -175,7 +173,7 @@ def stream(job: SweepJob, start: int, count: int) -> Any:
         _exponents(job, start, count, weighted, AT_ONCE)
     else:
         _exponents(job, start, count, weighted, BY_FEATURE)
-    total, job.kept = fill(job.tile, 0.0), count
+    total = fill(job.tile, 0.0)
     for j in range(count):
         term = exp2(job.tile[j]) if job.moments else floored_exp2(job.tile[j])
         total += term
