@@ -4,11 +4,13 @@ import sys
 
 import torch
 
-from benchmarks import assembly, evaluation, interfaces, learning, processes
+from benchmarks import assembly, engine, evaluation, interfaces, learning, processes
 
 SECTIONS = {
     "pairs": lambda: evaluation.chart(evaluation.every_pair()),
     "costs": evaluation.relative_costs,
+    "fused": engine.fused_costs,
+    "shared": engine.shared_samples,
     "million": evaluation.million_points,
     "auto": evaluation.auto_against_direct,
     "learning": learning.learning_time,

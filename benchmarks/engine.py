@@ -8,7 +8,7 @@ from sklearn.neighbors import NearestNeighbors
 
 import torchparzen as tp
 from benchmarks.evaluation import N, direct, scott
-from benchmarks.timing import compare, comparison, ratio, row, seconds, table
+from benchmarks.timing import compare, comparison, ratio, row, seconds, seconds_each, table
 
 
 def second_derivative(x, samples, scale, learned):
@@ -47,7 +47,8 @@ def fused_costs():
             ),
         }
         for name, (call, base) in calls.items():
-            cells.setdefault(name, []).append(ratio(seconds(call, 0.4) / seconds(base, 0.2)))
+            time, unit = seconds_each(call, base, budget=0.1)
+            cells.setdefault(name, []).append(ratio(time / unit))
     for name, values in cells.items():
         row(name, *values)
 

@@ -54,5 +54,5 @@ def compare(case, ours, peers):
 
 def seconds_each(*calls, budget=1.0):
     """The best time of each call. They take turns, so that a noisy spell slows all alike."""
-    rounds = [[seconds(call, budget / 8, warm=turn == 0) for call in calls] for turn in range(8)]
+    rounds = [[seconds(call, budget / 4, warm=turn == 0) for call in calls] for turn in range(4)]
     return [min(times) for times in zip(*rounds, strict=True)]

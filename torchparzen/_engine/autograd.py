@@ -5,6 +5,7 @@ sweeps take that shortcut, and the rest run in chunks.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +42,8 @@ class Reduction:
     def __call__(self, operands: Tensors) -> Totals:
         pairs = Pairs(*operands)
         if not (transformed() or may_differentiate(*pairs)):
-            return _totals(self.run(Sweep(self.kernel, pairs, carried=pairs.values is not None)))
+            sums = self.run(Sweep(self.kernel, pairs, carried=pairs.values is not None))
+            return _totals(sums, log=Tensor.log_)  # fresh memory costs more than a logarithm
         if forward_mode_depth() > 1:
             return self._in_plain_chunks(pairs)
         return Totals(*self.apply(pairs)[: len(TOTAL_AXES)])
@@ -128,11 +130,11 @@ def _joined(parts: list[Any], dim: int) -> list[Any]:
     return [None if x[0] is None else torch.cat(x, dim) for x in zip(*parts, strict=True)]
 
 
-def _totals(sums: Sums) -> Totals:
-    log_sum = sums.total.log().add_(sums.shift, alpha=math.log(2))
-    if sums.carried is None:
-        return Totals(log_sum)
-    return Totals(log_sum, sums.carried / sums.total.masked_fill(sums.total == 0, 1)[..., None])
+def _totals(sums: Sums, log: Callable[[Tensor], Tensor]) -> Totals:
+    means = None
+    if sums.carried is not None:
+        means = sums.carried / sums.total.masked_fill(sums.total == 0, 1)[..., None]
+    return Totals(log(sums.total).add_(sums.shift, alpha=math.log(2)), means)
 
 
 class _Sums(torch.autograd.Function):
@@ -143,7 +145,7 @@ class _Sums(torch.autograd.Function):
         sums = reduction.run(
             Sweep(reduction.kernel, pairs, first=first, second=second, carried=carried)
         )
-        return *_totals(sums), *sums
+        return *_totals(sums, log=Tensor.log), *sums
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -91,7 +91,9 @@ class Estimate:
         log_divisor = log_volume + (log_weight + self.kernel.log_mass(samples.shape[-1]))
         if not ((self.settings.may_sync or samples.is_cpu) and readable(*self.tensors)):
             log_divisor = log_divisor + self._nan_if_invalid()
-        result = log_sum - log_divisor
+        # For a long sum, fresh memory costs more than the subtraction.
+        in_place = log_sum.ndim == 1 and not log_sum.requires_grad and readable(log_sum)
+        result = log_sum.sub_(log_divisor) if in_place else log_sum - log_divisor
         if not self.kernel.compact and data.domain is None:
             return result
         # A zero density stays zero whatever the divisor does, so it has no gradient.

@@ -20,6 +20,30 @@ from torchparzen._kernels import GAUSSIAN
 
 MAX_FEATURES = 3
 MAX_NODES = 2**25
+MANY_ROWS = 2**17  # from which a pass over the results costs more than a few small operations
+
+
+def _rows_at_most(values: Tensor, limit: float) -> Tensor:
+    """Of many values few are, and a minimum is far faster than a comparison."""
+    if len(values) < MANY_ROWS:
+        return (values <= limit).nonzero()[:, 0]
+    step = len(values) // 32
+    found = (values[: 32 * step].view(32, step).amin(0) <= limit).nonzero()[:, 0]
+    rows = (found + step * torch.arange(32, device=values.device)[:, None]).flatten()
+    rows = torch.cat([rows, torch.arange(32 * step, len(values), device=values.device)])
+    return rows[values[rows] <= limit]
+
+
+def _with_rows(sums: Sums, rows: Tensor, exact: Sums) -> Sums:
+    """Put exact sums among the lattice's, whose shifts are all one zero if they can stay so."""
+    if sums.total.shape[1] >= MANY_ROWS and exact.shift.abs().amax() < 50:
+        scale = exact.shift.exp2()
+        first, second = (x if x is None else x * scale[..., None] for x in (exact.first, exact.second))
+        sums.fill((slice(None), rows), Sums(None, exact.total * scale, first, second))  # type: ignore[arg-type]
+        return sums
+    sums = sums._replace(shift=sums.shift.clone(memory_format=torch.contiguous_format))
+    sums.fill((slice(None), rows), exact)
+    return sums
 
 
 class Lattice:
@@ -45,7 +69,7 @@ class Lattice:
         # Differentiating the convolution gives u = 2v and u² = 4v² - 1 under the sum.
         first = 2 * rows[..., 1 : 1 + d] if sweep.first else None
         second = (4 * rows[..., 1 + d :]).sub_(rows[..., :1]) if sweep.second else None
-        return Sums(torch.zeros_like(total), total, first, second)
+        return Sums(total.new_zeros(()).expand_as(total), total, first, second)
 
     def _forward(self, sweep: Sweep) -> Sums:
         pairs = sweep.pairs
@@ -58,7 +82,7 @@ class Lattice:
         if len(self._unserved):
             rest = sweep.select("m", self._unserved)
             self._exact = self._exact or self._plan_exactly(rest)
-            sums.fill((slice(None), self._unserved), self._exact(rest))
+            sums = _with_rows(sums, self._unserved, self._exact(rest))
         return sums
 
     def _find_unserved(
@@ -77,8 +101,8 @@ class Lattice:
         least = grid.error_by_cell(masses, weight) / tolerance
         if grid.complete:
             # The largest bound clears most rows at once; a total of zero may be off the grid.
-            doubtful = size <= least.nan_to_num(posinf=0).amax().item()
-            rows = (doubtful if pairs.floor is None else doubtful | (total == 0)).nonzero()[:, 0]
+            lowest = size if pairs.floor is None else size.where(total != 0, 0)
+            rows = _rows_at_most(lowest, least.nan_to_num(posinf=0).amax().item())
         else:
             rows = torch.arange(len(size), device=size.device)
         return rows[size[rows] <= least[grid.cells(pairs.queries[0, rows])]]

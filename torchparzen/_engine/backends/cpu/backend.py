@@ -43,6 +43,7 @@ def _panel_constants(sweep: Sweep) -> Fields:
     return {
         "dtype": own.dtype,
         "lanes": _lanes(own, few),
+        "register": _lanes(own, few=True),
         "features": d if d <= UNROLLED_UP_TO else 0,
         "owns_samples": sweep.owns_samples,
         "compact": kernel.compact,
@@ -56,7 +57,7 @@ def _panel_constants(sweep: Sweep) -> Fields:
 def _sweep_constants(sweep: Sweep) -> Fields:
     constants, kernel, pairs = _panel_constants(sweep), sweep.kernel, sweep.pairs
     dtype, moments = constants["dtype"], sweep.first or sweep.second
-    d, register = pairs.samples.shape[2], _lanes(pairs.samples, few=True)
+    d, register = pairs.samples.shape[2], constants["register"]
     sifts = constants["product"] and moments and sweep.drift is None and d >= SIFTED_FROM
     filled = -(-d // register)
     extras = {
@@ -70,7 +71,6 @@ def _sweep_constants(sweep: Sweep) -> Fields:
         **extras,
         "task": sum_panel,
         "moments": moments,
-        "register": register,
         "sparse_registers": filled if sifts and filled <= 4 else 0,
         "formula": compiled(kernel.formula),
         "gaussian": kernel is GAUSSIAN,
@@ -103,9 +103,9 @@ def _standard_form(points: Tensor, origin: Tensor, scale: Tensor) -> tuple[Tenso
     standard, norms = points.new_empty(batch, count, d), points.new_empty(batch, count)
     fields = {"batch": batch, "d": d, "own_count": count, "own": points, "scale": scale}
     fields |= {"origin": origin, "out": standard, "out_norms": norms}
-    lanes = _lanes(points)
-    compiled_routine = routine(StandardJob, task=write_standard, dtype=points.dtype, lanes=lanes)
-    launch(compiled_routine, fields, -(-count // lanes), 16 * lanes * d)
+    lanes, register = _lanes(points), _lanes(points, few=True)
+    job = routine(StandardJob, task=write_standard, dtype=points.dtype, lanes=lanes, register=register)
+    launch(job, fields, -(-count // lanes), 16 * lanes * d)
     return standard, norms
 
 

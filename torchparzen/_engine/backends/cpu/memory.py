@@ -11,7 +11,6 @@ from numba.extending import lower_builtin, models, register_model
 
 from torchparzen._engine.backends.cpu.lanes import Lanes, intrinsic, pick, register_file
 
-BLOCK = 8  # rows and columns that are transposed at once
 
 
 class Rows(types.Type):
@@ -90,11 +89,14 @@ def rows_like(typing: Any, rows: Any, pointer: Any) -> Any:
     return Rows(pointer.dtype, rows.lanes.count)(rows, pointer), lambda _, __, ___, v: v[1]
 
 
+def _register_lanes(pointer: Any) -> int:
+    return register_file()[0] * 8 // pointer.dtype.bitwidth
+
+
 @intrinsic
 def registers(typing: Any, pointer: Any) -> Any:
     """An array as `Rows` of one vector register each."""
-    count = register_file()[0] * 8 // pointer.dtype.bitwidth
-    return Rows(pointer.dtype, count)(pointer), lambda _, __, ___, values: values[0]
+    return Rows(pointer.dtype, _register_lanes(pointer))(pointer), lambda _, __, ___, values: values[0]
 
 
 @intrinsic
@@ -111,23 +113,25 @@ def prefetch(typing: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def transpose_block(
+def transpose_square(
     typing: Any, source: Any, source_step: Any, last: Any, target: Any, target_step: Any
 ) -> Any:
-    """Transpose BLOCK × BLOCK numbers. The source's rows after the `last` repeat that one."""
+    """Transpose a square one register wide. The source's rows after the `last` repeat that one."""
+
+    side = _register_lanes(source)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         origin, origin_step, final, goal, goal_step = values
-        vector, index = ir.VectorType(context.get_value_type(source.dtype), BLOCK), final.type
+        vector, index = ir.VectorType(context.get_value_type(source.dtype), side), final.type
         block = []
-        for row in map(index, range(BLOCK)):
+        for row in map(index, range(side)):
             row = builder.select(builder.icmp_signed("<", row, final), row, final)
             offset = builder.mul(row, origin_step)
             block.append(builder.load(_address(builder, origin, offset, vector), align=4))
         # Each round swaps the squares of one size that lie off the diagonal.
-        for size in (4, 2, 1):
-            upper = [k if k & size == 0 else BLOCK + k - size for k in range(BLOCK)]
-            for row in (row for row in range(BLOCK) if row & size == 0):
+        for size in (size for size in (8, 4, 2, 1) if size < side):
+            upper = [k if k & size == 0 else side + k - size for k in range(side)]
+            for row in (row for row in range(side) if row & size == 0):
                 both = block[row], block[row + size]
                 block[row] = pick(builder, *both, upper)
                 block[row + size] = pick(builder, *both, [k + size for k in upper])

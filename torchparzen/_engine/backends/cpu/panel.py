@@ -8,7 +8,7 @@ import torch
 from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.job import Job, array, constant, number, rows
 from torchparzen._engine.backends.cpu.lanes import fill
-from torchparzen._engine.backends.cpu.memory import BLOCK, at, given, numbers, transpose_block
+from torchparzen._engine.backends.cpu.memory import at, given, numbers, prefetch, transpose_square
 from torchparzen._engine.backends.product_form import FEATURE_BLOCK
 from torchparzen._engine.sweep import LEAF
 
@@ -19,6 +19,7 @@ TILE = LEAF
 class PointsJob(Job):
     """Own points, and their standard form: centred and in bandwidths."""
 
+    register: int = constant()  # the lanes in one vector register
     d: int = number()
     own_count: int = number()
     own: Any = array("own_count", "d")
@@ -67,14 +68,13 @@ class PanelJob(PointsJob):
 @compiled
 def transpose(job: PointsJob, source: Any, step: int, columns: int, last: int, rows: Any) -> None:
     """Put rows that lie `step` apart into the lanes. Lanes after the `last` repeat that one."""
-    target = numbers(rows)
-    if job.lanes >= BLOCK and columns >= BLOCK:
-        for lane in range(0, job.lanes, BLOCK):
-            row = min(lane, last)
-            for column in range(0, columns, BLOCK):
-                k = min(column, columns - BLOCK)
-                goal = at(target, k * job.lanes + lane)
-                transpose_block(at(source, row * step + k), step, last - row, goal, job.lanes)
+    target, side = numbers(rows), job.register
+    if columns >= side:
+        for column in range(0, columns, side):
+            k = min(column, columns - side)
+            for lane in range(0, job.lanes, side):
+                row, goal = min(lane, last), at(target, k * job.lanes + lane)
+                transpose_square(at(source, row * step + k), step, last - row, goal, job.lanes)
     else:
         for k in range(columns):
             for lane in range(job.lanes):
@@ -118,6 +118,9 @@ def standardise(job: PointsJob) -> None:
         for k in range(low, min(low + FEATURE_BLOCK, job.d)):
             point = job.standard[k] = (job.points[k] - job.origin[k]) * job.scale[k]
             run += point * point
+            # Against few other points, the wait for the next panel would otherwise come on top.
+            for lane in range(0, job.lanes, 16):
+                prefetch(at(job.own, (job.start + job.lanes) * job.d + k * job.lanes + lane))
         norm += run
     job.norm[0] = norm
 

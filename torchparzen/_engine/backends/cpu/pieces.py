@@ -13,20 +13,26 @@ import torch
 from torch import Tensor
 
 from torchparzen._engine.backends.cpu.compiler import compiled
-from torchparzen._engine.backends.cpu.job import constant
-from torchparzen._engine.backends.cpu.memory import at, given
-from torchparzen._engine.backends.cpu.windows import TransferJob, is_inside, place, points_of
+from torchparzen._engine.backends.cpu.job import rows
+from torchparzen._engine.backends.cpu.lanes import fill, where
+from torchparzen._engine.backends.cpu.memory import at, given, numbers, rows_like
+from torchparzen._engine.backends.cpu.windows import TransferJob, points_of
 from torchparzen._engine.methods.grid import PRECISION
 
 PIECES = 32
-# Each weight then has a relative error under 3e-7 or 3e-13, even at the end of its window.
-POWERS = {torch.float32: 4, torch.float64: 7}
+# Each weight then has a relative error under 3e-7 or 3e-15, even at the end of its window.
+POWERS = {torch.float32: 4, torch.float64: 8}
+RUN = 256  # points that are located at a time
 
 
 class PieceJob(TransferJob):
-    """The masses are (nodes, PIECES, columns, powers)."""
+    """The masses are (nodes, PIECES, columns, lanes), with a lane for each power.
 
-    powers: int = constant()
+    The very first piece is too near the edge for any window, and takes the points off the grid.
+    """
+
+    pieces: Any = rows(RUN, torch.int64)  # this and the next as single numbers
+    places: Any = rows(RUN, torch.float64)
 
 
 @cache
@@ -42,36 +48,43 @@ def coefficients(dtype: torch.dtype) -> Tensor:
 
 
 @compiled
-def _locate(job: PieceJob, point: int) -> tuple[int, float]:
-    """The point's piece, or -1 off the grid, and its place from the middle of that."""
-    position = place(job, point, 0)
-    if not is_inside(job, position, 0):
-        return -1, 0.0
-    piece = int(position * PIECES)
-    return piece, position * PIECES - piece - 0.5
+def _locate(job: PieceJob, start: int, count: int) -> None:
+    """Each point's piece, or zero off the grid, and its place from the middle of that."""
+    origin, per_length = job.origin[0], job.per_length[0] * PIECES
+    low, high = job.window // 2 * PIECES, (job.shape[0] - job.window // 2) * PIECES
+    points, pieces, places = at(job.points, start), numbers(job.pieces), numbers(job.places)
+    for i in range(count):  # apart from the sums, so that it is vectorised
+        position = (points[i] - origin) * per_length
+        position = position if (low <= position) & (position < high) else 0.0
+        pieces[i] = piece = np.int32(position)
+        places[i] = position - piece - 0.5
 
 
 @compiled
 def spread(job: PieceJob, task: int) -> None:
-    for point in points_of(job, task):
-        piece, x = _locate(job, point)
-        if piece >= 0:
-            sums = at(job.masses, task * job.size + piece * job.powers)
-            term: Any = job.weights[point] if given(job.weights) else 1.0
-            for power in range(job.powers):
-                sums[power] += term
-                term *= x
+    masses, (start, stop) = at(job.masses, task * job.size), points_of(job, task)
+    for first in range(start, stop, RUN):
+        _locate(job, first, min(RUN, stop - first))
+        for i in range(min(RUN, stop - first)):
+            x, powers = numbers(job.places)[i], rows_like(job.places, job.ramp)[0]
+            term = where(powers > 0.5, fill(job.places, x), 1.0)
+            for power in range(1, job.lanes - 1):
+                term *= where(powers > power + 0.5, fill(job.places, x), 1.0)
+            if given(job.weights):
+                term *= job.weights[first + i]
+            rows_like(job.places, masses)[numbers(job.pieces)[i]] += term
 
 
 @compiled
 def gather(job: PieceJob, task: int) -> None:
-    for point in points_of(job, task):
-        piece, x = _locate(job, point)
-        for column in range(job.columns):
-            value = 0.0
-            if piece >= 0:
-                polynomial = at(job.masses, (piece * job.columns + column) * job.powers)
-                value = polynomial[job.powers - 1]
-                for power in range(job.powers - 2, -1, -1):
+    start, stop = points_of(job, task)
+    for first in range(start, stop, RUN):
+        _locate(job, first, min(RUN, stop - first))
+        for i in range(min(RUN, stop - first)):
+            piece, x = numbers(job.pieces)[i], numbers(job.places)[i]
+            for column in range(job.columns):
+                polynomial = at(job.masses, (piece * job.columns + column) * job.lanes)
+                value = polynomial[job.lanes - 1]
+                for power in range(job.lanes - 2, -1, -1):
                     value = value * x + polynomial[power]
-            job.out[point * job.columns + column] = value
+                job.out[(first + i) * job.columns + column] = value

@@ -22,7 +22,6 @@ class SweepJob(PanelJob):
     drifts: bool = constant()
     streams: bool = constant()  # whether a tile may go through `terms.stream`
     sifts: bool = constant()  # whether `sparse` may add a tile's moments pair by pair
-    register: int = constant()  # the lanes in one vector register
     sparse_registers: int = constant()  # that a point fills, if so few as to unroll; else zero
 
     query_count: int = number()

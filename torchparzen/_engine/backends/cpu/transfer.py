@@ -38,7 +38,8 @@ def _run(
     out: Tensor | None = None,
 ) -> None:
     """Gather from the masses (1, size) into `out`, or else spread onto each copy of them."""
-    d, lanes, columns = points.shape[1], _lanes(grid), 1 if out is None else out.shape[1]
+    d, columns = points.shape[1], 1 if out is None else out.shape[1]
+    lanes = pieces.POWERS[points.dtype] if _in_pieces(grid, points) else _lanes(grid)
     constants = {"dtype": points.dtype, "lanes": lanes, "d": d, "window": grid.precision.window}
     constants |= {"columns": columns, "moments": columns > 1}
     fields: dict[str, Any] = {"masses": masses, "copies": len(masses), "size": masses.shape[1]}
@@ -46,13 +47,13 @@ def _run(
     fields["shape"] = torch.tensor(grid.shape, device=masses.device)
     if _in_pieces(grid, points):
         task: Any = pieces.spread if out is None else pieces.gather
-        job = routine(pieces.PieceJob, task=task, powers=pieces.POWERS[points.dtype], **constants)
+        job = routine(pieces.PieceJob, task=task, **constants)
     else:
         task = windows.spread if out is None else windows.gather
         job = routine(windows.WindowJob, task=task, spacing=grid.precision.spacing, **constants)
-        fields["ramp"] = torch.arange(lanes, dtype=masses.dtype, device=masses.device)
+    fields["ramp"] = torch.arange(lanes, dtype=masses.dtype, device=masses.device)
 
-    step, tasks = NODES_PER_LAUNCH // lanes**d, len(masses) if out is None else _tasks(points)
+    step, tasks = NODES_PER_LAUNCH // _lanes(grid) ** d, len(masses) if out is None else _tasks(points)
     for start in range(0, len(points), step):
         part = slice(start, start + step)
         fields.update(points=points[part], length=len(points[part]))
@@ -71,6 +72,7 @@ def _spread_in_pieces(grid: Grid, points: Tensor, weights: Tensor | None) -> Ten
     table, window = pieces.coefficients(points.dtype)[:, :, 0].flatten(1), grid.precision.window
     copies = grid.step.new_zeros(_tasks(points), grid.nodes * table.shape[1])
     _run(grid, copies, points, weights=weights)
+    copies[:, : table.shape[1]] = 0
     # What the points after each node add to each node of their window, summed along diagonals.
     shares = copies.sum(0).view(grid.nodes, -1) @ table.T
     shares = functional.pad(shares, (0, 0, window // 2, window // 2 - 1))
@@ -79,7 +81,9 @@ def _spread_in_pieces(grid: Grid, points: Tensor, weights: Tensor | None) -> Ten
 
 def _polynomials(grid: Grid, masses: Tensor, dtype: torch.dtype, columns: int) -> Tensor:
     table, window = pieces.coefficients(dtype)[:, :, :columns].flatten(1), grid.precision.window
-    return functional.pad(masses, (window // 2 - 1, window // 2)).unfold(0, window, 1) @ table
+    polynomials = functional.pad(masses, (window // 2 - 1, window // 2)).unfold(0, window, 1) @ table
+    polynomials[0] = 0
+    return polynomials
 
 
 class WindowTransfer:

@@ -32,6 +32,7 @@ class TransferJob(Job):
     origin: Any = array("d", dtype=DOUBLE)
     per_length: Any = array("d", dtype=DOUBLE)  # nodes in one unit of length
     shape: Any = array("d", dtype=torch.int64)
+    ramp: Any = array("lanes", dtype=DOUBLE)  # 0, 1, … for each lane
     copies: int = number()  # to spread, each task has a copy of its own
     size: int = number()
     masses: Any = array("copies", "size", dtype=DOUBLE)
@@ -41,25 +42,18 @@ class WindowJob(TransferJob):
     """The masses are those of the nodes, padded because the lanes may reach past a window."""
 
     spacing: float = constant()
-    ramp: Any = array("lanes", dtype=DOUBLE)  # 0, 1, … for each lane
     outer: Any = rows(4, DOUBLE)  # weights and offsets along the two outer axes
 
 
 @compiled
-def points_of(job: TransferJob, task: int) -> Any:
-    return range(job.length * task // job.tasks, job.length * (task + 1) // job.tasks)
+def points_of(job: TransferJob, task: int) -> tuple[int, int]:
+    return job.length * task // job.tasks, job.length * (task + 1) // job.tasks
 
 
 @compiled
-def place(job: TransferJob, point: int, axis: int) -> float:
+def _place(job: WindowJob, point: int, axis: int) -> float:
     """In nodes from the origin."""
     return (job.points[point * job.d + axis] - job.origin[axis]) * job.per_length[axis]
-
-
-@compiled
-def is_inside(job: TransferJob, position: float, axis: int) -> bool:
-    """Whether a window at this place lies within the grid."""
-    return job.window // 2 <= position < job.shape[axis] - job.window // 2
 
 
 @compiled
@@ -67,8 +61,8 @@ def _corner(job: WindowJob, point: int) -> int:
     """The flat index of the first node of the point's window; -1 if it leaves the grid."""
     index = 0
     for axis in range(job.d):
-        position = place(job, point, axis)
-        if not is_inside(job, position, axis):
+        position = _place(job, point, axis)
+        if not job.window // 2 <= position < job.shape[axis] - job.window // 2:
             return -1
         index = index * job.shape[axis] + int(position) - job.window // 2 + 1
     return index
@@ -77,7 +71,7 @@ def _corner(job: WindowJob, point: int) -> int:
 @compiled
 def _window(job: WindowJob, point: int, axis: int) -> tuple[Any, Any]:
     """The weights along one axis, and the offsets from node to point in bandwidths."""
-    position, ramp = place(job, point, axis), rows_like(job.outer, job.ramp)[0]
+    position, ramp = _place(job, point, axis), rows_like(job.outer, job.ramp)[0]
     offsets = (position - int(position) + (job.window // 2 - 1) - ramp) * job.spacing
     return exp2(offsets * offsets * -BITS_PER_NAT), offsets
 
@@ -100,7 +94,8 @@ def _row(job: WindowJob, masses: Any, outer: int, middle: int) -> Any:
 @compiled
 def spread(job: WindowJob, task: int) -> None:
     across, between = numbers(job.outer), numbers(at(job.outer, 2))
-    for point in points_of(job, task):
+    start, stop = points_of(job, task)
+    for point in range(start, stop):
         first = _corner(job, point)
         if first < 0:
             continue
@@ -150,7 +145,8 @@ def _gather_point(job: WindowJob, masses: Any, point: int, out: Any) -> None:
 
 @compiled
 def gather(job: WindowJob, task: int) -> None:
-    for point in points_of(job, task):
+    start, stop = points_of(job, task)
+    for point in range(start, stop):
         first, out = _corner(job, point), at(job.out, point * job.columns)
         if first < 0:
             for column in range(job.columns):
