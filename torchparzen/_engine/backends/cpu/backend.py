@@ -56,13 +56,13 @@ def _panel_constants(sweep: Sweep) -> Fields:
 
 def _sweep_constants(sweep: Sweep) -> Fields:
     constants, kernel, pairs = _panel_constants(sweep), sweep.kernel, sweep.pairs
+    drift = sweep.drift
     dtype, moments = constants["dtype"], sweep.first or sweep.second
     d, register = pairs.samples.shape[2], constants["register"]
     sifts = constants["product"] and moments and sweep.drift is None and d >= SIFTED_FROM
     filled = -(-d // register)
     extras = {
         "replay": sweep.upstream is not None,
-        "has_values": pairs.values is not None,
         "by_pair": pairs.pair_log_weights is not None,
         "drifts": sweep.drift is not None,
     }
@@ -71,6 +71,8 @@ def _sweep_constants(sweep: Sweep) -> Fields:
         **extras,
         "task": sum_panel,
         "moments": moments,
+        "has_values": pairs.values is not None,
+        "rescales": drift is not None and not (drift.width is None and drift.stretch is None),
         "sparse_registers": filled if sifts and filled <= 4 else 0,
         "formula": compiled(kernel.formula),
         "gaussian": kernel is GAUSSIAN,
@@ -155,6 +157,15 @@ def _drift_fields(sweep: Sweep, drift: Drift) -> Fields:
     }
 
 
+def _ceiling(bits: Tensor | None, values: Tensor | None) -> Tensor | None:
+    """The largest log weight, and more if values are so large that sums could overflow."""
+    top = None if bits is None else bits.amax(1)
+    if values is None:
+        return top
+    excess = values.abs().amax((1, 2)).log2_().sub_(50).clamp_min_(0)
+    return excess if top is None else top + excess
+
+
 def _sweep_fields(sweep: Sweep, constants: Fields) -> Fields:
     fields, pairs, upstream = (
         _panel_fields(sweep, constants["product"]),
@@ -176,7 +187,8 @@ def _sweep_fields(sweep: Sweep, constants: Fields) -> Fields:
     fields["sparse_length"] = padded * (1 + sweep.second) * constants["sifts"]
     if pairs.log_weights is not None:
         fields["log_weights"] = pairs.log_weights * BITS_PER_NAT
-        fields["ceiling"] = fields["log_weights"].amax(1) if upstream is None else None
+    if upstream is None:
+        fields["ceiling"] = _ceiling(fields.get("log_weights"), pairs.values)
     if upstream is not None:
         fields.update(
             query_shift=upstream.shift, query_total=upstream.total, query_gain=upstream.gain

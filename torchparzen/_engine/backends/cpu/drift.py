@@ -30,8 +30,8 @@ def _rates(job: SweepJob, row: int) -> Any:
 @compiled
 def _offset_and_drift(job: SweepJob, row: int, k: int) -> Any:
     """The latter is w, but for the stretch's part."""
-    u = offset(job, row, k)
-    return u, (job.drift[k] - job.other_drift[row * job.d + k]) - u * job.width_drift[k]
+    u, w = offset(job, row, k), job.drift[k] - job.other_drift[row * job.d + k]
+    return u, w - u * job.width_drift[k] if job.rescales else w
 
 
 @compiled
@@ -47,7 +47,9 @@ def weigh_drifting(job: SweepJob, start: int, count: int) -> Any:
             approach *= stretch_of(job, row)
         bias_rate, stretch_rate, gain_rate = _rates(job, row)
         weight, gain = weight_of(job, start, j, given(job.log_weights)), gain_of(job, row)
-        rate = job.tile[j] * stretch_rate - approach + bias_rate
+        rate = bias_rate - approach
+        if job.rescales:
+            rate += job.tile[j] * stretch_rate
         # A far or excluded pair's rate may be infinite.
         moving, still = where(weight > 0.0, weight * (gain * rate + gain_rate), 0.0), weight * gain
         total += moving
@@ -60,15 +62,23 @@ def weigh_drifting(job: SweepJob, start: int, count: int) -> Any:
 
 
 @compiled
-def add_drifting_moments(job: SweepJob, start: int, count: int) -> None:
+def _add_moments(job: SweepJob, start: int, count: int, squares: bool) -> None:
     for k in range(job.d):
-        first = second = fill(job.tile, 0.0)
+        first = carried = second = fill(job.tile, 0.0)
         for j in range(count):
             u, w = _offset_and_drift(job, start + j, k)
-            carried = job.weights[j] * w
-            pull = job.tile[j] * u + carried
-            first += pull
-            second += (pull + carried) * u
-        job.recent[k] += first
-        if given(job.second_out):
+            first += job.tile[j] * u
+            carried += job.weights[j] * w
+            if squares:
+                second += (job.tile[j] * u + job.weights[j] * (w + w)) * u
+        job.recent[k] += first + carried
+        if squares:
             job.recent[job.d + k] += second
+
+
+@compiled
+def add_drifting_moments(job: SweepJob, start: int, count: int) -> None:
+    if given(job.second_out):
+        _add_moments(job, start, count, True)
+    else:
+        _add_moments(job, start, count, False)

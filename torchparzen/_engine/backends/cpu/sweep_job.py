@@ -20,6 +20,7 @@ class SweepJob(PanelJob):
     has_values: bool = constant()
     by_pair: bool = constant()  # whether there are pair weights
     drifts: bool = constant()
+    rescales: bool = constant()  # whether the width or the stretch drifts
     streams: bool = constant()  # whether a tile may go through `terms.stream`
     sifts: bool = constant()  # whether `sparse` may add a tile's moments pair by pair
     sparse_registers: int = constant()  # that a point fills, if so few as to unroll; else zero

@@ -82,7 +82,7 @@ def raise_shift(job: SweepJob, start: int, count: int) -> None:
         top = maximum(log_term(job, nearest, fill(job.tile, 0.0)), top)
     if any_lane(top - job.shift[0] > LAG):
         move_shift(job, top)
-        if not (job.by_pair or job.has_values):
+        if not job.by_pair:
             # Far from zero, `stream` would round a term otherwise than a replay does.
             ceiling = max(job.ceiling[0], -HEADROOM) if given(job.ceiling) else 0.0
             job.settled = not any_lane(~(top > ceiling - HEADROOM))
@@ -175,8 +175,10 @@ def stream(job: SweepJob, start: int, count: int) -> Any:
         _exponents(job, start, count, weighted, BY_FEATURE)
     total = fill(job.tile, 0.0)
     for j in range(count):
-        term = exp2(job.tile[j]) if job.moments else floored_exp2(job.tile[j])
+        term = exp2(job.tile[j]) if job.moments or job.has_values else floored_exp2(job.tile[j])
         total += term
+        if job.has_values:
+            job.weights[j] = term
         if job.moments:
             job.tile[j] = term * job.stretch[start + j] if given(job.stretch) else term
     return total
