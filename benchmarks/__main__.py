@@ -8,6 +8,7 @@ from benchmarks import assembly, engine, evaluation, interfaces, learning, proce
 
 SECTIONS = {
     "pairs": lambda: evaluation.chart(evaluation.every_pair()),
+    "avx2": processes.held_to_avx2,
     "costs": evaluation.relative_costs,
     "fused": engine.fused_costs,
     "shared": engine.shared_samples,

@@ -8,7 +8,7 @@ import torch
 
 import torchparzen as tp
 from benchmarks import peers
-from benchmarks.timing import compare, comparison, duration, ratio, row, seconds, table
+from benchmarks.timing import compare, comparison, duration, ratio, row, seconds, seconds_each, table
 from tests.oracle import KERNELS
 
 N = 20_000
@@ -49,6 +49,16 @@ def every_pair():
     return rates
 
 
+def untuned_sizes(title):
+    comparison(f"{title}: every pair of 9,001 queries and 23,017 samples")
+    for d in (2, 7, 50):
+        x, samples, h = torch.randn(9001, d), torch.randn(23_017, d), scott(23_017, d)
+        names = ["flash attention", "chunked torch", "torch.compile"]
+        calls = [partial(peers.CPU[name][0](samples, h), x) for name in names]
+        ours, *others = seconds_each(partial(direct, x, samples, h), *calls, budget=0.6)
+        compare(f"d={d}", ours, dict(zip(names, others, strict=True)))
+
+
 def chart(rates):
     from matplotlib import pyplot
 
@@ -70,7 +80,7 @@ def chart(rates):
 
 
 def relative_costs():
-    dimensions = (1, 3, 8, 16, 64)
+    dimensions = (1, 3, 8, 16, 32, 64)
     table(
         "Time over our own Gaussian forward pass, every pair",
         "Case",
@@ -93,9 +103,9 @@ def relative_costs():
                 for kernel in KERNELS[1:]
             },
         }
-        base = seconds(partial(direct, x, samples, scale))
         for name, call in calls.items():
-            cells.setdefault(name, []).append(ratio(seconds(call, 0.3) / base))
+            time, base = seconds_each(call, partial(direct, x, samples, scale), budget=0.1)
+            cells.setdefault(name, []).append(ratio(time / base))
     for name, values in cells.items():
         row(name, *values)
 

@@ -76,6 +76,7 @@ def features():
     x, samples = torch.randn(2, 100, 2)
     small = {
         "bare formula": partial(peers.bare_formula, x, samples, 0.5),
+        "chunked torch": partial(peers.chunked_torch(samples, 0.5), x),
         "SciPy": partial(peers.scipy_kde(samples, 0.5), x),
     }
     for name, peer in small.items():

@@ -57,6 +57,36 @@ def start_up_and_memory():
     call = "tp.log_density(x[:{0}], x[-{0}:])".format
     for n in (10**5, 10**6):
         report(f"{n:,} points, d=2", f"{data(n, 2, False)}; {call(30_000)}", call(n))
+    head = "s, w = torch.randn(5000, 64), torch.randn(256, 5000, requires_grad=True)"
+    shared = {
+        "mixture head, 256 × 5,000, d=64, with gradients": (
+            f"{data(256, 64, True)}; {head}; s.requires_grad_()",
+            "tp.log_density(x[:, None], s, 1.0, log_weights=w).sum().backward()",
+        ),
+        "vmap(grad) over 20,000 queries on 20,000 samples, d=3": (
+            data(20_000, 3, False),
+            "torch.vmap(torch.func.grad(lambda q: tp.log_density(q, x, 0.3)))(x)",
+        ),
+        "condition(...).mean, 20,000 values on 20,000 samples": (
+            data(20_000, 2, False),
+            "tp.Parzen(x).condition(0, x[:, 0]).mean",
+        ),
+    }
+    for name, (set_up, statement) in shared.items():
+        # A first run compiles; what it freed is handed back, so that the second must ask again.
+        trim = "import ctypes; ctypes.CDLL(None).malloc_trim(0)"
+        report(name, f"{set_up}; {statement}; {trim}", statement)
+
+
+def held_to_avx2():
+    """Both libraries choose their instructions when they start, so it takes a new process."""
+    limits = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    script = "from benchmarks import evaluation; evaluation.untuned_sizes('Held to AVX2')"
+    subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | limits | {"ATEN_CPU_CAPABILITY": "avx2"},
+        check=True,
+    )
 
 
 def _rank(rank, size, folder):
