@@ -70,11 +70,9 @@ def shared_samples():
     comparison("A mixture head with all gradients, and many neighbours")
     for m, n, d in [(256, 5000, 64), (1000, 777, 5)]:
         tensors = (torch.randn(m, d), torch.randn(n, d), torch.tensor(1.0), torch.randn(m, n))
-        compare(
-            f"mixture head, {m:,} × {n:,}, d={d}",
-            seconds(partial(step, mixture_head, *tensors)),
-            {"cdist and logsumexp": seconds(partial(step, mixture_head_by_cdist, *tensors))},
-        )
+        heads = (partial(step, head, *tensors) for head in (mixture_head, mixture_head_by_cdist))
+        ours, other = seconds_each(*heads)
+        compare(f"mixture head, {m:,} × {n:,}, d={d}", ours, {"cdist and logsumexp": other})
     random = np.random.default_rng(0)
     x, samples = random.normal(size=(2000, 3)), random.normal(size=(N, 3))
     for k in (10, 100, 1000, 4000):

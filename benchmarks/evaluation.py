@@ -8,7 +8,16 @@ import torch
 
 import torchparzen as tp
 from benchmarks import peers
-from benchmarks.timing import compare, comparison, duration, ratio, row, seconds, seconds_each, table
+from benchmarks.timing import (
+    compare,
+    comparison,
+    duration,
+    ratio,
+    row,
+    seconds,
+    seconds_each,
+    table,
+)
 from tests.oracle import KERNELS
 
 N = 20_000
@@ -23,23 +32,29 @@ def direct(x, samples, h, **options):
     return tp.log_density(x, samples, h, method="direct", **options)
 
 
+def against_peers(call, x, samples, h, names):
+    """Our time and the peers'. The fastest of those is timed again, in turns with ours."""
+    others = peers.time_peers(x, samples, h, names)
+    best = min(others, key=others.get)
+    peer, share = peers.prepared(best, x, samples, h)
+    ours, again = seconds_each(call, peer)
+    return ours, others | {best: min(others[best], again / share)}
+
+
 def every_pair():
     comparison("Every pair: Gaussian, float32, 20,000 samples and queries")
     rates = {}
     for d in (1, 2, 3, 8, 16, 64, 784):
         x, samples, h = torch.randn(N, d), torch.randn(N, d), scott(N, d)
-        others = peers.time_peers(x, samples, h)
-        compare(f"d={d}", ours := seconds(partial(direct, x, samples, h)), others)
+        ours, others = against_peers(partial(direct, x, samples, h), x, samples, h, peers.CPU)
+        compare(f"d={d}", ours, others)
         rates[d] = {name: N * N / time for name, time in {"torchparzen": ours, **others}.items()}
     for m, n in ((10, 10**6), (10**6, 10)):
         for d in (3, 64):
             x, samples = torch.randn(m, d), torch.randn(n, d)
             names = list(peers.CPU)[: 4 if d > 3 else None]
-            compare(
-                f"{m:,} queries on {n:,}, d={d}",
-                seconds(partial(direct, x, samples, 0.5)),
-                peers.time_peers(x, samples, 0.5, names),
-            )
+            times = against_peers(partial(direct, x, samples, 0.5), x, samples, 0.5, names)
+            compare(f"{m:,} queries on {n:,}, d={d}", *times)
     for d in (1, 2, 8):
         x, samples, h = torch.randn(N, d).double(), torch.randn(N, d).double(), scott(N, d)
         others = peers.time_peers(x, samples, h, ["SciPy", "scikit-learn"])
@@ -128,16 +143,13 @@ def million_points():
     growth = []
     for d in (1, 2, 3):
         x, samples = torch.randn(n, d), torch.randn(n, d)
-        ours = seconds(partial(tp.log_density, x, samples))
-        if d < 3:
-            others = {
-                "KDEpy FFTKDE": seconds(partial(fft_kde, x.numpy(), samples.numpy(), scott(n, d)))
-            }
-        else:
-            others = {
-                'method="direct"': seconds(partial(direct, x[:10_000], samples, "scott")) * 100
-            }
-        compare(f"Gaussian, d={d}", ours, others)
+        name, peer, scale = (
+            ("KDEpy FFTKDE", partial(fft_kde, x.numpy(), samples.numpy(), scott(n, d)), 1)
+            if d < 3
+            else ('method="direct"', partial(direct, x[:10_000], samples, "scott"), 100)
+        )
+        ours, other = seconds_each(partial(tp.log_density, x, samples), peer)
+        compare(f"Gaussian, d={d}", ours, {name: other * scale})
         double = seconds(partial(tp.log_density, x.double(), samples.double()))
         tenth = seconds(partial(tp.log_density, x[: n // 10], samples[: n // 10]))
         growth.append((f"d={d}", ratio(double / ours), ratio(ours / tenth)))

@@ -9,7 +9,16 @@ from sklearn.neighbors import NearestNeighbors
 
 import torchparzen as tp
 from benchmarks import peers
-from benchmarks.timing import compare, comparison, duration, ratio, row, seconds, table
+from benchmarks.timing import (
+    compare,
+    comparison,
+    duration,
+    ratio,
+    row,
+    seconds,
+    seconds_each,
+    table,
+)
 from torchparzen.sklearn import KernelDensity
 
 
@@ -80,11 +89,8 @@ def features():
         "SciPy": partial(peers.scipy_kde(samples, 0.5), x),
     }
     for name, peer in small.items():
-        compare(
-            "100 × 100, d=2",
-            seconds(partial(tp.log_density, x, samples, 0.5)),
-            {name: seconds(peer)},
-        )
+        ours, other = seconds_each(partial(tp.log_density, x, samples, 0.5), peer)
+        compare("100 × 100, d=2", ours, {name: other})
     compare(
         "the same by Scott's rule",
         seconds(partial(tp.log_density, x, samples)),

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+from functools import partial
 
 import torch
 
@@ -132,23 +133,20 @@ CPU = {
 }
 
 
+def prepared(name, x, samples, h):
+    """A peer's call on some of the queries, and their share of all."""
+    make, pairs = CPU[name]
+    rows = min(len(x), max(100, int(pairs / len(samples) / max(1, x.shape[1] / 32))))
+    return partial(make(samples, h), x[:rows]), rows / len(x)
+
+
 def time_peers(x, samples, h, names=tuple(CPU)):
     times = {}
     for name in names:
-        make, pairs = CPU[name]
         if name in ("SciPy", "JAX") and len(samples) <= samples.shape[1]:
             continue  # they need a covariance of full rank
         if name == "torch-kde" and samples.shape[1] > 700:
             continue  # its normaliser overflows
-        rows = min(len(x), max(100, int(pairs / len(samples) / max(1, x.shape[1] / 32))))
-        peer, part = make(samples, h), x[:rows]
-        times[name] = (
-            seconds(
-                lambda peer=peer, part=part: peer(part),
-                0.25,
-                warm=name not in ("SciPy", "scikit-learn"),
-            )
-            * len(x)
-            / rows
-        )
+        call, share = prepared(name, x, samples, h)
+        times[name] = seconds(call, 0.25, warm=name not in ("SciPy", "scikit-learn")) / share
     return times

@@ -16,8 +16,8 @@ import torch
 import torchparzen as tp
 from tests import oracle
 from torchparzen._engine import backends, dispatch
+from torchparzen._engine.grid import fit_grid
 from torchparzen._engine.methods import Offer, lattice, pruned
-from torchparzen._engine.methods.grid import fit_grid
 
 MODULES = {"torch": "dense", "numba": "cpu.backend", "triton": "cuda.backend"}
 DTYPES = [torch.float32, torch.float64]
@@ -26,10 +26,11 @@ FORMS = ["scalar", "diagonal", "full", "per_sample"]
 
 @contextlib.contextmanager
 def watching(backend):
-    """The sweeps that a back end runs. Small problems are made to take its sweep too."""
+    """The sweeps that a back end runs. Small problems are made to run as large ones do."""
     module = importlib.import_module(f"torchparzen._engine.backends.{MODULES[backend]}")
     with (
         mock.patch.object(backends, "SMALL", 0),
+        mock.patch.object(module, "PRODUCT_WORK", 0, create=backend != "numba"),
         mock.patch.object(module, "run", wraps=module.run) as run,
     ):
         yield run

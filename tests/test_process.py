@@ -1,6 +1,7 @@
 """How the library lives in a process: imports, threads, forks, memory and signals."""
 
 import os
+import platform
 import subprocess
 import sys
 import textwrap
@@ -107,6 +108,31 @@ def test_memory_is_linear_in_both_derivatives_and_flat_over_steps():
 
 
 @linux_only
+def test_shared_samples_are_not_copied():
+    script = """
+        import resource
+
+        def head(m, n):
+            x, samples, logits = (torch.randn(s, requires_grad=True) for s in [(m, 64), (n, 64), (m, n)])
+            tp.log_density(x[:, None], samples, 1.0, log_weights=logits).sum().backward()
+
+        def scores(n):
+            x = torch.randn(n, 4)
+            torch.vmap(torch.func.grad(lambda query: tp.log_density(query, x, 0.3)))(x)
+
+        def bandwidths(count):
+            samples, scale = torch.randn(20_000, 4, requires_grad=True), 1 + torch.rand(count, 1)
+            tp.log_density(samples[:40], samples, tp.Bandwidth(scale=scale)).sum().backward()
+
+        head(256, 200), scores(300), bandwidths(2)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        head(256, 5000), scores(20_000), bandwidths(1000)  # copies would take over 300 MB each
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    """
+    assert int(run(script)) < 100_000
+
+
+@linux_only
 def test_ctrl_c_stops_a_call_that_would_take_hours():
     script = """
         import os, signal, threading
@@ -119,6 +145,22 @@ def test_ctrl_c_stops_a_call_that_would_take_hours():
             print(tp.log_density(x[:3000], x[:3000], 1.0).isfinite().all().item())
     """
     assert run(script) == "True"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
+def test_a_processor_with_narrower_registers():
+    script = """
+        from tests import conformance
+        from torchparzen._engine.backends.cpu.lanes import register_file
+
+        conformance.Case("gaussian", "diagonal", torch.float32, n=700).run("numba")
+        x, samples = torch.randn(2, 700, 27)
+        with conformance.watching("numba"):
+            tensors = {"x": x, "samples": samples, "scale": torch.tensor(0.4)}
+            conformance.check(tensors, "gaussian", torch.float32)
+        print(register_file()[0])
+    """
+    assert run(script, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse2") == "16"
 
 
 def test_no_writable_cache_folder():

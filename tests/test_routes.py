@@ -1,5 +1,8 @@
 """`method="auto"` keeps the accuracy promise on data that suits neither tiles nor lattices."""
 
+import math
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,10 +11,11 @@ from torch.testing import assert_close
 
 import torchparzen as tp
 from tests import conformance, oracle
-from torchparzen._engine.backends.cpu import backend, transfer
-from torchparzen._engine.methods import ordering
-from torchparzen._engine.methods.grid import fit_grid
-from torchparzen._engine.methods.transfer import SweptTransfer
+from torchparzen._engine import autograd, backends, ordering
+from torchparzen._engine.backends.cpu import backend as cpu_backend
+from torchparzen._engine.backends.cpu import transfer
+from torchparzen._engine.grid import fit_grid
+from torchparzen._engine.methods import lattice
 
 DATA = {
     "normal": lambda x: x,
@@ -135,7 +139,7 @@ def test_hard_inputs_when_pruned(kernel, tensors):
 
 
 def test_the_lattice_of_a_gpu_is_centred_on_the_samples(monkeypatch):
-    monkeypatch.setattr(transfer, "WindowTransfer", lambda: SweptTransfer(backend.run))
+    monkeypatch.setattr(backends.NumbaBackend, "transfer", lambda self: None)
     samples = torch.cat([torch.randn(500, 1), torch.tensor([[9999.0]])])
     tensors = {"x": torch.randn(99, 1), "samples": samples, "scale": torch.tensor(0.06)}
     with conformance.forcing("lattice"):
@@ -147,3 +151,47 @@ def test_many_equal_terms_do_not_drift():
     weights = torch.full((3_000_000,), 0.7).index_fill(0, torch.tensor(0), 1)
     found = tp.log_density(torch.zeros(4), samples, 1, weights=weights)
     assert found.item() == pytest.approx(oracle.log_peak("gaussian", 4) - 0.18, abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", conformance.DTYPES, ids=str)
+@pytest.mark.parametrize("scoring", ["queries", "loo"])
+def test_the_lattice_of_very_many_points(monkeypatch, dtype, scoring):
+    """With the limits lowered: polynomial pieces, and exact rows that share the one shift."""
+    monkeypatch.setattr(transfer, "POINTS_PER_NODE", 0)
+    monkeypatch.setattr(lattice, "MANY_ROWS", 0)
+    pieces = mock.Mock(wraps=transfer._polynomials)
+    monkeypatch.setattr(transfer, "_polynomials", pieces)
+    samples = torch.cat([torch.randn(699, 1), torch.tensor([[4.5]])])
+    tensors = {"samples": samples, "scale": torch.tensor(0.2), "weights": torch.rand(700)}
+    for beyond in (5.6, 99) if scoring == "queries" else (None,):
+        queries = {} if beyond is None else {"x": torch.linspace(-3, beyond, 333)[:, None]}
+        with conformance.forcing("lattice"), conformance.watching("numba") as exact:
+            conformance.check(tensors | queries, "gaussian", dtype, backend="numba")
+        assert pieces.called and exact.called
+
+
+@pytest.mark.parametrize("dtype", conformance.DTYPES, ids=str)
+@pytest.mark.parametrize(("d", "apart"), [(24, 0), (70, 0), (24, 3e4)])
+def test_gradients_in_many_dimensions(dtype, d, apart):
+    """A few pairs outweigh the rest, and the width's gradient follows from the points'."""
+    n = math.isqrt(autograd.TIED_WORK // d) + 1
+    x, samples = torch.randn(2, n, d) + apart * (torch.arange(n) % 2)[:, None]
+    tensors = {"x": x, "samples": samples, "scale": 0.4 + 0.1 * torch.rand(d)}
+    with conformance.watching("numba") as sweeps:
+        conformance.check(tensors, "gaussian", dtype, backend="numba")
+    # Between far clusters that would cancel, so the second moments are summed after all.
+    assert any(call.args[0].second for call in sweeps.call_args_list) == bool(apart)
+
+
+@pytest.mark.parametrize(("m", "n", "d"), [(700, 2500, 2), (70, 1500, 30), (29, 1100, 3)])
+@pytest.mark.parametrize("rounded", [False, True])
+def test_any_k_of_neighbours(m, n, d, rounded):
+    x, samples = torch.randn(m, d).double() + 0.25, torch.randn(n, d).double()
+    samples = samples.round() if rounded else samples  # with ties in distance
+    distances = torch.cdist(x, samples, compute_mode="donot_use_mm_for_euclid_dist").sort().values
+    for k in (32, 33, 400, 1025, n):
+        with mock.patch.object(cpu_backend, "kth_nearest", wraps=cpu_backend.kth_nearest) as fused:
+            found = tp.knn_log_density(x, samples, k)
+        expected = math.log(k / n) + oracle.log_peak("tophat", d) - d * distances[:, k - 1].log()
+        assert fused.called
+        assert_close(found, expected)

@@ -11,8 +11,8 @@ A call goes down through these steps:
 from torchparzen._engine.backends import check_device
 from torchparzen._engine.backends.product_form import typical_values
 from torchparzen._engine.dispatch import Plan
-from torchparzen._engine.methods.ordering import OrderMemo
 from torchparzen._engine.neighbours import kth_nearest
+from torchparzen._engine.ordering import OrderMemo
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift, skipped_share
 from torchparzen._engine.reduction import plan, sum_pairs
 from torchparzen._engine.rowwise import map_queries

@@ -130,7 +130,13 @@ def gradient(
             found["width"] = own.second.sum(1) / width
         return found
 
-    from_positions = needs_width and sums.second is None and sums.first is not None and forward.may_read and "samples" in found
+    from_positions = (
+        needs_width
+        and sums.second is None
+        and sums.first is not None
+        and forward.may_read
+        and "samples" in found
+    )
     if "queries" in wanted or from_positions:
         found["queries"] = forward.moment("first", of_total).div_(-width[:, None])
     if needs_width:

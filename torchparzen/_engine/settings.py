@@ -1,10 +1,8 @@
 """The caller's say in how a reduction runs."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from torchparzen._engine.methods.ordering import OrderMemo
+from torchparzen._engine.ordering import OrderMemo
 
 METHODS = ("auto", "direct")
 BACKENDS = ("auto", "torch", "numba", "triton")
@@ -15,7 +13,7 @@ class Settings:
     method: str = "auto"
     backend: str = "auto"
     may_sync: bool = True  # whether the host may wait for a GPU in order to read values
-    memo: "OrderMemo | None" = None
+    memo: OrderMemo | None = None
     # A mean that is this share of the largest value is as accurate as a sum is.
     least_mean: float = 2**-7
 

@@ -7,8 +7,10 @@ from functools import cache
 from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from torchparzen._engine.backends import dense
+from torchparzen._engine.grid import Transfer
 from torchparzen._engine.sweep import Sums, Sweep
 
 SMALL = 2**16  # pairs times features that torch sums faster than a kernel is launched
@@ -30,32 +32,59 @@ class Costs(NamedTuple):
 class Backend(Protocol):
     name: str
     costs: Costs | None  # None if it can only sum every pair
+    prunes_neighbours: bool  # whether `kth_nearest` walks a sweep's tree
 
     def run(self, sweep: Sweep) -> Sums: ...
 
+    def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
+        """The index (batch, m) of each query's k-th nearest sample."""
+
+    def transfer(self) -> Transfer | None:
+        """Its own way to and from a lattice. Without one, sweeps are used."""
+
 
 class TorchBackend:
+    """The other back ends derive from this one, and leave to it what they do not fuse."""
+
     name = "torch"
     costs: Costs | None = None
+    prunes_neighbours = False
 
     def run(self, sweep: Sweep) -> Sums:
         return dense.run(sweep)
 
+    def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
+        return dense.kth_nearest(sweep, k)
 
-class NumbaBackend:
+    def transfer(self) -> Transfer | None:
+        return None
+
+
+class NumbaBackend(TorchBackend):
     name = "numba"
-    costs: Costs | None = Costs(0.045, 0.008, 0.004, 45.0, 8.0, 0.04, 5.0, 5e5)
+    costs = Costs(0.045, 0.008, 0.004, 45.0, 8.0, 0.04, 5.0, 5e5)
+    prunes_neighbours = True
 
     def run(self, sweep: Sweep) -> Sums:
         from torchparzen._engine.backends.cpu import backend
 
         return backend.run(sweep)
 
+    def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
+        from torchparzen._engine.backends.cpu import backend
 
-class TritonBackend:
+        return backend.kth_nearest(sweep, k)
+
+    def transfer(self) -> Transfer | None:
+        from torchparzen._engine.backends.cpu.transfer import WindowTransfer
+
+        return WindowTransfer()
+
+
+class TritonBackend(TorchBackend):
     name = "triton"
     # From instruction counts and launch latencies, not from timings.
-    costs: Costs | None = Costs(2e-4, 7e-5, 3.5e-5, 1.0, 2.0, 5e-3, 5.0, 3e6)
+    costs = Costs(2e-4, 7e-5, 3.5e-5, 1.0, 2.0, 5e-3, 5.0, 3e6)
 
     def run(self, sweep: Sweep) -> Sums:
         from torchparzen._engine.backends.cuda import backend
@@ -104,7 +133,7 @@ def check_device(backend: str, device: torch.device) -> None:
         )
 
 
-def choose(requested: str, like: torch.Tensor, work: int) -> Backend:
+def choose(requested: str, like: Tensor, work: int) -> Backend:
     """The back end for tensors `like` this one, and for this many pairs times features."""
     if requested != "auto":
         check_device(requested, like.device)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchparzen._engine.backends import product_form
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift
 from torchparzen._engine.sweep import BITS_PER_NAT, Drift, Sums, Sweep, merge
 from torchparzen._kernels import GAUSSIAN, Kernel, support_edge
@@ -168,3 +169,17 @@ def run(sweep: Sweep) -> Sums:
                 sums.terms[:, span, kept] = tile.terms
         sums.fill((slice(None), kept), merge(parts))
     return sums
+
+
+def kth_nearest(sweep: Sweep, k: int) -> Tensor:
+    pairs, batch = sweep.pairs, sweep.batch
+    queries, samples = pairs.queries, pairs.samples
+    _, n, d = samples.shape
+    # In float64, products keep all the bits that float32 differences would.
+    by_product = samples.is_cuda and samples.dtype == torch.float32 and d > 8
+    if by_product:
+        queries, samples = product_form.standardise(pairs.map(Tensor.double))
+    mode = "use_mm_for_euclid_dist" if by_product else "donot_use_mm_for_euclid_dist"
+    step = max(1, tile_elements(samples.device) // (batch * n))
+    tiles = (torch.cdist(part, samples, compute_mode=mode) for part in queries.split(step, 1))
+    return torch.cat([tile.topk(k, largest=False).indices[..., -1].clone() for tile in tiles], 1)

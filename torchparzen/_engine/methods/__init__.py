@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._engine.backends import Backend, Costs
-from torchparzen._engine.methods.ordering import probe
+from torchparzen._engine.ordering import probe
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Runner, Sweep
 

@@ -11,9 +11,9 @@ import math
 import torch
 from torch import Tensor
 
+from torchparzen._engine.grid import PRECISION, Grid, fit_grid
 from torchparzen._engine.methods import Offer, Task
-from torchparzen._engine.methods.grid import PRECISION, Grid, fit_grid
-from torchparzen._engine.methods.transfer import transfer_for
+from torchparzen._engine.methods.transfer import SweptTransfer
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.sweep import Runner, Sums, Sweep, Upstream
 from torchparzen._kernels import GAUSSIAN
@@ -38,7 +38,9 @@ def _with_rows(sums: Sums, rows: Tensor, exact: Sums) -> Sums:
     """Put exact sums among the lattice's, whose shifts are all one zero if they can stay so."""
     if sums.total.shape[1] >= MANY_ROWS and exact.shift.abs().amax() < 50:
         scale = exact.shift.exp2()
-        first, second = (x if x is None else x * scale[..., None] for x in (exact.first, exact.second))
+        first, second = (
+            x if x is None else x * scale[..., None] for x in (exact.first, exact.second)
+        )
         sums.fill((slice(None), rows), Sums(None, exact.total * scale, first, second))  # type: ignore[arg-type]
         return sums
     sums = sums._replace(shift=sums.shift.clone(memory_format=torch.contiguous_format))
@@ -51,7 +53,7 @@ class Lattice:
 
     def __init__(self, grid: Grid, task: Task) -> None:
         self._grid, self._plan_exactly = grid, task.plan_exactly
-        self._transfer = transfer_for(task.backend)
+        self._transfer = task.backend.transfer() or SweptTransfer(task.backend.run)
         self._unserved = torch.empty(0)
         self._exact: Runner | None = None
 

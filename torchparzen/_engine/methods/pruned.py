@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._engine.methods import Offer, Task
-from torchparzen._engine.methods.ordering import Frame, Order
+from torchparzen._engine.ordering import Frame, Order
 from torchparzen._engine.problem import Pairs, skipped_share, take
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import BITS_PER_NAT, LEAF, Runner, Sums, Sweep, Tree

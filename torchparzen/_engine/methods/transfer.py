@@ -1,30 +1,15 @@
-"""Moving weight between points and the nodes of a lattice."""
+"""A lattice's `Transfer` for a back end that has none of its own."""
 
 import math
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from torchparzen._engine.backends import NUMBA, Backend
-from torchparzen._engine.methods.grid import Grid
+from torchparzen._engine.grid import Grid
 from torchparzen._engine.methods.pruned import Pruned
 from torchparzen._engine.problem import Pairs, skipped_share
 from torchparzen._engine.sweep import Runner, Sweep
 from torchparzen._kernels import GAUSSIAN
-
-
-class Transfer(Protocol):
-    """Points are (n, d). Weights and masses are float64, and may be negative."""
-
-    def error(self, dtype: torch.dtype) -> float:
-        """The relative error that a spread and a gather add."""
-
-    def spread(self, grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
-        """The mass at each node."""
-
-    def gather(self, grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Tensor:
-        """Rows of Σ mass·exp(-‖v‖²), then with `moments` the same times v and v²."""
 
 
 class SweptTransfer:
@@ -69,11 +54,3 @@ class SweptTransfer:
     def gather(self, grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Tensor:
         points, nodes = self._in_bandwidths(grid, points)
         return self._sum(points, nodes, masses.flatten(), moments).to(points)
-
-
-def transfer_for(backend: Backend) -> Transfer:
-    if backend is not NUMBA:
-        return SweptTransfer(backend.run)
-    from torchparzen._engine.backends.cpu.transfer import WindowTransfer
-
-    return WindowTransfer()

@@ -106,7 +106,9 @@ def _standard_form(points: Tensor, origin: Tensor, scale: Tensor) -> tuple[Tenso
     fields = {"batch": batch, "d": d, "own_count": count, "own": points, "scale": scale}
     fields |= {"origin": origin, "out": standard, "out_norms": norms}
     lanes, register = _lanes(points), _lanes(points, few=True)
-    job = routine(StandardJob, task=write_standard, dtype=points.dtype, lanes=lanes, register=register)
+    job = routine(
+        StandardJob, task=write_standard, dtype=points.dtype, lanes=lanes, register=register
+    )
     launch(job, fields, -(-count // lanes), 16 * lanes * d)
     return standard, norms
 
@@ -180,7 +182,9 @@ def _sweep_fields(sweep: Sweep, constants: Fields) -> Fields:
         "columns": sweep.columns,
         "sum_count": (2 * d if sweep.second else d * sweep.first) + sweep.columns * sweep.carried,
         # Without a tree only the moments skip pairs, and they have ten times the room.
-        "tolerance": 10 * share / fields["other_count"] if sweep.tree is None else sweep.tree.tolerance,
+        "tolerance": 10 * share / fields["other_count"]
+        if sweep.tree is None
+        else sweep.tree.tolerance,
         "pair_log_weights": pairs.pair_log_weights,
     }
     padded = d + -d % constants["register"]

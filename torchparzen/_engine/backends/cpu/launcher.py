@@ -24,7 +24,6 @@ WORK_PER_CLAIM = 200_000  # workers that claim tiny tasks one by one fight over 
 WORK_PER_LAUNCH = 10**10  # Python sees Ctrl-C only between launches
 
 
-
 @intrinsic
 def _call_routine(typing: Any, routine: Any, job: Any, worker: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:

@@ -12,7 +12,6 @@ from numba.extending import lower_builtin, models, register_model
 from torchparzen._engine.backends.cpu.lanes import Lanes, intrinsic, pick, register_file
 
 
-
 class Rows(types.Type):
     """A pointer whose items are `Lanes`."""
 
@@ -96,7 +95,9 @@ def _register_lanes(pointer: Any) -> int:
 @intrinsic
 def registers(typing: Any, pointer: Any) -> Any:
     """An array as `Rows` of one vector register each."""
-    return Rows(pointer.dtype, _register_lanes(pointer))(pointer), lambda _, __, ___, values: values[0]
+    return Rows(pointer.dtype, _register_lanes(pointer))(
+        pointer
+    ), lambda _, __, ___, values: values[0]
 
 
 @intrinsic

@@ -17,7 +17,7 @@ from torchparzen._engine.backends.cpu.job import rows
 from torchparzen._engine.backends.cpu.lanes import fill, where
 from torchparzen._engine.backends.cpu.memory import at, given, numbers, rows_like
 from torchparzen._engine.backends.cpu.windows import TransferJob, points_of
-from torchparzen._engine.methods.grid import PRECISION
+from torchparzen._engine.grid import PRECISION
 
 PIECES = 32
 # Each weight then has a relative error under 3e-7 or 3e-15, even at the end of its window.

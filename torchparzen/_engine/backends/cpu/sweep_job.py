@@ -72,7 +72,9 @@ class SweepJob(PanelJob):
     pair_bias: Any = rows(TILE)
     factors: Any = rows(TILE)
     weights: Any = rows(TILE)
-    notable: Any = rows(TILE, INTEGER)  # as single numbers: the lanes whose pairs are not negligible
+    notable: Any = rows(
+        TILE, INTEGER
+    )  # as single numbers: the lanes whose pairs are not negligible
     notable_count: int = number()
     largest_pull: Any = rows()  # each lane's largest part of a moment so far
 

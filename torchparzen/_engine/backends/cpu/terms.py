@@ -5,7 +5,15 @@ from typing import Any
 from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.distances import dot_tile, stretch_of
 from torchparzen._engine.backends.cpu.exponential import exp2, floored_exp2
-from torchparzen._engine.backends.cpu.lanes import any_lane, count_lanes, fill, lane_bits, maximum, minimum, where
+from torchparzen._engine.backends.cpu.lanes import (
+    any_lane,
+    count_lanes,
+    fill,
+    lane_bits,
+    maximum,
+    minimum,
+    where,
+)
 from torchparzen._engine.backends.cpu.memory import at, given, numbers, rows_like
 from torchparzen._engine.backends.cpu.panel import INF, pack, pack_one
 from torchparzen._engine.backends.cpu.sums import move_shift
@@ -131,7 +139,7 @@ def weigh(job: SweepJob, start: int, count: int, weighted: bool) -> Any:
             job.tile[j] = pull
             if job.sifts:
                 largest = maximum(size, largest)
-                lanes = numbers(job.notable)[j] = lane_bits(~(size < negligible))
+                lanes = numbers(job.notable)[j] = lane_bits(~(size <= negligible))
                 notable += count_lanes(lanes)
     job.largest_pull[0], job.notable_count = largest, notable
     return total

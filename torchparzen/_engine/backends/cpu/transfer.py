@@ -9,7 +9,7 @@ from torch.nn import functional
 from torchparzen._engine.backends.cpu import pieces, windows
 from torchparzen._engine.backends.cpu.compiler import routine
 from torchparzen._engine.backends.cpu.launcher import launch
-from torchparzen._engine.methods.grid import Grid
+from torchparzen._engine.grid import Grid
 
 POINTS_PER_TASK = 2048
 POINTS_PER_NODE = 256  # from which pieces are faster than windows
@@ -53,7 +53,10 @@ def _run(
         job = routine(windows.WindowJob, task=task, spacing=grid.precision.spacing, **constants)
     fields["ramp"] = torch.arange(lanes, dtype=masses.dtype, device=masses.device)
 
-    step, tasks = NODES_PER_LAUNCH // _lanes(grid) ** d, len(masses) if out is None else _tasks(points)
+    step, tasks = (
+        NODES_PER_LAUNCH // _lanes(grid) ** d,
+        len(masses) if out is None else _tasks(points),
+    )
     for start in range(0, len(points), step):
         part = slice(start, start + step)
         fields.update(points=points[part], length=len(points[part]))
@@ -81,13 +84,15 @@ def _spread_in_pieces(grid: Grid, points: Tensor, weights: Tensor | None) -> Ten
 
 def _polynomials(grid: Grid, masses: Tensor, dtype: torch.dtype, columns: int) -> Tensor:
     table, window = pieces.coefficients(dtype)[:, :, :columns].flatten(1), grid.precision.window
-    polynomials = functional.pad(masses, (window // 2 - 1, window // 2)).unfold(0, window, 1) @ table
+    polynomials = (
+        functional.pad(masses, (window // 2 - 1, window // 2)).unfold(0, window, 1) @ table
+    )
     polynomials[0] = 0
     return polynomials
 
 
 class WindowTransfer:
-    """See `methods.transfer.Transfer`."""
+    """See `grid.Transfer`."""
 
     def error(self, dtype: torch.dtype) -> float:
         return 2e-7 if dtype == torch.float32 else 1e-13

@@ -1,13 +1,13 @@
 """The geometry of a lattice, and the bound on what its truncated windows lose."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchparzen._engine.methods.ordering import probe
+from torchparzen._engine.ordering import probe
 
 
 class Precision(NamedTuple):
@@ -73,6 +73,22 @@ class Grid(NamedTuple):
         border = 1 if self.complete else 3
         inner = error[(slice(border, -border),) * d]
         return functional.pad(inner, (border,) * 2 * d, value=math.inf).flatten()
+
+
+class Transfer(Protocol):
+    """Moves weight between points and nodes.
+
+    Points are (n, d). Weights and masses are float64, and may be negative.
+    """
+
+    def error(self, dtype: torch.dtype) -> float:
+        """The relative error that a spread and a gather add."""
+
+    def spread(self, grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
+        """The mass at each node."""
+
+    def gather(self, grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Tensor:
+        """Rows of Σ mass·exp(-‖v‖²), then with `moments` the same times v and v²."""
 
 
 def fit_grid(samples: Tensor, width: Tensor, max_nodes: float) -> Grid | None:
