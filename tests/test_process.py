@@ -113,7 +113,8 @@ def test_shared_samples_are_not_copied():
         import resource
 
         def head(m, n):
-            x, samples, logits = (torch.randn(s, requires_grad=True) for s in [(m, 64), (n, 64), (m, n)])
+            shapes = [(m, 64), (n, 64), (m, n)]
+            x, samples, logits = (torch.randn(shape, requires_grad=True) for shape in shapes)
             tp.log_density(x[:, None], samples, 1.0, log_weights=logits).sum().backward()
 
         def scores(n):

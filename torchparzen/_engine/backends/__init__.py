@@ -62,7 +62,7 @@ class TorchBackend:
 
 class NumbaBackend(TorchBackend):
     name = "numba"
-    costs = Costs(0.045, 0.008, 0.004, 45.0, 8.0, 0.04, 5.0, 5e5)
+    costs: Costs | None = Costs(0.045, 0.008, 0.004, 45.0, 8.0, 0.04, 5.0, 5e5)
     prunes_neighbours = True
 
     def run(self, sweep: Sweep) -> Sums:
@@ -84,7 +84,7 @@ class NumbaBackend(TorchBackend):
 class TritonBackend(TorchBackend):
     name = "triton"
     # From instruction counts and launch latencies, not from timings.
-    costs = Costs(2e-4, 7e-5, 3.5e-5, 1.0, 2.0, 5e-3, 5.0, 3e6)
+    costs: Costs | None = Costs(2e-4, 7e-5, 3.5e-5, 1.0, 2.0, 5e-3, 5.0, 3e6)
 
     def run(self, sweep: Sweep) -> Sums:
         from torchparzen._engine.backends.cuda import backend
