@@ -135,3 +135,31 @@ def test_a_query_that_is_not_finite_disturbs_no_other(method, bad):
         found = tp.log_density(x, samples, 0.2, backend="numba")
     expected = oracle.log_density(x.double(), samples.double(), scale=torch.tensor(0.2).double())
     assert_close(found.double(), expected, atol=1e-4, rtol=1e-5, equal_nan=True)
+
+
+def test_each_mapped_bandwidth_gets_a_lattice_of_its_own(monkeypatch):
+    monkeypatch.setattr(batches, "tile_elements", lambda device: 300)  # explicit batches are cut
+    x, samples, widths = torch.randn(90, 1), torch.randn(600, 1), torch.linspace(0.1, 0.6, 6)
+    score = func.grad_and_value(lambda h: tp.log_density(x, samples, h, backend="numba").mean())
+    with conformance.forcing("lattice"):
+        found = func.vmap(score)(widths)
+    exact = func.grad_and_value(lambda h: oracle.log_density(x, samples, scale=h).mean())
+    assert_close(found, func.vmap(exact)(widths), atol=1e-4, rtol=1e-3)
+
+
+def test_results_are_contiguous_however_the_batch_was_arranged():
+    samples, logits = torch.rand(3, 300, 2), torch.randn(70, 300)
+    assert tp.log_density(torch.rand(70, 2, 2), samples[0], 0.2, log_weights=logits).is_contiguous()
+    assert tp.log_density(torch.rand(4, 1, 20, 2), samples, 0.2).is_contiguous()
+
+
+def test_compile_with_a_changing_batch():
+    def scores(x, samples, logits):
+        head = tp.log_density(x[:, :1], samples[0], 0.3, log_weights=logits)
+        return head, tp.log_density(x, samples, 0.3)
+
+    torch.compiler.reset()
+    fast = torch.compile(scores, fullgraph=True, backend="aot_eager")
+    for batch in (120, 130, 140):
+        tensors = torch.rand(batch, 3, 4), torch.rand(batch, 300, 4), torch.randn(batch, 300)
+        assert_close(fast(*tensors), scores(*tensors))

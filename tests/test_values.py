@@ -109,3 +109,14 @@ def test_long_sums_of_values_do_not_drift():
     assert sum_pairs(KERNELS["gaussian"], pairs, Settings()).means.item() == pytest.approx(
         0.7, 2e-6
     )
+
+
+@pytest.mark.parametrize("backend", ["auto", "numba"])
+def test_a_pair_that_has_no_term_carries_nothing(backend):
+    samples, values = (
+        torch.tensor([[0.0], [0], [0], [50]]),
+        torch.tensor([[1], [3], [9e36], [9e36]]),
+    )
+    logs = torch.tensor([0, 0, -math.inf, 0])
+    pairs = Pairs(torch.zeros(1, 1), samples, torch.ones(1), logs, values=values)
+    assert sum_pairs(KERNELS["gaussian"], pairs, Settings(backend=backend)).means.item() == 2

@@ -28,10 +28,12 @@ def aligned(tensors: Tensors, axes: Axes, rank: int) -> list[Any]:
 
 def _is_row_axis(tensors: Tensors, axes: Axes, axis: int) -> bool:
     """Whether folding an axis into the queries leaves every tensor along the samples as it is."""
-    return all(
-        x is None or (x.shape[axis] == 1) == ("m" not in last) or last in ("m", "md", "mc")
-        for x, last in zip(tensors, axes, strict=True)
-    )
+    for x, last in zip(tensors, axes, strict=True):
+        if x is None:
+            continue
+        if ("m" not in last and x.shape[axis] != 1) or (last == "mn" and x.shape[axis] == 1):
+            return False
+    return True
 
 
 def _folded(
@@ -52,7 +54,11 @@ def _folded(
 def _unfolded(x: Tensor, batch: tuple[int, ...], order: list[int]) -> Tensor:
     shape = (*(batch[axis] for axis in order), -1, *x.shape[2:])
     x = x if len(order) == 1 and len(x) == shape[0] else x.reshape(shape)
-    return x if order == sorted(order) else x.movedim(tuple(range(len(order))), tuple(order))
+    return (
+        x
+        if order == sorted(order)
+        else x.movedim(tuple(range(len(order))), tuple(order)).contiguous()
+    )
 
 
 def _pieces(tensors: Tensors, axes: Axes, batch: tuple[int, ...], rest: list[int]) -> Any:
@@ -72,8 +78,13 @@ def _pieces(tensors: Tensors, axes: Axes, batch: tuple[int, ...], rest: list[int
     return None
 
 
-def over_batch(function: Callable[[Tensors], Tensors], tensors: Tensors, axes: Axes) -> Tensors:
-    """Apply a function of tensors with one batch axis, whose results run along the queries."""
+def over_batch(
+    function: Callable[[Tensors], Tensors], tensors: Tensors, axes: Axes, once: bool = False
+) -> Tensors:
+    """Apply a function of tensors with one batch axis, whose results run along the queries.
+
+    Unless it must be called `once`, a large batch is given to it in pieces.
+    """
     batch = batch_shape_of(tensors, axes)
     if not batch:
         results = function([x if x is None else x.unsqueeze(0) for x in tensors])
@@ -82,7 +93,7 @@ def over_batch(function: Callable[[Tensors], Tensors], tensors: Tensors, axes: A
     rows = [axis for axis in range(len(batch)) if _is_row_axis(tensors, axes, axis)]
     rest = [axis for axis in range(len(batch)) if axis not in rows]
 
-    if cut := _pieces(tensors, axes, batch, rest):
+    if not once and (cut := _pieces(tensors, axes, batch, rest)):
         axis, length = cut
         count = -(-batch[axis] // length)
         pieces = [
@@ -112,7 +123,8 @@ def over_mapped_batch(
         for x, dim in zip(tensors, dims, strict=True)
     ]
     if all("m" in last for last in outputs):
-        results = over_batch(function, tensors, inputs)
+        # The function's route remembers a plan for each problem, which pieces would confuse.
+        results = over_batch(function, tensors, inputs, once=True)
     else:  # sums over the queries must stay apart for each mapped problem
         batch = batch_shape_of(tensors, inputs)
         folded = [

@@ -59,12 +59,14 @@ def totals(kernel: Kernel, pairs: Pairs) -> Totals:
     top = logs.detach().amax(-1)
     shift = top.clamp_min(lowest_shift(logs.dtype)).unsqueeze(-1)
     # Denormal results would make the exponential many times slower.
-    terms = (logs - shift).clamp_min(-115.0).exp2_()
+    least = -115.0 if logs.dtype is torch.float32 else -900.0
+    terms = (logs - shift).clamp_min(least).exp2_()
     total = terms.sum(-1)
     log_sum = total.log().add_(top, alpha=1 / BITS_PER_NAT)
     if pairs.values is None:
         return Totals(log_sum)
-    means = _product(terms, pairs.values) / total.masked_fill(top == -math.inf, math.inf)[..., None]
+    # Those that were raised to the least would let a huge value through.
+    means = _product(terms.masked_fill(logs - shift < least, 0), pairs.values) / total[..., None]
     return Totals(log_sum.expand(means.shape[:-1]), means)
 
 
