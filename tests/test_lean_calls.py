@@ -33,13 +33,14 @@ class Work(TorchDispatchMode):
 @pytest.fixture
 def sent(monkeypatch):
     """Replace the engine by one that does nothing, and list the operands that it is sent."""
-    calls, zeros = [], torch.zeros(())
+    calls, zeros = [], torch.zeros(10**5)
 
     def sum_pairs(kernel, pairs, settings):
         calls.append(pairs)
         shapes = [pairs.queries.shape[:-1], (*pairs.samples.shape[:-2], 1)]
         shapes += [] if pairs.log_weights is None else [(*pairs.log_weights.shape[:-1], 1)]
-        return Totals(zeros.expand(torch.broadcast_shapes(*shapes)), None)
+        shape = torch.broadcast_shapes(*shapes)
+        return Totals(zeros[: shape.numel()].view(shape), None)
 
     monkeypatch.setattr(whitening, "sum_pairs", sum_pairs)
     return calls

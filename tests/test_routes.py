@@ -55,8 +55,8 @@ def test_unfriendly_data(method, kernel, dtype, d, seed, shape, width, weight_ra
         tensors["weights"] = 10 ** (-weight_range * torch.rand(500).double())
     # Relative errors mean nothing for a gradient that vanishes or is all rounding.
     gradients = 0.1 < width < 1 and shape != "all equal" and reach != 1000
-    # A faint weight's gradient is lost at a query 10⁹ bandwidths away; see docs/accuracy.md.
-    gradients &= (shape, weight_range) != ("one far point", 30)
+    # Seen from 10⁹ bandwidths away, which sample is the nearest is itself a matter of rounding.
+    gradients &= (shape, reach) != ("one far point", None)
     # No lattice fits data that are very wide in bandwidths, and pruning must then serve them.
     with conformance.forcing(method, must_run=False) as ran:
         conformance.check(tensors, kernel, dtype, gradients=gradients, backend="numba")
@@ -161,9 +161,9 @@ def test_the_lattice_of_very_many_points(monkeypatch, dtype, scoring):
     monkeypatch.setattr(lattice, "MANY_ROWS", 0)
     pieces = mock.Mock(wraps=transfer._polynomials)
     monkeypatch.setattr(transfer, "_polynomials", pieces)
-    samples = torch.cat([torch.randn(699, 1), torch.tensor([[4.5]])])
+    samples = torch.cat([torch.randn(699, 1), torch.tensor([[6.5]])])
     tensors = {"samples": samples, "scale": torch.tensor(0.2), "weights": torch.rand(700)}
-    for beyond in (5.6, 99) if scoring == "queries" else (None,):
+    for beyond in (7.6, 99) if scoring == "queries" else (None,):
         queries = {} if beyond is None else {"x": torch.linspace(-3, beyond, 333)[:, None]}
         with conformance.forcing("lattice"), conformance.watching("numba") as exact:
             conformance.check(tensors | queries, "gaussian", dtype, backend="numba")

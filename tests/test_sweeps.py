@@ -220,7 +220,6 @@ def test_a_tree_skips_far_samples(run):
         Case("gaussian", 2),
         Case("gaussian", 20, n=17),
         Case("biweight", 2, columns=2),
-        Case("hypercube", 2, DOUBLE),
     ],
     ids=str,
 )

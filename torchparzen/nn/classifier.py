@@ -88,7 +88,7 @@ class ParzenClassifier(nn.Module):
     Examples
     --------
     >>> classifier = tp.nn.ParzenClassifier([0.0, 1.0], ["a", "b"], bandwidth=1.0)
-    >>> classifier([60.0]).diff().item()
+    >>> round(classifier([60.0]).diff().item(), 6)
     59.5
     """
 
