@@ -39,11 +39,15 @@ def _panel_constants(sweep: Sweep) -> Fields:
     (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
     # The choice is the same in both directions, which must measure the same distances.
     product = d >= PRODUCT_FROM and m > 64 and n > 4 and m * n * d >= PRODUCT_WORK
-    few = own.shape[1] <= 2 * _lanes(own, few=True) and other.shape[1] >= 10_000
+    lanes, register = _lanes(own), _lanes(own, few=True)
+    if own.shape[1] <= 2 * register and other.shape[1] >= 10_000:
+        lanes = register
+    elif product and other.shape[1] <= 16:  # loading is then most of the work, and must stay cached
+        lanes = 2 * register
     return {
         "dtype": own.dtype,
-        "lanes": _lanes(own, few),
-        "register": _lanes(own, few=True),
+        "lanes": lanes,
+        "register": register,
         "features": d if d <= UNROLLED_UP_TO else 0,
         "owns_samples": sweep.owns_samples,
         "compact": kernel.compact,

@@ -6,7 +6,7 @@ from torchparzen._engine.backends import product_form
 from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.lanes import any_lane, fill, maximum, where, widen
 from torchparzen._engine.backends.cpu.memory import at, given
-from torchparzen._engine.backends.cpu.panel import INF, PanelJob
+from torchparzen._engine.backends.cpu.panel import INF, PanelJob, load_points
 from torchparzen._engine.backends.product_form import FEATURE_BLOCK
 
 is_doubtful = compiled(product_form.is_doubtful)
@@ -82,15 +82,16 @@ def _measure_box(job: PanelJob, start: int, count: int) -> None:
 
 @compiled
 def four_dots(rows: Any, length: int, source: Any, step: int, stride: int, last: int) -> Any:
-    """Σ_i rows[i] · source[i·step + r·stride] for r = 0 … 3, with r capped at `last`."""
-    one, two, three = min(1, last) * stride, min(2, last) * stride, min(3, last) * stride
+    """Σ_i rows[i] · source[i·step + r·stride] for r = 0 … 3. Those after the `last` are junk."""
+    one, three = min(1, last) * stride, min(3, last) * stride
     a = b = c = e = fill(rows, 0.0)
     for i in range(length):
         row, column = rows[i], at(source, i * step)
         a += row * column[0]
         b += row * column[one]
-        c += row * column[two]
-        e += row * column[three]
+        if last > 1:  # the compiler makes two loops of this
+            c += row * column[2 * stride]
+            e += row * column[three]
     return a, b, c, e
 
 
@@ -120,6 +121,7 @@ def _measure_by_product(job: PanelJob, start: int, count: int) -> bool:
             t, error = t * stretch_of(job, row), error * stretch_of(job, row)
         doubtful = is_doubtful(t, error, margin, slack, job.compact)
         if any_lane(doubtful):
+            load_points(job)
             repeated, exact = True, distance(job, row)
             if given(job.stretch):
                 exact *= stretch_of(job, row)

@@ -6,13 +6,14 @@ from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.distances import offset, stretch_of
 from torchparzen._engine.backends.cpu.lanes import fill, where
 from torchparzen._engine.backends.cpu.memory import at, given
-from torchparzen._engine.backends.cpu.panel import pack, pack_one
+from torchparzen._engine.backends.cpu.panel import load_points, pack, pack_one
 from torchparzen._engine.backends.cpu.sweep_job import SweepJob
 from torchparzen._engine.backends.cpu.terms import gain_of, weight_of
 
 
 @compiled
 def load_drift(job: SweepJob) -> None:
+    load_points(job)
     pack(job, job.own_drift, job.d, job.d, job.drift)
     pack_one(job, job.weight_drift if job.owns_samples else job.centre, job.own_rates)
     pack_one(job, job.stretch_drift if job.owns_samples else job.gain_drift, at(job.own_rates, 1))

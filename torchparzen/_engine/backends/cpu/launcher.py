@@ -20,7 +20,7 @@ from torchparzen._engine.backends.cpu.lanes import intrinsic
 
 # Work is counted in operations on one lane, such as pairs times (features + 4).
 WORK_PER_THREAD = 500_000
-WORK_PER_CLAIM = 200_000  # workers that claim tiny tasks one by one fight over the counter
+WORK_PER_CLAIM = 4_000_000  # small tasks go in runs, which spares the counter and suits the cache
 WORK_PER_LAUNCH = 10**10  # Python sees Ctrl-C only between launches
 
 

@@ -28,7 +28,6 @@ class PointsJob(Job):
 
     start: int = number()  # the panel's first own point
     count: int = number()  # and how many it has; further lanes repeat the last
-    points: Any = rows("d")
     standard: Any = rows("d")
     norm: Any = rows()  # squared, of the standard form
 
@@ -61,6 +60,8 @@ class PanelJob(PointsJob):
     node_stretch: Any = array("nodes")
     home: Any = array("homes", dtype=torch.int64)
 
+    points: Any = rows("d")
+    has_points: int = number()
     tile: Any = rows(TILE)  # a row for each other point: first its squared distances
     own_stretch: Any = rows()
 
@@ -74,6 +75,8 @@ def transpose(job: PointsJob, source: Any, step: int, columns: int, last: int, r
             k = min(column, columns - side)
             for lane in range(0, job.lanes, side):
                 row, goal = min(lane, last), at(target, k * job.lanes + lane)
+                for ahead in range(side):  # the next panel's, in case this one is soon done
+                    prefetch(at(source, (job.lanes + row + ahead) * step + k))
                 transpose_square(at(source, row * step + k), step, last - row, goal, job.lanes)
     else:
         for k in range(columns):
@@ -103,24 +106,29 @@ def unpack(job: PointsJob, source: Any, columns: int, target: Any, start: int) -
 
 
 @compiled
-def load_points(job: PointsJob, panel: int) -> None:
+def find_panel(job: PointsJob, panel: int) -> None:
     job.start = panel * job.lanes
     job.count = min(job.lanes, job.own_count - job.start)
-    pack(job, job.own, job.d, job.d, job.points)
+
+
+@compiled
+def load_points(job: PanelJob) -> None:
+    """Products need the points themselves only for doubtful pairs, so they load them late."""
+    if not job.has_points:
+        job.has_points = True
+        pack(job, job.own, job.d, job.d, job.points)
 
 
 @compiled
 def standardise(job: PointsJob) -> None:
     """Both sides go through here, so that a pair gets the same bits whichever side is owned."""
+    pack(job, job.own, job.d, job.d, job.standard)
     norm = fill(job.norm, 0.0)
     for low in range(0, job.d, FEATURE_BLOCK):
         run = fill(job.norm, 0.0)
         for k in range(low, min(low + FEATURE_BLOCK, job.d)):
-            point = job.standard[k] = (job.points[k] - job.origin[k]) * job.scale[k]
+            point = job.standard[k] = (job.standard[k] - job.origin[k]) * job.scale[k]
             run += point * point
-            # Against few other points, the wait for the next panel would otherwise come on top.
-            for lane in range(0, job.lanes, 16):
-                prefetch(at(job.own, (job.start + job.lanes) * job.d + k * job.lanes + lane))
         norm += run
     job.norm[0] = norm
 
@@ -134,7 +142,7 @@ class StandardJob(PointsJob):
 
 @compiled
 def write_standard(job: StandardJob, panel: int) -> None:
-    load_points(job, panel)
+    find_panel(job, panel)
     standardise(job)
     unpack(job, job.norm, 1, job.out_norms, job.start)
     for row in range(job.start, job.start + job.count):
@@ -146,9 +154,11 @@ def write_standard(job: StandardJob, panel: int) -> None:
 def open_panel(job: PanelJob, task: int) -> int:
     """Load a task's own points, and return its split."""
     panels = (job.own_count + job.lanes - 1) // job.lanes
-    load_points(job, task % panels)
+    find_panel(job, task % panels)
     if job.product:
         standardise(job)
+    else:
+        load_points(job)
     if job.owns_samples and given(job.stretch):
         pack_one(job, job.stretch, job.own_stretch)
     return task // panels
