@@ -246,6 +246,9 @@ def _routed_cases():
     for dtype in DTYPES:
         yield Case("gaussian", "diagonal", dtype, 1, 150, 300, weighted=True, method="lattice")
         yield Case("gaussian", "scalar", dtype, 1, 150, 300, scoring="loo", method="lattice")
+    yield Case("gaussian", "diagonal", torch.float32, 2, 50, 90, weighted=True, method="lattice")
+    yield Case("gaussian", "diagonal", torch.float64, 2, 9, 20, weighted=True, method="lattice")
+    yield Case("gaussian", "diagonal", torch.float32, 3, 9, 17, method="lattice")
 
 
 def cases(backend):

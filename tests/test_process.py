@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import torchparzen as tp
-from torchparzen._engine import Pairs, backends
+from torchparzen._engine import Pairs, Settings, backends, dispatch
 from torchparzen._engine.backends import dense
 from torchparzen._engine.sweep import Sweep
 from torchparzen._kernels import GAUSSIAN
@@ -184,14 +184,16 @@ def test_auto_gives_way_to_torch_once_but_a_named_back_end_raises(monkeypatch):
 
     monkeypatch.setattr(backends.TritonBackend, "run", broken)
     automatic = backends.TritonOrTorchBackend()
+    monkeypatch.setattr(dispatch, "choose_backend", lambda *_: automatic)
     sweep = Sweep(GAUSSIAN, Pairs(torch.rand(1, 3, 2), torch.rand(1, 4, 2), torch.ones(1, 2)))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            assert torch.equal(automatic.run(sweep).total, dense.run(sweep).total)
+            assert torch.equal(dispatch.Route(Settings())(sweep).total, dense.run(sweep).total)
     assert ["no compiler" in str(warning.message) for warning in caught] == [True]
     with pytest.raises(RuntimeError, match="no compiler"):
         backends.BY_NAME["triton"].run(sweep)
+    monkeypatch.undo()
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ValueError, match="needs cuda tensors"):
         tp.log_density([0], [0], 1, backend="triton")

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import torchparzen as tp
 from tests import conformance, oracle
-from torchparzen._engine import autograd, backends, ordering
+from torchparzen._engine import autograd, ordering
 from torchparzen._engine.backends.cpu import backend as cpu_backend
 from torchparzen._engine.backends.cpu import transfer
 from torchparzen._engine.grid import fit_grid
@@ -136,14 +136,6 @@ def test_a_module_reuses_its_order_but_never_a_stale_one(monkeypatch):
 def test_hard_inputs_when_pruned(kernel, tensors):
     with conformance.forcing("pruned"):
         conformance.run_hard_input(kernel, tensors, torch.float32, "numba")
-
-
-def test_the_lattice_of_a_gpu_is_centred_on_the_samples(monkeypatch):
-    monkeypatch.setattr(backends.NumbaBackend, "transfer", lambda self: None)
-    samples = torch.cat([torch.randn(500, 1), torch.tensor([[9999.0]])])
-    tensors = {"x": torch.randn(99, 1), "samples": samples, "scale": torch.tensor(0.06)}
-    with conformance.forcing("lattice"):
-        conformance.check(tensors, "gaussian", torch.float32, centred=True, backend="numba")
 
 
 def test_many_equal_terms_do_not_drift():

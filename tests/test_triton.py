@@ -3,13 +3,17 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+import torchparzen as tp
 from tests import conformance, oracle
+from torchparzen._engine import backends
 from torchparzen._engine.backends import product_form
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.sweep import Sweep
@@ -18,7 +22,10 @@ from torchparzen._kernels import KERNELS
 pytest.importorskip("triton")
 from benchmarks.assembly import Variant
 from torchparzen._engine.backends.cuda import backend, operands, products
+from torchparzen._engine.backends.cuda import nearest
+from torchparzen._engine.backends.cuda.launching import Call
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROOT = Path(__file__).parents[1]
 
 
@@ -99,8 +106,7 @@ def test_pairs_that_tensor_cores_are_trusted_with_keep_the_promise(kernel, d):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 def test_thousands_of_features():
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    conformance.Case("gaussian", "diagonal", torch.float32, d=4096, m=5, n=9).run("triton", device)
+    conformance.Case("gaussian", "diagonal", torch.float32, d=4096, m=5, n=9).run("triton", DEVICE)
 
 
 def tensors_in(record):
@@ -120,3 +126,45 @@ def test_what_a_batch_shares_is_laid_out_once(d):
     assert len(shared) >= 4 and all(len(x) == 1 for x in shared)
     assert inputs.pair_log_weights.data.shape == (1, 5, 7)
     assert len(arguments["out"].terms) == 3
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+@pytest.mark.parametrize("dtype", conformance.DTYPES, ids=str)
+def test_the_lattice_serves_the_bulk_far_from_the_origin(dtype):
+    samples = torch.cat([torch.randn(500, 1), torch.tensor([[9999.0]])]) + 1e5
+    tensors = {"x": torch.randn(99, 1) + 1e5, "samples": samples, "scale": torch.tensor(0.2)}
+    tensors["weights"] = 10 ** (-9 * torch.rand(501))
+    with conformance.forcing("lattice"), conformance.watching("triton") as exact:
+        conformance.check(tensors, "gaussian", dtype, DEVICE, centred=True, backend="triton")
+    assert all(call.args[0].pairs.queries.shape[1] < 20 for call in exact.call_args_list)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+@pytest.mark.parametrize(
+    ("shapes", "k", "dtype"),
+    [
+        ([(1, 300, 3), (1, 531, 3)], 3, torch.float32),
+        ([(2, 5, 17), (1, 41, 17)], 10, torch.float32),
+        ([(1, 5, 1), (3, 9, 1)], 9, torch.float64),
+    ],
+)
+def test_nearest_neighbours_with_ties(shapes, k, dtype):
+    queries, samples = (torch.randint(9, shape).to(DEVICE, dtype) for shape in shapes)
+    sweep = Sweep(KERNELS["exponential"], Pairs(queries, samples, torch.ones_like(samples[:1, 0])))
+    with mock.patch.object(nearest, "kth_nearest", wraps=nearest.kth_nearest) as fused:
+        rows = backends.BY_NAME["triton"].kth_nearest(sweep, k)
+    distances = (queries[:, :, None] - samples[:, None]).square().sum(-1)
+    assert fused.called
+    assert torch.equal(distances.gather(2, rows[..., None])[..., 0], distances.kthvalue(k).values)
+
+
+@pytest.mark.parametrize("job", ["lattice", "neighbours"])
+def test_auto_gives_way_to_torch_in_every_job(job, monkeypatch):
+    x, samples = torch.randn(2, 300, 2)
+    call = partial(tp.knn_log_density, k=3) if job == "neighbours" else tp.log_density
+    expected = call(x, samples)
+    automatic = backends.TritonOrTorchBackend()
+    monkeypatch.setattr(backends, "choose", lambda *_: automatic)
+    monkeypatch.setattr(Call, "run", mock.Mock(side_effect=RuntimeError("no compiler")))
+    with conformance.forcing("lattice", job == "lattice"), pytest.warns(match="no compiler"):
+        torch.testing.assert_close(call(x, samples), expected)

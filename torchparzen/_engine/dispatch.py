@@ -51,7 +51,7 @@ def worth_planning(sweep: Sweep, backend: Backend, settings: Settings) -> bool:
     return (
         settings.method == "auto"
         and backend.costs is not None
-        and every_pair_cost(sweep, backend.costs) > 5 * backend.costs.setup
+        and every_pair_cost(sweep, backend.costs) > backend.costs.least
         and readable(sweep.pairs.samples)
     )
 
@@ -93,7 +93,14 @@ class Route:
         self._planned: dict[tuple[int, ...], list[tuple[Method, Runner]]] = {}
 
     def __call__(self, sweep: Sweep) -> Sums:
-        backend = self._backend = self._backend or choose_backend(sweep, self._settings)
+        self._backend = self._backend or choose_backend(sweep, self._settings)
+        try:
+            return self._run(self._backend, sweep)
+        except backends.GaveWay:
+            self._backend = backends.TORCH
+        return self._run(self._backend, sweep)
+
+    def _run(self, backend: Backend, sweep: Sweep) -> Sums:
         if not worth_planning(sweep, backend, self._settings):
             return backend.run(sweep)
         # Under vmap a replay may hold more problems or queries than the forward sweep did.

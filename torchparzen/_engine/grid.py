@@ -84,6 +84,9 @@ class Transfer(Protocol):
     def error(self, dtype: torch.dtype) -> float:
         """The relative error that a spread and a gather add."""
 
+    def noise(self, points: Tensor) -> float:
+        """The most that spreading them errs at any node, as a share of all their weight."""
+
     def spread(self, grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
         """The mass at each node."""
 

@@ -16,11 +16,19 @@ from torchparzen._kernels import KERNELS
 
 
 def _search(k: int, points: Tensors) -> Tensors:
-    (queries, samples), (_, m, d) = points, points[0].shape
+    (queries, samples), d = points, points[0].shape[2]
     # The exponential kernel's distances are trusted only to a small relative error.
     sweep = Sweep(KERNELS["exponential"], Pairs(queries, samples, samples.new_ones(1, d)))
     is_plain = readable(queries, samples) and not transformed()
     backend = dispatch.choose_backend(sweep, Settings()) if is_plain else backends.TORCH
+    try:
+        return [_search_on(backend, sweep, k)]
+    except backends.GaveWay:
+        return [_search_on(backends.TORCH, sweep, k)]
+
+
+def _search_on(backend: backends.Backend, sweep: Sweep, k: int) -> Tensor:
+    (_, m, d), samples = sweep.pairs.queries.shape, sweep.pairs.samples
     find = partial(backend.kth_nearest, k=k)
     if (
         not backend.prunes_neighbours
@@ -28,9 +36,9 @@ def _search(k: int, points: Tensors) -> Tensors:
         or m < 512
         or samples.shape[1] < 2048
     ):
-        return [find(sweep)]
+        return find(sweep)
     problems = (sweep.select("b", slice(index, index + 1)) for index in range(sweep.batch))
-    return [torch.cat([pruned.Pruned(backend.run, x.pairs).search(x, find) for x in problems])]
+    return torch.cat([pruned.Pruned(backend.run, x.pairs).search(x, find) for x in problems])
 
 
 def kth_nearest(queries: Tensor, samples: Tensor, k: int) -> Tensor:

@@ -3,8 +3,9 @@
 import importlib.util
 import os
 import warnings
-from functools import cache
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ class Costs(NamedTuple):
     window_node: float
     node: float  # keeping one node of a lattice
     setup: float  # the fixed cost of any method but the direct one
+    least: float  # the cost of every pair under which no other method is considered
 
 
 class Backend(Protocol):
@@ -39,8 +41,8 @@ class Backend(Protocol):
     def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
         """The index (batch, m) of each query's k-th nearest sample."""
 
-    def transfer(self) -> Transfer | None:
-        """Its own way to and from a lattice. Without one, sweeps are used."""
+    def transfer(self) -> Transfer:
+        """Its way to and from a lattice. Only a back end with `costs` is asked."""
 
 
 class TorchBackend:
@@ -56,13 +58,13 @@ class TorchBackend:
     def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
         return dense.kth_nearest(sweep, k)
 
-    def transfer(self) -> Transfer | None:
-        return None
+    def transfer(self) -> Transfer:
+        raise NotImplementedError
 
 
 class NumbaBackend(TorchBackend):
     name = "numba"
-    costs: Costs | None = Costs(0.045, 0.008, 0.004, 45.0, 8.0, 0.04, 5.0, 5e5)
+    costs: Costs | None = Costs(0.045, 0.008, 0.004, 45.0, 8.0, 0.04, 5.0, 5e5, 2.5e6)
     prunes_neighbours = True
 
     def run(self, sweep: Sweep) -> Sums:
@@ -75,7 +77,7 @@ class NumbaBackend(TorchBackend):
 
         return backend.kth_nearest(sweep, k)
 
-    def transfer(self) -> Transfer | None:
+    def transfer(self) -> Transfer:
         from torchparzen._engine.backends.cpu.transfer import WindowTransfer
 
         return WindowTransfer()
@@ -83,17 +85,31 @@ class NumbaBackend(TorchBackend):
 
 class TritonBackend(TorchBackend):
     name = "triton"
-    # From instruction counts and launch latencies, not from timings.
-    costs: Costs | None = Costs(2e-4, 7e-5, 3.5e-5, 1.0, 2.0, 5e-3, 5.0, 3e6)
+    # Fitted to an H100's rates for earlier kernels of the same designs. Set-up is host work.
+    costs: Costs | None = Costs(3.7e-4, 8e-5, 4e-5, 1.0, 0.04, 2e-3, 0.1, 2e6, 4e6)
 
     def run(self, sweep: Sweep) -> Sums:
         from torchparzen._engine.backends.cuda import backend
 
         return backend.run(sweep)
 
+    def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
+        from torchparzen._engine.backends.cuda import nearest
+
+        return (nearest if nearest.serves(sweep, k) else dense).kth_nearest(sweep, k)
+
+    def transfer(self) -> Transfer:
+        from torchparzen._engine.backends.cuda.transfer import AtomicTransfer
+
+        return AtomicTransfer()
+
+
+class GaveWay(Exception):
+    """Triton failed where it was not asked for by name, and torch must do the job again."""
+
 
 class TritonOrTorchBackend(TritonBackend):
-    """What "auto" takes on CUDA. If Triton fails, it warns once and gives way to torch."""
+    """What "auto" takes on CUDA. If Triton fails, it warns once and raises `GaveWay`."""
 
     failed = False
 
@@ -102,16 +118,28 @@ class TritonOrTorchBackend(TritonBackend):
         message = f"torchparzen is using its slower torch back end, because Triton failed: {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def run(self, sweep: Sweep) -> Sums:
+    def attempt(self, job: Callable[..., Any], *arguments: Any) -> Any:
         if not self.failed:
-            sweep.check()  # bad input is no failure of Triton's
             try:
-                return super().run(sweep)
+                return job(*arguments)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # Triton's compilers and loaders share no error class
                 self.give_up(error)
-        return dense.run(sweep)
+        raise GaveWay
+
+    def run(self, sweep: Sweep) -> Sums:
+        sweep.check()  # bad input is no failure of Triton's
+        return self.attempt(super().run, sweep)
+
+    def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
+        return self.attempt(super().kth_nearest, sweep, k)
+
+    def transfer(self) -> Transfer:
+        transfer = self.attempt(super().transfer)
+        transfer.spread = partial(self.attempt, transfer.spread)
+        transfer.gather = partial(self.attempt, transfer.gather)
+        return transfer
 
 
 TORCH, NUMBA, AUTOMATIC_TRITON = TorchBackend(), NumbaBackend(), TritonOrTorchBackend()

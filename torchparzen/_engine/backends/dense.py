@@ -181,7 +181,13 @@ def kth_nearest(sweep: Sweep, k: int) -> Tensor:
     by_product = samples.is_cuda and samples.dtype == torch.float32 and d > 8
     if by_product:
         queries, samples = product_form.standardise(pairs.map(Tensor.double))
-    mode = "use_mm_for_euclid_dist" if by_product else "donot_use_mm_for_euclid_dist"
-    step = max(1, tile_elements(samples.device) // (batch * n))
-    tiles = (torch.cdist(part, samples, compute_mode=mode) for part in queries.split(step, 1))
+
+    def distances(part: Tensor) -> Tensor:
+        if by_product:
+            return torch.cdist(part, samples, compute_mode="use_mm_for_euclid_dist")
+        # cdist's own differences are hundreds of times slower on a GPU.
+        return _differences(part, samples).square_().sum(1)
+
+    step = max(1, tile_elements(samples.device) // (batch * n * (1 if by_product else d)))
+    tiles = map(distances, queries.split(step, 1))
     return torch.cat([tile.topk(k, largest=False).indices[..., -1].clone() for tile in tiles], 1)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from torchparzen._engine.grid import PRECISION, Grid, fit_grid
 from torchparzen._engine.methods import Offer, Task
-from torchparzen._engine.methods.transfer import SweptTransfer
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.sweep import Runner, Sums, Sweep, Upstream
 from torchparzen._kernels import GAUSSIAN
@@ -53,7 +52,7 @@ class Lattice:
 
     def __init__(self, grid: Grid, task: Task) -> None:
         self._grid, self._plan_exactly = grid, task.plan_exactly
-        self._transfer = task.backend.transfer() or SweptTransfer(task.backend.run)
+        self._transfer = task.backend.transfer()
         self._unserved = torch.empty(0)
         self._exact: Runner | None = None
 
@@ -100,7 +99,9 @@ class Lattice:
         if pairs.floor is not None:
             size = size.add(pairs.floor[0].double().exp_(), alpha=1 / 8)
         weight = n if weights is None else weights.sum().item()
-        least = grid.error_by_cell(masses, weight) / tolerance
+        # A window's weights add up to 2^(d/2).
+        noise = self._transfer.noise(pairs.samples[0]) * 2 ** (d / 2) * weight
+        least = (grid.error_by_cell(masses, weight) + noise) / tolerance
         if grid.complete:
             # The largest bound clears most rows at once; a total of zero may be off the grid.
             lowest = size if pairs.floor is None else size.where(total != 0, 0)

@@ -97,6 +97,9 @@ class WindowTransfer:
     def error(self, dtype: torch.dtype) -> float:
         return 2e-7 if dtype == torch.float32 else 1e-13
 
+    def noise(self, points: Tensor) -> float:
+        return 0.0
+
     def spread(self, grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
         if _in_pieces(grid, points):
             return _spread_in_pieces(grid, points, weights)

@@ -1,0 +1,35 @@
+"""A launch as a value, which the ahead-of-time checks can compile instead of running."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+
+class Call(NamedTuple):
+    kernel: Any
+    programs: int
+    arguments: dict[str, Any]
+    options: dict[str, int]
+
+    def run(self, like: Tensor) -> dict[str, Any]:
+        """Launch it on the device of a tensor, and return the arguments."""
+        # Triton launches on the current device's current stream.
+        with torch.cuda.device_of(like):
+            self.kernel[(self.programs,)](**self.arguments, **self.options)
+        return self.arguments
+
+
+@cache
+def as_constants(record: Any) -> Any:
+    return record._make(map(tl.constexpr, record))
+
+
+def require(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
+        raise ValueError(
+            f"A kernel takes {dtype} of shape {shape} on {device}, not {tensor.dtype} of shape "
+            f"{tuple(tensor.shape)} on {tensor.device}."
+        )

@@ -1,0 +1,74 @@
+"""The lattice's transfer on a GPU: launches of the kernels in `windows`."""
+
+import torch
+from torch import Tensor
+
+from torchparzen._engine.backends.cuda import windows
+from torchparzen._engine.backends.cuda.launching import Call, as_constants, require
+from torchparzen._engine.grid import Grid
+
+NODES_IN_COPIES = 2**21  # a small grid is spread onto in copies, so that fewer atomics collide
+MOST_COPIES = 256
+PAIRS_IN_TILE = 2048  # of points and nodes, in float32
+COARSE_BITS = 61  # that all the weight together takes up in an int64
+
+
+def _fine_bits(count: int) -> int:
+    return COARSE_BITS - count.bit_length()
+
+
+def _call(kernel: object, grid: Grid, points: Tensor, **arguments: object) -> Call:
+    (count, d), (spacing, width, _) = points.shape, grid.precision
+    require(grid.origin, (d,), torch.float64, points.device)
+    require(grid.step, (len(grid.shape),), torch.float64, points.device)
+    padded = 1 << (width - 1).bit_length()
+    tile = max(1, PAIRS_IN_TILE * 4 // points.element_size() // padded ** min(d, 2))
+    shape = torch.tensor(grid.shape, dtype=torch.int32, device=points.device)
+    arguments |= {"points": points.contiguous(), "count": count}
+    arguments["nodes"] = windows.Nodes(grid.origin.contiguous(), grid.step.reciprocal(), shape)
+    arguments["form"] = as_constants(windows.Window(d, width, padded, spacing, tile))
+    return Call(kernel, -(-count // tile), arguments, {"num_warps": 4})
+
+
+def spreading(grid: Grid, points: Tensor, weights: Tensor | None) -> Call:
+    count, copies = len(points), max(1, min(MOST_COPIES, NODES_IN_COPIES // grid.nodes))
+    unit = grid.step.new_full((2,), 2.0 ** _fine_bits(count))
+    if weights is not None:
+        require(weights, (count,), torch.float64, points.device)
+        unit[0] = 2.0**COARSE_BITS / weights.abs().sum().clamp_min(1e-280)
+        weights = weights.contiguous()
+    coarse = points.new_zeros((copies, grid.nodes), dtype=torch.int64)
+    fine = torch.zeros_like(coarse) if points.dtype == torch.float64 else None
+    sizes = {"copies": copies, "size": grid.nodes}
+    return _call(
+        windows.spread, grid, points, weights=weights, unit=unit, coarse=coarse, fine=fine, **sizes
+    )
+
+
+def gathering(grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Call:
+    require(masses, grid.shape, torch.float64, points.device)
+    out = points.new_empty(len(points), 1 + 2 * points.shape[1] * moments)
+    masses = masses.to(points.dtype).contiguous()
+    return _call(windows.gather, grid, points, masses=masses, out=out, COLUMNS=out.shape[1])
+
+
+class AtomicTransfer:
+    """See `grid.Transfer`."""
+
+    def error(self, dtype: torch.dtype) -> float:
+        return 2e-6 if dtype == torch.float32 else 1e-13
+
+    def noise(self, points: Tensor) -> float:
+        count = len(points)
+        bits = COARSE_BITS - 1 + _fine_bits(count) * (points.dtype == torch.float64)
+        return count * 2.0**-bits
+
+    def spread(self, grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
+        found = spreading(grid, points, weights).run(points)
+        masses = found["coarse"].sum(0).double()
+        if found["fine"] is not None:
+            masses += found["fine"].sum(0) / found["unit"][1:]
+        return masses.div_(found["unit"][0]).view(grid.shape)
+
+    def gather(self, grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Tensor:
+        return gathering(grid, masses, points, moments).run(points)["out"]
