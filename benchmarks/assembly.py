@@ -68,9 +68,16 @@ class Variant(NamedTuple):
         return prepare(sweep)
 
 
+def target_of(capability):
+    """An NVIDIA card by its capability, such as 90, or an AMD one by name, such as "gfx942"."""
+    if isinstance(capability, str):
+        return GPUTarget("hip", capability, 64)
+    return GPUTarget("cuda", capability, 32)
+
+
 def specialise(launch, capability):
     """What Triton's own launcher would compile for these arguments."""
-    kernel, target = launch.kernel, GPUTarget("cuda", capability, 32)
+    kernel, target = launch.kernel, target_of(capability)
     backend = make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialisation, options = bind(**launch.arguments, **launch.options)
@@ -104,7 +111,8 @@ def instructions_per_pair(launch, compiled):
     loops = [(int(jump[1], 16), at) for jump, at in jumps if jump and int(jump[1], 16) < at]
     inner = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
     start, stop = max(inner, key=lambda loop: loop[1] - loop[0])
-    pairs = launch.form.own * launch.form.others
+    form = launch.arguments["form"]
+    pairs = form.own.value * form.others.value
     return (
         sum(start <= at <= stop for at, _ in compiled.code)
         * 32

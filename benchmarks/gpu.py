@@ -13,8 +13,7 @@ from functools import partial
 import torch
 
 import torchparzen as tp
-from benchmarks import peers
-from benchmarks.timing import duration, ratio, row, seconds, table
+from benchmarks import gpu_timings
 from tests import conformance, oracle
 
 
@@ -133,66 +132,6 @@ def run_checks(selected):
     return failures
 
 
-def library(samples, h, method="direct"):
-    return lambda x: tp.log_density(x, samples, h, method=method)
-
-
-def time_contender(make, x, samples, h, backward):
-    """Seconds, and the largest error on a few queries."""
-    x, samples = (points.detach().requires_grad_(backward) for points in (x, samples))
-    evaluate = make(samples, h)
-    exact = tp.log_density(x[:64].detach().double(), samples.detach().double(), h, backend="torch")
-    error = (evaluate(x).detach()[:64] - exact).abs().max().item()
-    return seconds(lambda: evaluate(x).sum().backward() if backward else evaluate(x), 0.3), error
-
-
-def benchmark(device, rehearse):
-    others = {
-        "PyKeOps": peers.keops,
-        "torch.compile": peers.compiled_torch,
-        "chunked torch": peers.chunked_torch,
-        "JAX": peers.jax_kde,
-    }
-    if rehearse:
-        others = {"chunked torch": peers.chunked_torch}  # the CPU benchmarks run the rest
-    contenders = {"torchparzen": library, 'method="auto"': partial(library, method="auto")} | others
-    table("Gaussian, float32", "Case", "Library", "Time", "Pairs a second", "Over ours", "Error")
-    for m, n, d, backward in [
-        (10**6, 10**6, 3, False),
-        (10**5, 10**5, 64, False),
-        (10**5, 10**5, 3, False),
-        (10**5, 10**5, 3, True),
-        (100, 10**7, 3, False),
-    ]:
-        m, n = (min(m, 100), min(n, 100)) if rehearse else (m, n)
-        case = f"{m:,} × {n:,}, d={d}" + ", with backward" * backward
-        x, samples, ours = torch.randn(m, d, device=device), torch.randn(n, d, device=device), None
-        for name, make in contenders.items():
-            # Peers that store pairs are timed on some of the queries, and scaled.
-            rows = (
-                m
-                if name in ("torchparzen", 'method="auto"', "PyKeOps")
-                else min(m, max(100, 10**9 // n))
-            )
-            try:
-                time, error = time_contender(make, x[:rows], samples, n ** (-1 / (d + 4)), backward)
-            except Exception as failure:
-                if name not in others:
-                    raise
-                row(case, name, f"cannot run: {type(failure).__name__}", "", "", "")
-                continue
-            time *= m / rows
-            ours = ours or time
-            row(
-                case,
-                name,
-                duration(time),
-                f"{m * n / time:.2e}",
-                ratio(time / ours),
-                f"{error:.0e}",
-            )
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
@@ -213,7 +152,7 @@ def main():
     selected = dict(list(checks(device, options.rehearse).items())[part - 1 :: parts])
     failures = 0 if options.only == "timings" else run_checks(selected)
     if options.only != "checks":
-        benchmark(device, options.rehearse)
+        gpu_timings.report(device, options.rehearse)
     sys.exit(failures > 0)
 
 

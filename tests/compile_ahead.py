@@ -4,11 +4,15 @@ import itertools
 import sys
 
 import torch
+import triton
 
 from benchmarks.assembly import Variant, compile_for, instructions_per_pair, specialise
+from tests.compile_jobs import JOBS
 from tests.oracle import FLAT, KERNELS
+from torchparzen._engine.backends.cuda import launching
 
 CONSUMER_SHARED_BYTES = 99 * 1024
+AMD_SHARED_BYTES = 64 * 1024
 SINGLE, DOUBLE = torch.float32, torch.float64
 MOMENTS = {"first": True, "second": True}
 FULL = MOMENTS | {"extras": True}
@@ -87,15 +91,19 @@ def recompilations(capability):
     groups["the features"] = [Variant(d=d).launch() for d in (16, 33, 4096)]
     for d, counts in [(3, (5, 16)), (3, (33, 64, 100)), (64, (1, 16, 100))]:
         groups[f"the columns, {counts}"] = [Variant(d=d, columns=c).launch() for c in counts]
+    for make, *given in JOBS:
+        groups[f"a size of {make.__name__}"] = [make(*given, n) for n in (1, 16, 7001)]
     for change, launches in groups.items():
         if len({specialise(launch, capability)[0].hash() for launch in launches}) > 1:
             yield f"changing {change} compiles again"
 
 
 def faults(capability, exhaustive):
-    for variant in all_variants() if exhaustive else usual_variants():
-        compiled = compile_for(variant.launch(), capability)
-        if compiled.spilled_bytes and variant.dtype == torch.float32:
+    launches = [(x, x.dtype, x.launch()) for x in (all_variants if exhaustive else usual_variants)()]
+    launches += [(job, job[2], job[0](*job[1:], 700)) for job in JOBS]
+    for variant, dtype, launch in launches:
+        compiled = compile_for(launch, capability)
+        if compiled.spilled_bytes and dtype == torch.float32:
             yield f"{variant} spills {compiled.spilled_bytes} bytes"
         if compiled.shared_bytes > CONSUMER_SHARED_BYTES:
             yield f"{variant} takes {compiled.shared_bytes} bytes of shared memory"
@@ -108,5 +116,21 @@ def faults(capability, exhaustive):
         yield f"the Gaussian at d=3 takes {count:.1f} instructions a pair"
 
 
+def faults_on_amd(name):
+    """One launch of each kernel, with the options that NVIDIA alone would be given."""
+    launching.NO_CARD = launching.Card(False, AMD_SHARED_BYTES)
+    variants = [Variant(pruned=True, **FULL), Variant(d=64), Variant(d=64, replay="samples", **FULL)]
+    launches = [x.launch() for x in variants] + [job[0](*job[1:], 700) for job in JOBS[-4:]]
+    for launch in launches:
+        source, target, options = specialise(launch, name)
+        if not set(launch.options) <= set(vars(options)):
+            yield f"{launch.kernel} is given {launch.options}"
+        shared = triton.compile(source, target=target, options=vars(options)).metadata.shared
+        if shared > AMD_SHARED_BYTES:
+            yield f"{launch.kernel} takes {shared} bytes of shared memory"
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join(faults(int(sys.argv[1]), "--exhaustive" in sys.argv)) or 0)
+    card = sys.argv[1]
+    found = faults(int(card), "--exhaustive" in sys.argv) if card.isdigit() else faults_on_amd(card)
+    sys.exit("\n".join(found) or 0)

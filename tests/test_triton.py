@@ -42,14 +42,14 @@ def run(*arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("capability", ["80", "89", "90"])
+@pytest.mark.parametrize("capability", ["80", "89", "90", "gfx942"])
 def test_kernels_compile_for_real_cards_within_their_limits(capability):
     run("tests.compile_ahead", capability)
 
 
 def test_the_gpu_command_runs_its_logic_on_the_cpu():
     output = run("benchmarks.gpu", "--rehearse")
-    assert " 0 failed" in output and "| chunked torch |" in output
+    assert " 0 failed" in output and "| chunked torch |" in output and "cannot run" not in output
 
 
 def truncated(values):

@@ -4,27 +4,16 @@ Nothing here reads a value from the device, and no size is a compile-time consta
 number of features and a block of columns.
 """
 
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 
 from torchparzen._engine.backends import product_form
 from torchparzen._engine.backends.cuda import differences, layout, operands, products
 from torchparzen._engine.backends.cuda.formulas import for_triton
+from torchparzen._engine.backends.cuda.launching import Call, as_constants, card_of
 from torchparzen._engine.backends.cuda.offsets import PRESCALE
 from torchparzen._engine.backends.cuda.records import Doubt, Form
 from torchparzen._engine.sweep import Sums, Sweep, merge
-
-
-class Launch(NamedTuple):
-    """Everything that a launch needs; the ahead-of-time checks compile the same record."""
-
-    kernel: Any
-    programs: int
-    arguments: dict[str, Any]
-    options: dict[str, int]
-    form: Form
 
 
 def tensor_core_trust(sweep: Sweep) -> product_form.Trust:
@@ -60,14 +49,14 @@ def _outputs(sweep: Sweep, form: Form, splits: int, batch: int, padded: int) -> 
     )
 
 
-def _unpad(sweep: Sweep, form: Form, out: Sums) -> Sums:
+def _unpad(sweep: Sweep, out: Sums) -> Sums:
     _, count, d = sweep.sides[0].shape
 
     def moment(part: Tensor | None, power: int) -> Tensor | None:
         if part is None:
             return None
         part = (part[..., :d] if _has_moments_by_row(sweep) else part.mT)[:, :, :count]
-        return part / PRESCALE**power if form.prescaled else part
+        return part / PRESCALE**power if layout.is_prescaled(sweep) else part
 
     return Sums(
         out.shift[..., :count],
@@ -79,7 +68,7 @@ def _unpad(sweep: Sweep, form: Form, out: Sums) -> Sums:
     )
 
 
-def prepare(sweep: Sweep) -> Launch:
+def prepare(sweep: Sweep) -> Call:
     own, other = sweep.sides
     tiling, batch, by_product = layout.tiling_of(sweep), sweep.batch, layout.uses_products(sweep)
     form, own_tiles = layout.form_of(sweep, tiling), -(-own.shape[1] // tiling.own)
@@ -93,27 +82,25 @@ def prepare(sweep: Sweep) -> Launch:
         "splits": splits,
         "d": own.shape[2],
         "columns": sweep.columns,
-        "form": layout.as_constants(form),
+        "form": as_constants(form),
     }
     if by_product:
         doubt = Doubt(for_triton(product_form.is_doubtful), *tensor_core_trust(sweep))
-        arguments.update(factors=operands.factors(sweep, form), doubt=layout.as_constants(doubt))
+        arguments.update(factors=operands.factors(sweep, form), doubt=as_constants(doubt))
     else:
         arguments.update(tree=boxes, depth=sweep.tree.depth if sweep.tree else 0)
 
     options = {"num_warps": tiling.warps, "num_stages": 2 if by_product else 1}
     pairs = sweep.pairs
     extras = (pairs.stretch, pairs.values, pairs.pair_log_weights, sweep.upstream, sweep.tree)
-    if sweep.first or sweep.second or any(extra is not None for extra in extras):
+    is_crowded = sweep.first or sweep.second or any(extra is not None for extra in extras)
+    if is_crowded and card_of(own).is_nvidia:
         options["maxnreg"] = 255  # left to itself, the assembler spills a few to save a few
     kernel = (products if by_product else differences).sweep
-    return Launch(kernel, splits * batch * own_tiles, arguments, options, form)
+    return Call(kernel, splits * batch * own_tiles, arguments, options)
 
 
 def run(sweep: Sweep) -> Sums:
     sweep.check()
-    # Triton launches on the current device's current stream.
-    with torch.cuda.device_of(sweep.pairs.samples):
-        launch = prepare(sweep)
-        launch.kernel[(launch.programs,)](**launch.arguments, **launch.options)
-    return merge(_unpad(sweep, launch.form, launch.arguments["out"]))
+    found = prepare(sweep).run(sweep.pairs.samples)
+    return merge(_unpad(sweep, found["out"]))

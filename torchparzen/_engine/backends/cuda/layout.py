@@ -1,12 +1,11 @@
 """Choose a sweep's kernel, its tiles and its splits."""
 
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import triton.language as tl
 
 from torchparzen._engine.backends.cuda.formulas import for_triton
+from torchparzen._engine.backends.cuda.launching import card_of
 from torchparzen._engine.backends.cuda.records import Form
 from torchparzen._engine.problem import lowest_shift
 from torchparzen._engine.sweep import Sweep
@@ -91,9 +90,5 @@ def form_of(sweep: Sweep, tiling: Tiling) -> Form:
         axis=1 if uses_products(sweep) else 0,
         held_features=d if d < PRODUCT_FROM else 0,
         held_columns=_held_columns(sweep),
+        precision="tf32x3" if card_of(pairs.samples).is_nvidia else "ieee",
     )
-
-
-@cache
-def as_constants(record: Any) -> Any:
-    return record._make(map(tl.constexpr, record))

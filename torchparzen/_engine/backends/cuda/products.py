@@ -171,19 +171,18 @@ def _add_to(
 
 @triton.jit
 def _add_sound_moments(
-    pull: tl.tensor, decay: tl.tensor, own: Rows, other: Rows, out: Sums, at: Place
+    pull: tl.tensor, decay: tl.tensor, own: Rows, other: Rows, out: Sums, at: Place, form: Form
 ) -> None:
-    """Three TF32 products of high and low parts are as accurate as one in float32."""
     mass = tl.sum(pull, 1)[:, None]
     for low in range(0, own.width, PIECE):
         piece = _piece(low)
         a, b = _standardised(own, piece), _standardised(other, piece)
-        linear = tl.dot(pull, b, input_precision="tf32x3")
+        linear = tl.dot(pull, b, input_precision=form.precision)
         first = a * mass - linear
         if out.first is not None:
             _add_to(out.first, own, piece, at, decay, first, True)
         if out.second is not None:
-            second = a * (first - linear) + tl.dot(pull, b * b, input_precision="tf32x3")
+            second = a * (first - linear) + tl.dot(pull, b * b, input_precision=form.precision)
             _add_to(out.second, own, piece, at, decay, second, True)
     tl.debug_barrier()
 
@@ -249,6 +248,6 @@ def sweep(
                 sums = add_moments(sums, pulls, tile, inputs, out, at, form)
             else:
                 sound = tl.where(doubtful, 0.0, pulls.pull)
-                _add_sound_moments(sound, pulls.decay, own, other, out, at)
+                _add_sound_moments(sound, pulls.decay, own, other, out, at, form)
                 _add_doubtful_moments(pulls, doubtful, rounds, own, other, scale, out, at)
     store_sums(sums, out, at)

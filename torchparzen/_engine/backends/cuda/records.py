@@ -31,6 +31,7 @@ class Form(NamedTuple):
     axis: int  # the tile's axis along which the other points lie
     held_features: int  # how many stay in registers: all, or none if they are streamed from memory
     held_columns: int  # likewise of the values, padded with zeros
+    precision: str  # of a float32 product that is as accurate as float32
 
 
 class Operand(NamedTuple):

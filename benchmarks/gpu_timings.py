@@ -1,0 +1,132 @@
+"""The jobs that `benchmarks.gpu` times, each beside its peers and its target on an H100."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+import torchparzen as tp
+from benchmarks import peers
+from benchmarks.timing import duration, ratio, row, seconds, table
+
+
+def ours(samples, h, method="direct"):
+    return lambda x: tp.log_density(x, samples, h, method=method)
+
+
+def bare_formula(samples, h):
+    return lambda x: peers.bare_formula(x, samples, h)
+
+
+def as_module(samples, h):
+    layer = tp.nn.ParzenDensity(samples, h, learn_samples=samples.requires_grad)
+    return layer if samples.requires_grad else torch.no_grad()(layer)
+
+
+def neighbour(samples, h):
+    return lambda x: tp.knn_log_density(x, samples, 10)
+
+
+def neighbour_by_keops(samples, h):
+    from pykeops.torch import LazyTensor
+
+    return lambda x: LazyTensor(x[:, None]).sqdist(LazyTensor(samples[None])).Kmin(10, dim=1)
+
+
+def neighbour_by_cdist(samples, h):
+    return peers.in_chunks(lambda x: torch.cdist(x, samples).topk(10, largest=False)[0], samples, 2**28)
+
+
+def learner(samples, h):
+    return lambda x: tp.learn_bandwidth(samples, structure="diagonal", progress=False)
+
+
+def value(evaluate, x):
+    evaluate(x)
+
+
+def gradients(evaluate, x):
+    evaluate(x).sum().backward()
+
+
+def second_derivative(evaluate, x):
+    (score,) = torch.autograd.grad(evaluate(x).sum(), x, create_graph=True)
+    score.square().sum().backward()
+
+
+LARGE = {"PyKeOps": peers.keops, "chunked torch": peers.chunked_torch}
+SMALL = LARGE | {"bare formula": bare_formula}
+SEARCHES = {"PyKeOps": neighbour_by_keops, "chunked torch": neighbour_by_cdist}
+
+
+class Job(NamedTuple):
+    name: str
+    m: int
+    n: int
+    d: int
+    target: float  # milliseconds on an H100
+    step: Callable = value
+    make: Callable = ours  # from the samples and a bandwidth to a function of the queries
+    peers: dict = LARGE
+    dtype: torch.dtype = torch.float32
+    batch: tuple = ()
+
+
+def jobs():
+    n, wide = 10**5, 30_000
+    targets = {1: 3.4, 2: 4, 3: 4.4, 5: 5.5, 8: 5.5, 15: 5.5, 16: 5.5, 32: 6.5, 64: 10, 128: 20}
+    yield from (Job("every pair", n, n, d, target) for d, target in targets.items())
+    yield Job("every pair", wide, wide, 784, 13)
+    yield Job("every pair in float64", wide, wide, 64, 12, dtype=torch.float64)
+    for size, d, target in [(n, 3, 12), (n, 16, 16), (n, 64, 32), (10**4, 784, 7)]:
+        yield Job("with gradients", size, size, d, target, gradients)
+    yield Job("second derivative", wide, wide, 3, 7, second_derivative)
+    for d, target in [(3, 2), (64, 10)]:
+        yield Job("tenth neighbour", wide, wide, d, target, make=neighbour, peers=SEARCHES)
+    yield Job("every pair", 10**7, 100, 3, 0.8)
+    yield Job("every pair", 100, 10**7, 3, 1.2)
+    for size, d, target in [(100, 2, 0.14), (1000, 2, 0.14), (1000, 64, 0.25)]:
+        yield Job("small call", size, size, d, target, peers=SMALL)
+    yield Job("training step", 256, 256, 2, 1.0, gradients, as_module, SMALL)
+    batched = {"bare formula": bare_formula}
+    yield Job("64 problems with gradients", 512, 512, 2, 1.2, gradients, peers=batched, batch=(64,))
+    for d, target in [(1, 1.5), (2, 3), (3, 25)]:
+        yield Job('method="auto"', 10**6, 10**6, d, target, make=partial(ours, method="auto"), peers={})
+    yield Job("module", 10**6, 10**6, 2, 3, make=as_module, peers={})
+    yield Job("learn_bandwidth", 10**6, 10**6, 2, 300, make=learner, peers={})
+
+
+def time_job(job, make, x, samples):
+    evaluate = make(samples, job.n ** (-1 / (job.d + 4)))
+    return seconds(partial(job.step, evaluate, x), 0.3 if x.is_cuda else 0)
+
+
+def time_peer(job, name, x, samples):
+    """A peer that keeps its pairs for the backward pass is timed on some queries, and scaled."""
+    m = x.shape[-2]
+    rows = m if name == "PyKeOps" or job.step is value else min(m, max(100, 10**9 // job.n))
+    return time_job(job, job.peers[name], x[..., :rows, :], samples) * m / rows
+
+
+def report(device, rehearse):
+    columns = ("Job", "torchparzen", "Target", "Fastest peer", "Its time", "Speed-up")
+    table("The Gaussian, in float32 unless stated", *columns)
+    for job in jobs():
+        m, n = (min(size, 20) if rehearse else size for size in (job.m, job.n))
+        like = {"device": device, "dtype": job.dtype, "requires_grad": job.step is not value}
+        x, samples = (torch.randn(*job.batch, size, job.d, **like) for size in (m, n))
+        time, others, failures = time_job(job, job.make, x, samples), {}, []
+        for name in job.peers:
+            if rehearse and name == "PyKeOps":
+                continue  # it compiles each formula, and the CPU benchmarks run it
+            try:
+                others[name] = time_peer(job, name, x, samples)
+            except Exception as failure:
+                failures.append(f"{name} cannot run: {type(failure).__name__}")
+        cells = ["; ".join(failures), "", ""]
+        if others:
+            best = min(others, key=others.get)
+            cells = ["; ".join([best, *failures]), duration(others[best]), ratio(others[best] / time)]
+        name = f"{job.name}, {job.m:,} × {job.n:,}, d={job.d}"
+        row(name, duration(time), duration(job.target / 1000), *cells)
