@@ -35,7 +35,9 @@ def neighbour_by_keops(samples, h):
 
 
 def neighbour_by_cdist(samples, h):
-    return peers.in_chunks(lambda x: torch.cdist(x, samples).topk(10, largest=False)[0], samples, 2**28)
+    return peers.in_chunks(
+        lambda x: torch.cdist(x, samples).topk(10, largest=False)[0], samples, 2**28
+    )
 
 
 def learner(samples, h):
@@ -92,7 +94,9 @@ def jobs():
     batched = {"bare formula": bare_formula}
     yield Job("64 problems with gradients", 512, 512, 2, 1.2, gradients, peers=batched, batch=(64,))
     for d, target in [(1, 1.5), (2, 3), (3, 25)]:
-        yield Job('method="auto"', 10**6, 10**6, d, target, make=partial(ours, method="auto"), peers={})
+        yield Job(
+            'method="auto"', 10**6, 10**6, d, target, make=partial(ours, method="auto"), peers={}
+        )
     yield Job("module", 10**6, 10**6, 2, 3, make=as_module, peers={})
     yield Job("learn_bandwidth", 10**6, 10**6, 2, 300, make=learner, peers={})
 
@@ -127,6 +131,10 @@ def report(device, rehearse):
         cells = ["; ".join(failures), "", ""]
         if others:
             best = min(others, key=others.get)
-            cells = ["; ".join([best, *failures]), duration(others[best]), ratio(others[best] / time)]
+            cells = [
+                "; ".join([best, *failures]),
+                duration(others[best]),
+                ratio(others[best] / time),
+            ]
         name = f"{job.name}, {job.m:,} × {job.n:,}, d={job.d}"
         row(name, duration(time), duration(job.target / 1000), *cells)

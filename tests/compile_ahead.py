@@ -99,7 +99,9 @@ def recompilations(capability):
 
 
 def faults(capability, exhaustive):
-    launches = [(x, x.dtype, x.launch()) for x in (all_variants if exhaustive else usual_variants)()]
+    launches = [
+        (x, x.dtype, x.launch()) for x in (all_variants if exhaustive else usual_variants)()
+    ]
     launches += [(job, job[2], job[0](*job[1:], 700)) for job in JOBS]
     for variant, dtype, launch in launches:
         compiled = compile_for(launch, capability)
@@ -119,7 +121,11 @@ def faults(capability, exhaustive):
 def faults_on_amd(name):
     """One launch of each kernel, with the options that NVIDIA alone would be given."""
     launching.NO_CARD = launching.Card(False, AMD_SHARED_BYTES)
-    variants = [Variant(pruned=True, **FULL), Variant(d=64), Variant(d=64, replay="samples", **FULL)]
+    variants = [
+        Variant(pruned=True, **FULL),
+        Variant(d=64),
+        Variant(d=64, replay="samples", **FULL),
+    ]
     launches = [x.launch() for x in variants] + [job[0](*job[1:], 700) for job in JOBS[-4:]]
     for launch in launches:
         source, target, options = specialise(launch, name)

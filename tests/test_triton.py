@@ -21,8 +21,7 @@ from torchparzen._kernels import KERNELS
 
 pytest.importorskip("triton")
 from benchmarks.assembly import Variant
-from torchparzen._engine.backends.cuda import backend, operands, products
-from torchparzen._engine.backends.cuda import nearest
+from torchparzen._engine.backends.cuda import backend, nearest, operands, products
 from torchparzen._engine.backends.cuda.launching import Call
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

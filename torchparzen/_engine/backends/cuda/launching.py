@@ -48,7 +48,9 @@ def as_constants(record: Any) -> Any:
     return record._make(map(tl.constexpr, record))
 
 
-def require(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+def require(
+    tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
     if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
         raise ValueError(
             f"A kernel takes {dtype} of shape {shape} on {device}, not {tensor.dtype} of shape "

@@ -42,7 +42,10 @@ def _place(points: tl.tensor, count: tl.tensor, nodes: Nodes, form: Window) -> A
     first, real = tl.zeros(rows.shape, tl.int32), rows < count
     fractions: tl.tuple = ()
     for axis in tl.static_range(form.d):
-        x, size = tl.load(points + rows * form.d + axis, rows < count, 0.0), tl.load(nodes.shape + axis)
+        x, size = (
+            tl.load(points + rows * form.d + axis, rows < count, 0.0),
+            tl.load(nodes.shape + axis),
+        )
         place = (x.to(tl.float64) - tl.load(nodes.origin + axis)) * tl.load(nodes.per_length + axis)
         real &= (place >= half) & (place < size - half)
         place = tl.where(real, place, half)
@@ -58,7 +61,11 @@ def _plane(plane: tl.tensor, fractions: tl.tuple, nodes: Nodes, form: Window) ->
     each = tl.arange(0, form.padded if form.d == 1 else form.padded * form.padded)[None, :]
     steps = (plane, each // form.padded, each % form.padded)
     dtype: tl.constexpr = fractions[0].dtype
-    index, t, offsets = tl.zeros(each.shape, tl.int32), tl.zeros((form.points, each.shape[1]), dtype), ()
+    index, t, offsets = (
+        tl.zeros(each.shape, tl.int32),
+        tl.zeros((form.points, each.shape[1]), dtype),
+        (),
+    )
     for axis in tl.static_range(form.d):
         step = steps[3 - form.d + axis]
         v = (fractions[axis] + (form.width // 2 - 1 - step)) * tl.full((), form.spacing, dtype)
