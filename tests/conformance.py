@@ -55,7 +55,7 @@ def forcing(method, must_run=True):
         return Offer(offered["pruned"], 1, start)
 
     def worth_planning(sweep, backend, settings):
-        return settings.method == "auto"
+        return settings.method == "auto" and backend.costs is not None
 
     with (
         mock.patch.multiple(dispatch, best_offer=best_offer, worth_planning=worth_planning),

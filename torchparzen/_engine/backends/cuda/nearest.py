@@ -130,7 +130,10 @@ def searching(sweep: Sweep, k: int, radius: Tensor | None = None) -> Call:
         out = queries.new_empty(batch, splits * k, m)
     else:
         out = queries.new_empty((batch, splits, m), dtype=torch.int64)
-    arguments = {"queries": queries.mT.contiguous(), "samples": samples.contiguous()}
+    arguments: dict[str, Any] = {
+        "queries": queries.mT.contiguous(),
+        "samples": samples.contiguous(),
+    }
     arguments |= {"radius": radius, "out": out, "K": k if radius is None else 0}
     sizes = (m, n, d, splits, m * d * (len(queries) > 1), n * d * (len(samples) > 1))
     arguments |= dict(zip(SIZES, sizes, strict=True))

@@ -61,11 +61,8 @@ def _plane(plane: tl.tensor, fractions: tl.tuple, nodes: Nodes, form: Window) ->
     each = tl.arange(0, form.padded if form.d == 1 else form.padded * form.padded)[None, :]
     steps = (plane, each // form.padded, each % form.padded)
     dtype: tl.constexpr = fractions[0].dtype
-    index, t, offsets = (
-        tl.zeros(each.shape, tl.int32),
-        tl.zeros((form.points, each.shape[1]), dtype),
-        (),
-    )
+    index, t = tl.zeros(each.shape, tl.int32), tl.zeros((form.points, each.shape[1]), dtype)
+    offsets: tl.tuple = ()
     for axis in tl.static_range(form.d):
         step = steps[3 - form.d + axis]
         v = (fractions[axis] + (form.width // 2 - 1 - step)) * tl.full((), form.spacing, dtype)
@@ -119,9 +116,9 @@ def gather(
     for plane in range(form.width if form.d == 3 else 1):
         index, shares, offsets, exists = _plane(plane, fractions, nodes, form)
         terms = shares * tl.load(masses + first + index, real & exists, 0.0)
-        added = (sums[0] + terms,)
+        added: tl.tuple = (sums[0] + terms,)
         for column in tl.static_range(1, COLUMNS):
-            v = offsets[(column - 1) % form.d]
+            v = offsets[column - 1 if column <= form.d else column - 1 - form.d]
             added = added + (sums[column] + (terms * v if column <= form.d else terms * v * v),)
         sums = added
     for column in tl.static_range(COLUMNS):
