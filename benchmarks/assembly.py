@@ -7,6 +7,7 @@ import re
 import subprocess
 import tempfile
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import triton
@@ -14,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from torchparzen._engine.backends.cuda import layout
 from torchparzen._engine.backends.cuda.backend import prepare
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.sweep import Drift, Sweep, Tree, Upstream
@@ -32,6 +34,7 @@ class Variant(NamedTuple):
     columns: int = 0  # of values
     pair_weights: bool = False
     drift: tuple[str, ...] = ()  # the operands that drift
+    small: bool = False  # whether it may run as a small problem
 
     def launch(self, m=300, n=700, batch=1, shared=False):
         """With `shared`, only the queries have a batch."""
@@ -65,7 +68,8 @@ class Variant(NamedTuple):
             terms=self.pair_weights and owns_samples,
             tree=Tree(box, box, column, column, column.long(), 1e-9) if self.pruned else None,
         )
-        return prepare(sweep)
+        with mock.patch.object(layout, "SMALL_WORK", layout.SMALL_WORK * self.small):
+            return prepare(sweep)
 
 
 def target_of(capability):

@@ -45,6 +45,8 @@ def usual_variants():
         yield Variant(kernel, dtype=dtype, **({"extras": True} if kernel in FLAT else FULL))
     yield from [
         Variant("epanechnikov"),
+        Variant(d=15, small=True, replay="samples", **FULL),
+        Variant(d=64, small=True, **MOMENTS),
         Variant("cosine", 64, replay="samples", **FULL),
         Variant("exponential", 2, pruned=True, replay="samples", **FULL),
         Variant("hypercube", 2, DOUBLE, pruned=True),
@@ -88,6 +90,7 @@ def recompilations(capability):
             Variant(replay="queries", drift=EVERY_RATE, **FULL),
         )
     }
+    groups["a small size"] = [Variant(small=True).launch(*size) for size in sizes[:4]]
     groups["the features"] = [Variant(d=d).launch() for d in (16, 33, 4096)]
     for d, counts in [(3, (5, 16)), (3, (33, 64, 100)), (64, (1, 16, 100))]:
         groups[f"the columns, {counts}"] = [Variant(d=d, columns=c).launch() for c in counts]

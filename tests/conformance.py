@@ -20,17 +20,20 @@ from torchparzen._engine.grid import fit_grid
 from torchparzen._engine.methods import Offer, lattice, pruned
 
 MODULES = {"torch": "dense", "numba": "cpu.backend", "triton": "cuda.backend"}
+SIZE_LIMITS = {"numba": "cpu.backend.PRODUCT_WORK", "triton": "cuda.layout.SMALL_WORK"}
 DTYPES = [torch.float32, torch.float64]
 FORMS = ["scalar", "diagonal", "full", "per_sample"]
 
 
 @contextlib.contextmanager
-def watching(backend):
-    """The sweeps that a back end runs. Small problems are made to run as large ones do."""
+def watching(backend, as_large=True):
+    """The sweeps that a back end runs. Small problems take them too, perhaps as large ones do."""
     module = importlib.import_module(f"torchparzen._engine.backends.{MODULES[backend]}")
     with (
         mock.patch.object(backends, "SMALL", 0),
-        mock.patch.object(module, "PRODUCT_WORK", 0, create=backend != "numba"),
+        mock.patch(f"torchparzen._engine.backends.{limit}", 0)
+        if as_large and (limit := SIZE_LIMITS.get(backend))
+        else contextlib.nullcontext(),
         mock.patch.object(module, "run", wraps=module.run) as run,
     ):
         yield run
@@ -156,6 +159,7 @@ class Case(NamedTuple):
     weighted: bool = False
     scoring: str = "queries"  # or "loo", or "groups"
     method: str = "direct"
+    small: bool = False  # whether to run as a problem of this size would, not as a large one
 
     def __str__(self):
         return "-".join(str(field).removeprefix("torch.") for field in self).replace(" ", "")
@@ -194,7 +198,7 @@ class Case(NamedTuple):
     def run(self, backend, device="cpu"):
         groups = torch.arange(self.n) * 7 % 5 if self.scoring == "groups" else None
         route = contextlib.nullcontext() if self.method == "direct" else forcing(self.method)
-        with route as routed, watching(backend) as sweeps:
+        with route as routed, watching(backend, not self.small) as sweeps:
             check(
                 self.tensors(),
                 self.kernel,
@@ -251,8 +255,20 @@ def _routed_cases():
     yield Case("gaussian", "diagonal", torch.float32, 3, 9, 17, method="lattice")
 
 
+def _small_cases():
+    """Triton reads these from the caller's tensors."""
+    sizes = {"m": 11, "n": 131, "small": True}
+    yield Case("gaussian", "scalar", torch.float32, **sizes)
+    yield Case("gaussian", "diagonal", torch.float32, d=17, **sizes, weighted=True)
+    yield Case("gaussian", "full", torch.float64, **sizes, batch=(2,))
+    yield Case("epanechnikov", "diagonal", torch.float32, **sizes)
+    yield Case("hypercube", "per_sample", torch.float32, **sizes, weighted=True)
+    yield Case("exponential", "per_sample", torch.float32, **sizes, scoring="groups")
+
+
 def cases(backend):
-    return [*_direct_cases(), *(_routed_cases() if backend != "torch" else ())]
+    routed = _routed_cases() if backend != "torch" else ()
+    return [*_direct_cases(), *routed, *(_small_cases() if backend == "triton" else ())]
 
 
 def hard_inputs():

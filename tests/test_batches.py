@@ -84,7 +84,7 @@ def test_a_weighting_that_is_faint_at_a_query_is_summed_again(method, scoring):
 def test_a_mixture_head_has_a_weight_for_each_pair(backend, m, d):
     tensors = conformance.Case("gaussian", "diagonal", None, d=d, n=151).tensors()
     tensors |= {"x": 3 + torch.rand(70, m, d), "weights": (3 * torch.randn(70, 151)).exp()}
-    with conformance.watching(backend) as sweeps:
+    with conformance.watching(backend, as_large=m == 1) as sweeps:
         conformance.check(tensors, "gaussian", torch.float32, device_for(backend), backend=backend)
     for sweep in swept(sweeps):
         assert sweep.pairs.pair_log_weights.shape == (1, 70, 151)

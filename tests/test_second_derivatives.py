@@ -38,7 +38,7 @@ def reverse_over_forward(function, inputs, directions, upstream):
 MODES = [reverse_over_reverse, forward_over_reverse, reverse_over_forward]
 
 
-def check(tensors, dtype, backend, mode=reverse_over_reverse, moving=None):
+def check(tensors, dtype, backend, mode=reverse_over_reverse, moving=None, as_large=True):
     """Hold a Hessian's product with a direction to the promise that gradients have."""
     exact = {name: x.to(dtype).double() for name, x in tensors.items()}
     moving = moving or list(exact)
@@ -55,7 +55,7 @@ def check(tensors, dtype, backend, mode=reverse_over_reverse, moving=None):
         return mode(function, inputs, tuple(map(convert, directions)), convert(upstream))
 
     chunked = mock.patch.object(rowwise.RowMap, "chunks", side_effect=AssertionError("not fused"))
-    with chunked, conformance.watching(backend) as sweeps:
+    with chunked, conformance.watching(backend, as_large) as sweeps:
         found = differentiate(
             lambda given: conformance.evaluate(given, "gaussian", backend=backend),
             lambda x: x.to(device_for(backend), dtype),
@@ -90,6 +90,16 @@ def test_every_operand_in_every_mode(backend, mode):
 def test_in_single_precision(backend, sizes, moving):
     tensors = conformance.Case("gaussian", "diagonal", None, **sizes).tensors()
     check(tensors, torch.float32, backend, moving=moving)
+
+
+def test_a_small_triton_problem_far_in_the_tails():
+    """Its forward sweep reads the caller's tensors, and its drifting ones padded copies."""
+    tensors = {
+        "x": 1000 * torch.randn(9, 3),
+        "samples": torch.randn(20, 3),
+        "scale": torch.rand(3) + 1,
+    }
+    check(tensors, torch.float32, "triton", as_large=False)
 
 
 @pytest.mark.parametrize("method", ["pruned", "lattice"])

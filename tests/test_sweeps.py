@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from tests.conformance import SIZE_LIMITS
 from torchparzen._engine.backends import dense
 from torchparzen._engine.methods.pruned import Pruned
 from torchparzen._engine.problem import PAIR_AXES, Pairs
@@ -32,11 +33,12 @@ def in_float64(sweep):
 
 
 @pytest.fixture(params=BACKENDS)
-def run(request):
+def run(request, monkeypatch):
     """A back end's entrance, which takes and returns tensors on the CPU."""
     pytest.importorskip(request.param)
     folder = {"numba": "cpu", "triton": "cuda"}[request.param]
     backend = importlib.import_module(f"torchparzen._engine.backends.{folder}.backend")
+    monkeypatch.setattr(f"torchparzen._engine.backends.{SIZE_LIMITS[request.param]}", 0)
     if folder == "cpu" or not torch.cuda.is_available():
         return backend.run
 

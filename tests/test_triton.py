@@ -13,6 +13,7 @@ import torch
 
 import torchparzen as tp
 from tests import conformance, oracle
+from tests.test_lean_calls import Work
 from torchparzen._engine import backends
 from torchparzen._engine.backends import product_form
 from torchparzen._engine.problem import Pairs
@@ -167,3 +168,32 @@ def test_auto_gives_way_to_torch_in_every_job(job, monkeypatch):
     monkeypatch.setattr(Call, "run", mock.Mock(side_effect=RuntimeError("no compiler")))
     with conformance.forcing("lattice", job == "lattice"), pytest.warns(match="no compiler"):
         torch.testing.assert_close(call(x, samples), expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+@pytest.mark.skipif(DEVICE == "cuda", reason="counts the branches that CPU tensors take")
+@pytest.mark.parametrize(
+    ("d", "bandwidth", "launches", "budget"),
+    [(2, 0.3, 1, 12), (64, 1.0, 1, 20), (2, "scott", 1, 24), (2, None, 2, 45)],
+    ids=["a number", "64 features", "a rule", "a training step"],
+)
+def test_the_host_work_of_a_small_call(d, bandwidth, launches, budget, monkeypatch):
+    """On a card a small call takes as long as its torch operations and launches do."""
+    x, samples = torch.randn(2, 20, d)
+    layer = tp.nn.ParzenDensity(samples, learn_samples=True, backend="triton")
+    work, launched, launch = Work(), [], Call.run
+
+    def uncounted(call, like):
+        before, found = len(work.names), launch(call, like)
+        launched.append(call)
+        del work.names[before:]  # the interpreter's own
+        return found
+
+    monkeypatch.setattr(Call, "run", uncounted)
+    with work:
+        if bandwidth is None:
+            layer(x).mean().backward()
+        else:
+            tp.log_density(x, samples, bandwidth, backend="triton")
+    assert len(launched) == launches
+    assert len(work.names) + 2 * launches <= budget, work.names

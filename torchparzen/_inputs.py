@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchparzen._compat import readable
+from torchparzen._compat import readable, transformed
 from torchparzen._tensors import converted, widest_float
 
 ArrayLike = Any  # a tensor, a NumPy array, a pandas object, a number or nested lists
@@ -142,8 +142,14 @@ def require_finite_rows(rows: Tensor, name: str) -> None:
         )
 
 
+def _all_positive(tensor: Tensor) -> bool:
+    if tensor.numel() > 64 or transformed():
+        return all_finite(tensor.log())
+    return all(0 < value < math.inf for value in tensor.flatten().tolist())  # one step, not three
+
+
 def require_positive(tensor: Tensor, name: str) -> Tensor:
-    if readable(tensor) and all_finite(tensor.detach().log()):
+    if readable(tensor) and _all_positive(tensor.detach()):
         return tensor
     valid = (tensor > 0) & (tensor < math.inf)
     return require(tensor, valid, name, "a bandwidth must be positive and finite")

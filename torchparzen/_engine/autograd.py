@@ -37,7 +37,7 @@ class Reduction:
     kernel: Kernel
     run: Runner
     may_read: bool  # whether values can be read without waiting for a device
-    swept_queries: int = 0  # in each problem of the forward sweep; vmap may add to them
+    swept: tuple[int, int] = (0, 0)  # the forward sweep's `_layout`, which vmap may change later
 
     def __call__(self, operands: Tensors) -> Totals:
         pairs = Pairs(*operands)
@@ -75,7 +75,7 @@ class Reduction:
 
     def _fused(self, steps: Steps, tensors: Tensors) -> Tensors | None:
         pairs, sums = Pairs(*tensors[: len(NAMES)]), Sums(*tensors[len(NAMES) : APPENDED])
-        regrouped = pairs.queries.shape[1] != self.swept_queries
+        regrouped = _layout(pairs) != self.swept
         forward = Forward(self.kernel, self.run, pairs, sums, self.may_read, regrouped)
         drifts = self.kernel is GAUSSIAN and pairs.values is None and pairs.pair_log_weights is None
         batch = max([x.shape[0] for x in tensors if x is not None])
@@ -126,6 +126,11 @@ class Reduction:
         return None
 
 
+def _layout(pairs: Pairs) -> tuple[int, int]:
+    """The number of problems, and of queries in each."""
+    return pairs.batch_shape[0], pairs.queries.shape[1]
+
+
 def _joined(parts: list[Any], dim: int) -> list[Any]:
     return [None if x[0] is None else torch.cat(x, dim) for x in zip(*parts, strict=True)]
 
@@ -134,14 +139,14 @@ def _totals(sums: Sums, log: Callable[[Tensor], Tensor]) -> Totals:
     means = None
     if sums.carried is not None:
         means = sums.carried / sums.total.masked_fill(sums.total == 0, 1)[..., None]
-    return Totals(log(sums.total).add_(sums.shift, alpha=math.log(2)), means)
+    return Totals(log(sums.total.contiguous()).add_(sums.shift, alpha=math.log(2)), means)
 
 
 class _Sums(torch.autograd.Function):
     @staticmethod
     def forward(reduction: Reduction, moments: tuple[bool, bool], *operands: Any) -> Any:
         pairs, (first, second) = Pairs(*operands), moments
-        carried, reduction.swept_queries = pairs.values is not None, pairs.queries.shape[1]
+        carried, reduction.swept = pairs.values is not None, _layout(pairs)
         sums = reduction.run(
             Sweep(reduction.kernel, pairs, first=first, second=second, carried=carried)
         )

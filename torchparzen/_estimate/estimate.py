@@ -130,7 +130,7 @@ class Estimate:
         data = self.data
         # Here a query that is not finite shows in its result, which is less to look through.
         shows = not self.kernel.compact and data.domain is None and data.divided is None
-        if shows and x.is_cpu and readable(x):
+        if shows and (x.is_cpu or self.settings.may_sync) and readable(x):
             result = self.log_density(x)
             if (readable(result) and all_finite(result)) or all_finite(x):
                 return result

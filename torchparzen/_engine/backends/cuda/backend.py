@@ -39,9 +39,10 @@ def _outputs(sweep: Sweep, form: Form, splits: int, batch: int, padded: int) -> 
     moments = (padded, d + -d % products.PRODUCT_BLOCK) if by_row else (d, padded)
     carried = (form.held_columns or sweep.columns, padded)
     new_terms = own.new_empty if sweep.tree is None else own.new_zeros
+    shift, total = own.new_empty(2, splits, batch, padded).unbind()
     return Sums(
-        own.new_empty(splits, batch, padded),
-        own.new_empty(splits, batch, padded),
+        shift,
+        total,
         room(moments, form.held_features) if sweep.first else None,
         room(moments, form.held_features) if sweep.second else None,
         room(carried, form.held_columns) if sweep.carried else None,

@@ -13,6 +13,8 @@ from torchparzen._kernels import GAUSSIAN, support_edge
 
 PRODUCT_FROM = 16  # features from which tensor cores beat differences
 HELD_COLUMNS = (1, 4, 16, 32)  # each is compiled apart; the last leaves registers for 8 features
+SMALL_WORK = 2**26  # pairs times features
+SMALL_SIDE = 2**16  # points times features, all of which one program goes through
 SPLIT_ELEMENTS = 2**25  # the most memory that partial sums may take
 
 
@@ -23,18 +25,32 @@ class Tiling(NamedTuple):
     programs: int  # enough to keep the largest cards busy
 
 
-# These two decide how log terms are rounded, so they read only what a replay shares with its
+# These three decide how log terms are rounded, so they read only what a replay shares with its
 # forward sweep.
+def is_small(sweep: Sweep) -> bool:
+    """Whether preparing its points would take longer than summing them as they are."""
+    pairs = sweep.pairs
+    (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
+    problems = max(pairs.queries.shape[0], pairs.samples.shape[0], pairs.width.shape[0])
+    return problems * m * n * d <= SMALL_WORK and max(m, n) * max(d, 16) <= SMALL_SIDE
+
+
 def uses_products(sweep: Sweep) -> bool:
     samples = sweep.pairs.samples
     wide = samples.shape[2] >= PRODUCT_FROM
-    return wide and samples.dtype == torch.float32 and not sweep.kernel.box
+    return wide and samples.dtype == torch.float32 and not (sweep.kernel.box or is_small(sweep))
 
 
 def is_prescaled(sweep: Sweep) -> bool:
     samples = sweep.pairs.samples
-    plain = sweep.kernel is GAUSSIAN and sweep.pairs.stretch is None
+    plain = sweep.kernel is GAUSSIAN and sweep.pairs.stretch is None and not is_small(sweep)
     return plain and samples.dtype == torch.float32 and samples.shape[2] < PRODUCT_FROM
+
+
+def reads_in_place(sweep: Sweep) -> bool:
+    """Whether the kernel reads the caller's tensors, with no split, rather than padded copies."""
+    extras = (sweep.pairs.values, sweep.drift, sweep.tree)
+    return all(extra is None for extra in extras) and is_small(sweep)
 
 
 def _held_columns(sweep: Sweep) -> int:
@@ -47,6 +63,8 @@ def _held_columns(sweep: Sweep) -> int:
 def tiling_of(sweep: Sweep) -> Tiling:
     moments, samples = sweep.first or sweep.second, sweep.pairs.samples
     every_pair = sweep.pairs.pair_log_weights is not None or sweep.terms
+    if reads_in_place(sweep):  # few own points, and a thread for each other one
+        return Tiling(8, 128, 4, 0)
     if uses_products(sweep):
         crowded = moments or every_pair or sweep.columns or sweep.drift
         return Tiling(64, 16, 4, 1024) if crowded else Tiling(128, 64, 8, 1024)
@@ -87,7 +105,8 @@ def form_of(sweep: Sweep, tiling: Tiling) -> Form:
         lowest=lowest_shift(dtype),
         own=tiling.own,
         others=tiling.others,
-        axis=1 if uses_products(sweep) else 0,
+        axis=1 if uses_products(sweep) or reads_in_place(sweep) else 0,
+        in_place=reads_in_place(sweep),
         held_features=d if d < PRODUCT_FROM else 0,
         held_columns=_held_columns(sweep),
         precision="tf32x3" if card_of(pairs.samples).is_nvidia else "ieee",

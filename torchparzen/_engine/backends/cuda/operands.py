@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,6 +23,8 @@ from torchparzen._engine.backends.cuda.records import (
     Side,
 )
 from torchparzen._engine.sweep import BITS_PER_NAT, Sweep
+
+IN_PLACE = tl.constexpr(True)
 
 
 def _operand(tensor: Tensor | None) -> Any:
@@ -101,7 +104,28 @@ def _prescale(sweep: Sweep, points: list[Tensor]) -> list[Tensor]:
     return [((x - origin) * unit).clamp_(-1e37, 1e37).float() for x in points]
 
 
+def _in_place(**fields: Tensor | None) -> Side:
+    given = {name: _operand(x) for name, x in fields.items() if x is not None}
+    return Side(**{name: x._replace(in_place=IN_PLACE) for name, x in given.items()})
+
+
+def _inputs_in_place(sweep: Sweep) -> Inputs:
+    pairs, upstream = sweep.pairs, sweep.upstream
+    shift, gain = (None, None) if upstream is None else (upstream.shift, upstream.gain)
+    queries = _in_place(points=pairs.queries, groups=pairs.query_groups, shift=shift, gain=gain)
+    samples = _in_place(
+        points=pairs.samples,
+        groups=pairs.sample_groups,
+        bias=None if pairs.log_weights is None else pairs.log_weights * BITS_PER_NAT,
+        stretch=sweep.fused_stretch(pairs.stretch),
+    )
+    own, other = sweep.own_first(queries, samples)
+    return Inputs(own, other, _operand(sweep.scale), None, _operand(pairs.pair_log_weights))
+
+
 def inputs_and_boxes(sweep: Sweep, form: Form) -> tuple[Inputs, Boxes | None]:
+    if form.in_place:
+        return _inputs_in_place(sweep), None
     pairs, drift = sweep.pairs, sweep.drift
     tree = sweep.tree if form.held_features else None  # in high dimension no box can be skipped
     points: list[Any] = [pairs.queries, pairs.samples, *((tree.low, tree.high) if tree else ())]

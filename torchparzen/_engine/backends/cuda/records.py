@@ -29,6 +29,7 @@ class Form(NamedTuple):
     own: int  # own points in a tile
     others: int
     axis: int  # the tile's axis along which the other points lie
+    in_place: bool  # the points are read from the caller's tensors, which are not padded
     held_features: int  # how many stay in registers: all, or none if they are streamed from memory
     held_columns: int  # likewise of the values, padded with zeros
     precision: str  # of a float32 product that is as accurate as float32
@@ -39,6 +40,9 @@ class Operand(NamedTuple):
 
     data: Any
     batched: int  # BATCHED, or zero if the batch shares it
+    in_place: Any = (
+        None  # a constant if it is (batch, points, rows), unlike other fields of a `Side`
+    )
 
 
 class Side(NamedTuple):

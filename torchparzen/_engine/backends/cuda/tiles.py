@@ -65,8 +65,14 @@ def share_of_tiles(at: Place) -> Any:
 @triton.jit
 def load_row(operand: Operand, span: Span, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """One row of a field of a `Side`."""
-    first = span.problem * tl.where(operand.batched != 0, span.padded, 0) + span.start
-    return tl.load(operand.data + first * rows + row * span.lanes.numel + span.lanes)
+    if operand.in_place is None:
+        first = span.problem * tl.where(operand.batched != 0, span.padded, 0) + span.start
+        address = operand.data + first * rows + row * span.lanes.numel + span.lanes
+    else:  # lanes past the end repeat the last point
+        first = span.problem * tl.where(operand.batched != 0, span.size, 0)
+        point = first + tl.minimum(span.lanes + span.start, span.size - 1)
+        address = operand.data + point * rows + row
+    return tl.load(address)
 
 
 @triton.jit
@@ -136,6 +142,9 @@ def load_tile(inputs: Inputs, kept: Resident, at: Place, span: Span, form: Form)
     own, other = kept.own, _load_side(inputs.other, span, form)
     query, sample = (other, own) if form.owns_samples else (own, other)
     bias = sample.bias
+    if form.in_place:
+        zero = tl.full((), 0.0, inputs.scale.data.dtype.element_ty)  # type: ignore[union-attr]
+        bias = tl.where(span.lanes + span.start < span.size, zero + bias, -INF)
     if inputs.pair_log_weights is not None:
         offsets, real = pair_offsets(at.own, span, form)
         first = start_of(inputs.pair_log_weights, at, at.own.size.to(tl.int64) * span.size)
