@@ -45,7 +45,7 @@ def usual_variants():
         yield Variant(kernel, dtype=dtype, **({"extras": True} if kernel in FLAT else FULL))
     yield from [
         Variant("epanechnikov"),
-        Variant(d=15, small=True, replay="samples", **FULL),
+        Variant(d=3, small=True, replay="samples", **FULL),
         Variant(d=64, small=True, **MOMENTS),
         Variant("cosine", 64, replay="samples", **FULL),
         Variant("exponential", 2, pruned=True, replay="samples", **FULL),

@@ -258,10 +258,10 @@ def _routed_cases():
 def _small_cases():
     """Triton reads these from the caller's tensors."""
     sizes = {"m": 11, "n": 131, "small": True}
-    yield Case("gaussian", "scalar", torch.float32, **sizes)
+    yield Case("gaussian", "scalar", torch.float32, d=2, **sizes)
     yield Case("gaussian", "diagonal", torch.float32, d=17, **sizes, weighted=True)
     yield Case("gaussian", "full", torch.float64, **sizes, batch=(2,))
-    yield Case("epanechnikov", "diagonal", torch.float32, **sizes)
+    yield Case("epanechnikov", "diagonal", torch.float32, d=3, **sizes)
     yield Case("hypercube", "per_sample", torch.float32, **sizes, weighted=True)
     yield Case("exponential", "per_sample", torch.float32, **sizes, scoring="groups")
 

@@ -15,6 +15,7 @@ PRODUCT_FROM = 16  # features from which tensor cores beat differences
 HELD_COLUMNS = (1, 4, 16, 32)  # each is compiled apart; the last leaves registers for 8 features
 SMALL_WORK = 2**26  # pairs times features
 SMALL_SIDE = 2**16  # points times features, all of which one program goes through
+HELD_IN_PLACE = 4  # features from which it streams them: every thread holds all its own points
 SPLIT_ELEMENTS = 2**25  # the most memory that partial sums may take
 
 
@@ -107,7 +108,7 @@ def form_of(sweep: Sweep, tiling: Tiling) -> Form:
         others=tiling.others,
         axis=1 if uses_products(sweep) or reads_in_place(sweep) else 0,
         in_place=reads_in_place(sweep),
-        held_features=d if d < PRODUCT_FROM else 0,
+        held_features=d if d < (HELD_IN_PLACE if reads_in_place(sweep) else PRODUCT_FROM) else 0,
         held_columns=_held_columns(sweep),
         precision="tf32x3" if card_of(pairs.samples).is_nvidia else "ieee",
     )

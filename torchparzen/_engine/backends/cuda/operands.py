@@ -24,11 +24,11 @@ from torchparzen._engine.backends.cuda.records import (
 )
 from torchparzen._engine.sweep import BITS_PER_NAT, Sweep
 
-IN_PLACE = tl.constexpr(True)
 
-
-def _operand(tensor: Tensor | None) -> Any:
-    return None if tensor is None else Operand(tensor.contiguous(), BATCHED * (len(tensor) > 1))
+def _operand(tensor: Tensor | None, in_place: bool = False) -> Any:
+    if tensor is None:
+        return None
+    return Operand(tensor.contiguous(), BATCHED * (tensor.shape[0] > 1), tl.constexpr(in_place))
 
 
 def _fresh(tensor: Tensor) -> Tensor:
@@ -105,8 +105,7 @@ def _prescale(sweep: Sweep, points: list[Tensor]) -> list[Tensor]:
 
 
 def _in_place(**fields: Tensor | None) -> Side:
-    given = {name: _operand(x) for name, x in fields.items() if x is not None}
-    return Side(**{name: x._replace(in_place=IN_PLACE) for name, x in given.items()})
+    return Side(**{name: _operand(x, in_place=True) for name, x in fields.items()})
 
 
 def _inputs_in_place(sweep: Sweep) -> Inputs:

@@ -40,9 +40,7 @@ class Operand(NamedTuple):
 
     data: Any
     batched: int  # BATCHED, or zero if the batch shares it
-    in_place: Any = (
-        None  # a constant if it is (batch, points, rows), unlike other fields of a `Side`
-    )
+    in_place: Any  # a constant: whether a field of a `Side` is (batch, points, rows) instead
 
 
 class Side(NamedTuple):

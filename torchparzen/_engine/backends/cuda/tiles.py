@@ -65,7 +65,7 @@ def share_of_tiles(at: Place) -> Any:
 @triton.jit
 def load_row(operand: Operand, span: Span, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """One row of a field of a `Side`."""
-    if operand.in_place is None:
+    if not operand.in_place:
         first = span.problem * tl.where(operand.batched != 0, span.padded, 0) + span.start
         address = operand.data + first * rows + row * span.lanes.numel + span.lanes
     else:  # lanes past the end repeat the last point
