@@ -35,9 +35,9 @@ def add_square(
 
 
 @triton.jit
-def _streamed_gap(tile: Tile, inputs: Inputs, at: Place, k: tl.tensor) -> tl.tensor:
-    own = load_row(inputs.own.points, at.own, k, at.d)
-    return own - load_row(inputs.other.points, tile.span, k, at.d)
+def _streamed_gap(tile: Tile, inputs: Inputs, at: Place, k: tl.tensor, form: Form) -> tl.tensor:
+    own = load_row(inputs.own.points, at.own, k, at.d, form)
+    return own - load_row(inputs.other.points, tile.span, k, at.d, form)
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def measure(tile: Tile, inputs: Inputs, at: Place, form: Form) -> tl.tensor:
         for block in range(0, at.d, FEATURE_BLOCK):
             run = zero
             for feature in range(block, tl.minimum(block + FEATURE_BLOCK, at.d)):
-                gap = _streamed_gap(tile, inputs, at, feature)
+                gap = _streamed_gap(tile, inputs, at, feature, form)
                 run = add_square(run, gap, load_width(inputs, at, feature)[0], stretch, form)
             t += run
     return t * stretch
@@ -70,11 +70,11 @@ def _offset(tile: Tile, inputs: Inputs, at: Place, k: tl.tensor, form: Form) -> 
             w = tile.own.motion[k] - tile.other.motion[k]
     else:
         scale, width_rate = load_width(inputs, at, k)
-        u = _streamed_gap(tile, inputs, at, k) * scale
+        u = _streamed_gap(tile, inputs, at, k, form) * scale
         if inputs.own.motion is not None:
-            w = load_row(inputs.own.motion, at.own, k, at.d)
+            w = load_row(inputs.own.motion, at.own, k, at.d, form)
         if inputs.other.motion is not None:
-            w = w - load_row(inputs.other.motion, tile.span, k, at.d)
+            w = w - load_row(inputs.other.motion, tile.span, k, at.d, form)
     if form.rescaling:
         w = w - u * (width_rate + tile.sample.stretch_rate)
     return u, w

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
@@ -25,10 +24,8 @@ from torchparzen._engine.backends.cuda.records import (
 from torchparzen._engine.sweep import BITS_PER_NAT, Sweep
 
 
-def _operand(tensor: Tensor | None, in_place: bool = False) -> Any:
-    if tensor is None:
-        return None
-    return Operand(tensor.contiguous(), BATCHED * (tensor.shape[0] > 1), tl.constexpr(in_place))
+def _operand(tensor: Tensor | None) -> Any:
+    return None if tensor is None else Operand(tensor.contiguous(), BATCHED * (len(tensor) > 1))
 
 
 def _fresh(tensor: Tensor) -> Tensor:
@@ -105,7 +102,7 @@ def _prescale(sweep: Sweep, points: list[Tensor]) -> list[Tensor]:
 
 
 def _in_place(**fields: Tensor | None) -> Side:
-    return Side(**{name: _operand(x, in_place=True) for name, x in fields.items()})
+    return Side(**{name: _operand(x) for name, x in fields.items()})
 
 
 def _inputs_in_place(sweep: Sweep) -> Inputs:

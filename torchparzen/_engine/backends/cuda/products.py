@@ -236,8 +236,8 @@ def sweep(
         other = _find_rows(factors.other, span, at, form.others)
         dots = _dots(own, other, form)
         tile = load_tile(inputs, kept, at, span, form)
-        norms = load_row(factors.own.norms, at.own, 0, 1) + load_row(
-            factors.other.norms, span, 0, 1
+        norms = load_row(factors.own.norms, at.own, 0, 1, form) + load_row(
+            factors.other.norms, span, 0, 1, form
         )
         t, doubtful = _estimate(dots, norms, tile, inputs, doubt, form)
         rounds = tl.max(tl.sum(doubtful.to(tl.int32), 1), 0)

@@ -40,14 +40,14 @@ class Operand(NamedTuple):
 
     data: Any
     batched: int  # BATCHED, or zero if the batch shares it
-    in_place: Any  # a constant: whether a field of a `Side` is (batch, points, rows) instead
 
 
 class Side(NamedTuple):
     """What is known of the own or of the other points: each an `Operand`, or once loaded a tile.
 
     In memory a field is (batch, tiles, rows, points in a tile). The last tile is padded, so no load
-    needs a mask. A rate or a motion is the matching field of a `Drift`.
+    needs a mask. Read `in_place`, it is (batch, points, rows).
+    A rate or a motion is the matching field of a `Drift`.
     """
 
     points: Any = None  # a row for each feature

@@ -63,9 +63,11 @@ def share_of_tiles(at: Place) -> Any:
 
 
 @triton.jit
-def load_row(operand: Operand, span: Span, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def load_row(
+    operand: Operand, span: Span, row: tl.tensor, rows: tl.tensor, form: Form
+) -> tl.tensor:
     """One row of a field of a `Side`."""
-    if not operand.in_place:
+    if not form.in_place:
         first = span.problem * tl.where(operand.batched != 0, span.padded, 0) + span.start
         address = operand.data + first * rows + row * span.lanes.numel + span.lanes
     else:  # lanes past the end repeat the last point
@@ -82,29 +84,29 @@ def start_of(operand: Operand, at: Place, stride: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_rows(operand: Operand, span: Span, ROWS: tl.constexpr) -> Any:
+def _load_rows(operand: Operand, span: Span, ROWS: tl.constexpr, form: Form) -> Any:
     rows: tl.tuple = ()
     for k in tl.static_range(ROWS):
-        rows = rows + (0.0 if operand is None else load_row(operand, span, k, ROWS),)
+        rows = rows + (0.0 if operand is None else load_row(operand, span, k, ROWS, form),)
     return rows
 
 
 @triton.jit
 def _load_side(side: Side, span: Span, form: Form) -> Side:
     return Side(
-        _load_rows(side.points, span, form.held_features),
-        _load_rows(side.motion, span, form.held_features) if form.drifting else (),
-        () if side.columns is None else _load_rows(side.columns, span, form.held_columns),
-        0 if side.groups is None else load_row(side.groups, span, 0, 1),
-        0.0 if side.bias is None else load_row(side.bias, span, 0, 1),
-        1.0 if side.stretch is None else load_row(side.stretch, span, 0, 1),
-        0.0 if side.bias_rate is None else load_row(side.bias_rate, span, 0, 1),
-        0.0 if side.stretch_rate is None else load_row(side.stretch_rate, span, 0, 1),
-        0.0 if side.shift is None else load_row(side.shift, span, 0, 1),
-        0.0 if side.total is None else load_row(side.total, span, 0, 1),
-        1.0 if side.gain is None else load_row(side.gain, span, 0, 1),
-        0.0 if side.centre is None else load_row(side.centre, span, 0, 1),
-        0.0 if side.gain_rate is None else load_row(side.gain_rate, span, 0, 1),
+        _load_rows(side.points, span, form.held_features, form),
+        _load_rows(side.motion, span, form.held_features, form) if form.drifting else (),
+        () if side.columns is None else _load_rows(side.columns, span, form.held_columns, form),
+        0 if side.groups is None else load_row(side.groups, span, 0, 1, form),
+        0.0 if side.bias is None else load_row(side.bias, span, 0, 1, form),
+        1.0 if side.stretch is None else load_row(side.stretch, span, 0, 1, form),
+        0.0 if side.bias_rate is None else load_row(side.bias_rate, span, 0, 1, form),
+        0.0 if side.stretch_rate is None else load_row(side.stretch_rate, span, 0, 1, form),
+        0.0 if side.shift is None else load_row(side.shift, span, 0, 1, form),
+        0.0 if side.total is None else load_row(side.total, span, 0, 1, form),
+        1.0 if side.gain is None else load_row(side.gain, span, 0, 1, form),
+        0.0 if side.centre is None else load_row(side.centre, span, 0, 1, form),
+        0.0 if side.gain_rate is None else load_row(side.gain_rate, span, 0, 1, form),
     )
 
 

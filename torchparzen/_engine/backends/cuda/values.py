@@ -22,8 +22,8 @@ def pair_gains(terms: tl.tensor, tile: Tile, inputs: Inputs, at: Place, form: Fo
             gains = tl.fma(tile.own.columns[k], tile.other.columns[k], gains)
         if form.held_columns == 0:
             for column in range(at.columns):
-                own = load_row(inputs.own.columns, at.own, column, at.columns)
-                other = load_row(inputs.other.columns, tile.span, column, at.columns)
+                own = load_row(inputs.own.columns, at.own, column, at.columns, form)
+                other = load_row(inputs.other.columns, tile.span, column, at.columns, form)
                 gains = tl.fma(own, other, gains)
     return gains
 
@@ -46,7 +46,7 @@ def carry(
         carried = carried + (tl.fma(held[k], decay, part),)
     if form.held_columns == 0:
         for column in range(at.columns):
-            other = load_row(inputs.other.columns, tile.span, column, at.columns)
+            other = load_row(inputs.other.columns, tile.span, column, at.columns, form)
             add_to_row(output, at, column, at.columns, decay, terms * other, form)
         tl.debug_barrier()
     return carried
