@@ -83,7 +83,7 @@ def test_every_operand_in_every_mode(backend, mode):
         ({}, ["x"]),
         ({}, ["scale"]),
         ({"batch": (2,), "scoring": "loo"}, None),
-        ({"d": 250}, None),
+        ({"d": 17, "m": 66, "n": 70}, None),
     ],
     ids=str,
 )
