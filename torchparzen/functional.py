@@ -320,5 +320,5 @@ def knn_log_density(x: ArrayLike, samples: ArrayLike, k: int) -> Tensor:
     return over_any_shape(
         lambda queries: at_any_value(formula, queries, data.samples),
         data.accept(x),
-        bool(data.batch_shape),
+        data.batch_shape != (),
     )

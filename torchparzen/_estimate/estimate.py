@@ -140,7 +140,7 @@ class Estimate:
         """The log density at queries as users give them, by the shape rules of `log_density`."""
         points = self.data.accept(x)
         return over_any_shape(
-            self.to(points.dtype).at, points, points.ndim > 2 and bool(self.batch_shape)
+            self.to(points.dtype).at, points, points.ndim > 2 and self.batch_shape != ()
         )
 
     def plan(self, x: ArrayLike | None) -> Plan:
