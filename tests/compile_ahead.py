@@ -9,7 +9,6 @@ import triton
 from benchmarks.assembly import Variant, compile_for, instructions_per_pair, specialise
 from tests.compile_jobs import JOBS
 from tests.oracle import FLAT, KERNELS
-from torchparzen._engine.backends.cuda import launching
 
 CONSUMER_SHARED_BYTES = 99 * 1024
 AMD_SHARED_BYTES = 64 * 1024
@@ -123,7 +122,7 @@ def faults(capability, exhaustive):
 
 def faults_on_amd(name):
     """One launch of each kernel, with the options that NVIDIA alone would be given."""
-    launching.NO_CARD = launching.Card(False, AMD_SHARED_BYTES)
+    torch.version.hip = "6.0"  # as a ROCm build of torch has it
     variants = [
         Variant(pruned=True, **FULL),
         Variant(d=64),

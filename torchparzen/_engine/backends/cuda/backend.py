@@ -10,7 +10,7 @@ from torch import Tensor
 from torchparzen._engine.backends import product_form
 from torchparzen._engine.backends.cuda import differences, layout, operands, products
 from torchparzen._engine.backends.cuda.formulas import for_triton
-from torchparzen._engine.backends.cuda.launching import Call, as_constants, card_of
+from torchparzen._engine.backends.cuda.launching import Call, as_constants, is_nvidia
 from torchparzen._engine.backends.cuda.offsets import PRESCALE
 from torchparzen._engine.backends.cuda.records import Doubt, Form
 from torchparzen._engine.sweep import Sums, Sweep, merge
@@ -95,7 +95,7 @@ def prepare(sweep: Sweep) -> Call:
     pairs = sweep.pairs
     extras = (pairs.stretch, pairs.values, pairs.pair_log_weights, sweep.upstream, sweep.tree)
     is_crowded = sweep.first or sweep.second or any(extra is not None for extra in extras)
-    if is_crowded and card_of(own).is_nvidia:
+    if is_crowded and is_nvidia():
         options["maxnreg"] = 255  # left to itself, the assembler spills a few to save a few
     kernel = (products if by_product else differences).sweep
     return Call(kernel, splits * batch * own_tiles, arguments, options)

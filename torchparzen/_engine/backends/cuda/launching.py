@@ -4,29 +4,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 
-class Card(NamedTuple):
-    """What kernels are chosen by. ROCm's tensors also call themselves CUDA tensors."""
-
-    is_nvidia: bool
-    shared_bytes: int  # that one program may have
-
-
-NO_CARD = Card(True, 99 * 1024)  # what the interpreter and ahead-of-time compilation assume
-
-
-@cache
-def _card(index: int) -> Card:
-    properties = triton.runtime.driver.active.utils.get_device_properties(index)
-    return Card(torch.version.hip is None, properties["max_shared_mem"])
-
-
-def card_of(tensor: Tensor) -> Card:
-    return _card(tensor.device.index) if tensor.is_cuda else NO_CARD
+def is_nvidia() -> bool:
+    """ROCm's tensors also call themselves CUDA tensors."""
+    return torch.version.hip is None
 
 
 class Call(NamedTuple):

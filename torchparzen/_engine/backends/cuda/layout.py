@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from torchparzen._engine.backends.cuda.formulas import for_triton
-from torchparzen._engine.backends.cuda.launching import card_of
+from torchparzen._engine.backends.cuda.launching import is_nvidia
 from torchparzen._engine.backends.cuda.records import Form
 from torchparzen._engine.problem import lowest_shift
 from torchparzen._engine.sweep import Sweep
@@ -110,5 +110,5 @@ def form_of(sweep: Sweep, tiling: Tiling) -> Form:
         in_place=reads_in_place(sweep),
         held_features=d if d < (HELD_IN_PLACE if reads_in_place(sweep) else PRODUCT_FROM) else 0,
         held_columns=_held_columns(sweep),
-        precision="tf32x3" if card_of(pairs.samples).is_nvidia else "ieee",
+        precision="tf32x3" if is_nvidia() else "ieee",
     )
