@@ -57,7 +57,13 @@ def second_derivative(evaluate, x):
     score.square().sum().backward()
 
 
-LARGE = {"PyKeOps": peers.keops, "chunked torch": peers.chunked_torch}
+LARGE = {
+    "PyKeOps": peers.keops,
+    "torch.compile": peers.compiled_torch,
+    "chunked torch": peers.chunked_torch,
+    "JAX": peers.jax_kde,
+}
+COMPILING = ("PyKeOps", "torch.compile", "JAX")  # too slow to rehearse; the CPU benchmarks run them
 SMALL = LARGE | {"bare formula": bare_formula}
 SEARCHES = {"PyKeOps": neighbour_by_keops, "chunked torch": neighbour_by_cdist}
 
@@ -101,40 +107,41 @@ def jobs():
     yield Job("learn_bandwidth", 10**6, 10**6, 2, 300, make=learner, peers={})
 
 
-def time_job(job, make, x, samples):
-    evaluate = make(samples, job.n ** (-1 / (job.d + 4)))
-    return seconds(partial(job.step, evaluate, x), 0.3 if x.is_cuda else 0)
+def measure(job, make, x, samples):
+    """Seconds, and for a density the largest error on a few queries."""
+    h = job.n ** (-1 / (job.d + 4))
+    evaluate, error = make(samples, h), ""
+    if job.make not in (neighbour, learner):
+        some, rows = x.detach()[..., :64, :].double(), samples.detach().double()
+        exact = tp.log_density(some, rows, h, backend="torch")
+        error = f"{(evaluate(x).detach()[..., :64] - exact).abs().max().item():.0e}"
+    return seconds(partial(job.step, evaluate, x), 0.3 if x.is_cuda else 0), error
 
 
-def time_peer(job, name, x, samples):
-    """A peer that keeps its pairs for the backward pass is timed on some queries, and scaled."""
+def measure_peer(job, name, x, samples):
+    """A peer that stores pairs is timed on some of the queries, and scaled."""
     m = x.shape[-2]
-    rows = m if name == "PyKeOps" or job.step is value else min(m, max(100, 10**9 // job.n))
-    return time_job(job, job.peers[name], x[..., :rows, :], samples) * m / rows
+    rows = m if name == "PyKeOps" else min(m, max(100, 10**9 // job.n))
+    time, error = measure(job, job.peers[name], x[..., :rows, :], samples)
+    return time * m / rows, error
 
 
 def report(device, rehearse):
-    columns = ("Job", "torchparzen", "Target", "Fastest peer", "Its time", "Speed-up")
+    columns = ("Job", "Library", "Time", "Target", "Over ours", "Error")
     table("The Gaussian, in float32 unless stated", *columns)
     for job in jobs():
         m, n = (min(size, 20) if rehearse else size for size in (job.m, job.n))
         like = {"device": device, "dtype": job.dtype, "requires_grad": job.step is not value}
         x, samples = (torch.randn(*job.batch, size, job.d, **like) for size in (m, n))
-        time, others, failures = time_job(job, job.make, x, samples), {}, []
+        case = f"{job.name}, {job.m:,} × {job.n:,}, d={job.d}"
+        time, error = measure(job, job.make, x, samples)
+        row(case, "torchparzen", duration(time), duration(job.target / 1000), "", error)
         for name in job.peers:
-            if rehearse and name == "PyKeOps":
-                continue  # it compiles each formula, and the CPU benchmarks run it
+            if rehearse and name in COMPILING:
+                continue
             try:
-                others[name] = time_peer(job, name, x, samples)
+                other, error = measure_peer(job, name, x, samples)
             except Exception as failure:
-                failures.append(f"{name} cannot run: {type(failure).__name__}")
-        cells = ["; ".join(failures), "", ""]
-        if others:
-            best = min(others, key=others.get)
-            cells = [
-                "; ".join([best, *failures]),
-                duration(others[best]),
-                ratio(others[best] / time),
-            ]
-        name = f"{job.name}, {job.m:,} × {job.n:,}, d={job.d}"
-        row(name, duration(time), duration(job.target / 1000), *cells)
+                row(case, name, f"cannot run: {type(failure).__name__}", "", "", "")
+            else:
+                row(case, name, duration(other), "", ratio(other / time), error)
