@@ -106,6 +106,9 @@ class Sweep(NamedTuple):
     carried: bool = False  # not from a replay that owns the queries
     terms: bool = False  # only from a replay that owns the samples
     tree: Tree | None = None  # given to skip pairs of one problem, which has no pair weights
+    # A count (0-d, int64) that the host need not read, for one problem with no tree or pair
+    # weights. Queries past it may be skipped: their own sums mean nothing, and their gain is zero.
+    live: Tensor | None = None
 
     def own_first(self, of_queries: Any, of_samples: Any) -> tuple[Any, Any]:
         return (of_samples, of_queries) if self.owns_samples else (of_queries, of_samples)
