@@ -21,6 +21,8 @@ from torchparzen._engine.problem import Pairs
 from torchparzen._engine.sweep import Drift, Sweep, Tree, Upstream
 from torchparzen._kernels import KERNELS
 
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, "gfx942": 64 * 1024}  # for a program
+
 
 class Variant(NamedTuple):
     kernel: str = "gaussian"
@@ -35,8 +37,13 @@ class Variant(NamedTuple):
     pair_weights: bool = False
     drift: tuple[str, ...] = ()  # the operands that drift
     small: bool = False  # whether it may run as a small problem
+    live: bool = False  # whether the number of queries is left on the device
 
-    def launch(self, m=300, n=700, batch=1, shared=False):
+    def launch(self, *sizes, **named):
+        """The launch that does most of the work."""
+        return next(x for x in self.launches(*sizes, **named) if x.kernel.__name__ == "sweep")
+
+    def launches(self, m=300, n=700, batch=1, shared=False, card=90):
         """With `shared`, only the queries have a batch."""
 
         def ones(*shape):
@@ -67,9 +74,13 @@ class Variant(NamedTuple):
             carried=self.columns > 0 and self.replay != "queries",
             terms=self.pair_weights and owns_samples,
             tree=Tree(box, box, column, column, column.long(), 1e-9) if self.pruned else None,
+            live=torch.tensor(m) if self.live else None,
         )
-        with mock.patch.object(layout, "SMALL_WORK", layout.SMALL_WORK * self.small):
-            return prepare(sweep)
+        with (
+            mock.patch.object(layout, "SMALL_WORK", layout.SMALL_WORK * self.small),
+            mock.patch.object(layout, "shared_bytes", return_value=SHARED_BYTES[card]),
+        ):
+            return prepare(sweep, layout.needs_products(sweep)).calls
 
 
 def target_of(capability):
@@ -110,11 +121,13 @@ def compile_for(launch, capability):
 
 
 def instructions_per_pair(launch, compiled):
-    """The longest loop that holds no other, over the pairs that one thread does in it."""
+    """The last innermost loop that takes terms, over the pairs that one thread does in it."""
     jumps = [(re.search(r"BRA\b.*0x([0-9a-f]+)", op), at) for at, op in compiled.code]
     loops = [(int(jump[1], 16), at) for jump, at in jumps if jump and int(jump[1], 16) < at]
     inner = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
-    start, stop = max(inner, key=lambda loop: loop[1] - loop[0])
+    powers = [at for at, op in compiled.code if "EX2" in op]
+    summing = [loop for loop in inner if any(loop[0] <= at <= loop[1] for at in powers)]
+    start, stop = summing[-1] if summing else max(inner, key=lambda loop: loop[1] - loop[0])
     form = launch.arguments["form"]
     pairs = form.own.value * form.others.value
     return (

@@ -6,12 +6,16 @@ import sys
 import torch
 import triton
 
-from benchmarks.assembly import Variant, compile_for, instructions_per_pair, specialise
+from benchmarks.assembly import (
+    SHARED_BYTES,
+    Variant,
+    compile_for,
+    instructions_per_pair,
+    specialise,
+)
 from tests.compile_jobs import JOBS
 from tests.oracle import FLAT, KERNELS
 
-CONSUMER_SHARED_BYTES = 99 * 1024
-AMD_SHARED_BYTES = 64 * 1024
 SINGLE, DOUBLE = torch.float32, torch.float64
 MOMENTS = {"first": True, "second": True}
 FULL = MOMENTS | {"extras": True}
@@ -46,6 +50,9 @@ def usual_variants():
         Variant("epanechnikov"),
         Variant(d=3, small=True, replay="samples", **FULL),
         Variant(d=64, small=True, **MOMENTS),
+        Variant(d=2, live=True, first=True),
+        *(Variant(d=d, **options) for d in (16, 64, 128, 784) for options in ({}, {"first": True})),
+        Variant(d=128, replay="samples", **FULL),
         Variant("cosine", 64, replay="samples", **FULL),
         Variant("exponential", 2, pruned=True, replay="samples", **FULL),
         Variant("hypercube", 2, DOUBLE, pruned=True),
@@ -90,7 +97,7 @@ def recompilations(capability):
         )
     }
     groups["a small size"] = [Variant(small=True).launch(*size) for size in sizes[:4]]
-    groups["the features"] = [Variant(d=d).launch() for d in (16, 33, 4096)]
+    groups["the features"] = [Variant(d=d).launch() for d in (129, 784, 4096)]
     for d, counts in [(3, (5, 16)), (3, (33, 64, 100)), (64, (1, 16, 100))]:
         groups[f"the columns, {counts}"] = [Variant(d=d, columns=c).launch() for c in counts]
     for make, *given in JOBS:
@@ -102,21 +109,20 @@ def recompilations(capability):
 
 def faults(capability, exhaustive):
     launches = [
-        (x, x.dtype, x.launch()) for x in (all_variants if exhaustive else usual_variants)()
+        (f"{launch.kernel.__name__} {launch.arguments.get('CAREFUL', '')} of {x}", x.dtype, launch)
+        for x in (all_variants if exhaustive else usual_variants)()
+        for launch in x.launches(card=capability)
     ]
     launches += [(job, job[2], job[0](*job[1:], 700)) for job in JOBS]
     for variant, dtype, launch in launches:
         compiled = compile_for(launch, capability)
         if compiled.spilled_bytes and dtype == torch.float32:
             yield f"{variant} spills {compiled.spilled_bytes} bytes"
-        if compiled.shared_bytes > CONSUMER_SHARED_BYTES:
+        if compiled.shared_bytes > SHARED_BYTES[capability]:
             yield f"{variant} takes {compiled.shared_bytes} bytes of shared memory"
     yield from recompilations(capability)
     launch = Variant().launch()
-    if (
-        capability == 90
-        and (count := instructions_per_pair(launch, compile_for(launch, 90))) > 11.5
-    ):
+    if capability == 90 and (count := instructions_per_pair(launch, compile_for(launch, 90))) > 9.6:
         yield f"the Gaussian at d=3 takes {count:.1f} instructions a pair"
 
 
@@ -128,13 +134,14 @@ def faults_on_amd(name):
         Variant(d=64),
         Variant(d=64, replay="samples", **FULL),
     ]
-    launches = [x.launch() for x in variants] + [job[0](*job[1:], 700) for job in JOBS[-4:]]
+    launches = [launch for x in variants for launch in x.launches(card=name)]
+    launches += [job[0](*job[1:], 700) for job in JOBS[-4:]]
     for launch in launches:
         source, target, options = specialise(launch, name)
         if not set(launch.options) <= set(vars(options)):
             yield f"{launch.kernel} is given {launch.options}"
         shared = triton.compile(source, target=target, options=vars(options)).metadata.shared
-        if shared > AMD_SHARED_BYTES:
+        if shared > SHARED_BYTES[name]:
             yield f"{launch.kernel} takes {shared} bytes of shared memory"
 
 

@@ -22,7 +22,7 @@ from torchparzen._kernels import KERNELS
 
 pytest.importorskip("triton")
 from benchmarks.assembly import Variant
-from torchparzen._engine.backends.cuda import backend, nearest, operands, products
+from torchparzen._engine.backends.cuda import backend, layout, nearest
 from torchparzen._engine.backends.cuda.launching import Call
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -58,23 +58,26 @@ def truncated(values):
     return np.where(abs(nearest) > abs(values), np.nextafter(nearest, np.float32(0)), nearest)
 
 
-def tensor_core_dots(own, other):
+def halves(points):
+    high = points.half()
+    return high.double().numpy(), (points - high).half().double().numpy()
+
+
+def tensor_core_dots(own, other, width):
     """The kernel's products, truncated after every eight features; a card does so no more often."""
-    (a_high, a_low), (b_high, b_low) = (
-        [x.double().numpy() for x in operands.split_halves(p)] for p in (own, other)
-    )
+    (a_high, a_low), (b_high, b_low) = halves(own), halves(other)
     dots = np.zeros((len(own), len(other)), np.float32)
-    for block in range(0, own.shape[1], products.PRODUCT_BLOCK):
+    for block in range(0, own.shape[1], width):
         part = np.zeros_like(dots)
         for a, b in ((a_low, b_high), (a_high, b_low), (a_high, b_high)):
-            for low in range(block, block + products.PRODUCT_BLOCK, 8):
+            for low in range(block, block + width, 8):
                 part = truncated(part + a[:, low : low + 8] @ b[:, low : low + 8].T)
         dots += part
     return torch.from_numpy(dots)
 
 
 @pytest.mark.parametrize("kernel", ["gaussian", "exponential", "triweight"])
-@pytest.mark.parametrize("d", [16, 64, 784, 4096])
+@pytest.mark.parametrize("d", [16, 32, 64, 128, 784, 4096])
 def test_pairs_that_tensor_cores_are_trusted_with_keep_the_promise(kernel, d):
     trusted = 0
     for spread in (0.01, 0.1, 0.4, 1, 10):
@@ -84,9 +87,10 @@ def test_pairs_that_tensor_cores_are_trusted_with_keep_the_promise(kernel, d):
             points = (sides + spread * torch.randn(60, d)) * radius / d**0.5
             pairs = Pairs(points[None, :20], points[None, 20:], torch.ones(1, d))
             own, other = (x[0] for x in product_form.standardise(pairs))
-            norms = own.square().sum(1)[:, None] + other.square().sum(1)
-            t = norms - 2 * tensor_core_dots(own, other)
-            error, margin, slack = backend.tensor_core_trust(Sweep(KERNELS[kernel], pairs))
+            a, b = (torch.tensor(sum(halves(x))).square().sum(1).float() for x in (own, other))
+            form, norms = layout.layout_of(Sweep(KERNELS[kernel], pairs), True).form, a[:, None] + b
+            t = norms - 2 * tensor_core_dots(own, other, form.block)
+            error, margin, slack = backend.tensor_core_trust(KERNELS[kernel], torch.float32, form)
             sound = ~product_form.is_doubtful(
                 t, (norms + 1) * error, margin, slack, KERNELS[kernel].compact
             )
@@ -123,7 +127,7 @@ def test_what_a_batch_shares_is_laid_out_once(d):
     arguments = variant.launch(m=5, n=7, batch=3, shared=True).arguments
     inputs, factors = arguments["inputs"], arguments.get("factors")
     shared = list(tensors_in((inputs.own, inputs.pair_log_weights, factors and factors.own)))
-    assert len(shared) >= 4 and all(len(x) == 1 for x in shared)
+    assert len(shared) >= 3 and all(len(x) == 1 for x in shared)
     assert inputs.pair_log_weights.data.shape == (1, 5, 7)
     assert len(arguments["out"].terms) == 3
 

@@ -63,16 +63,24 @@ def typical_values(samples: Tensor, log_weights: Tensor | None) -> Tensor:
     return samples.take_along_dim(rows[..., None], -2).sort(-2).values
 
 
-def centre(pairs: Pairs) -> Tensor:
-    """A trimmed mean (batch or 1, 1, d) of the samples, which a few outliers cannot move."""
+def weighty_values(pairs: Pairs) -> Tensor:
+    """The `typical_values` of the samples, under the weights of samples and of pairs."""
     logs = pairs.log_weights
     if pairs.pair_log_weights is not None:
         # A few queries' weights show well enough which samples are padding.
         some = pairs.pair_log_weights[:, :: -(-pairs.queries.shape[1] // 4)].amax(1)
         logs = some if logs is None else some + logs
-    values = typical_values(pairs.samples, logs)
+    return typical_values(pairs.samples, logs)
+
+
+def trimmed_mean(values: Tensor) -> Tensor:
     trim = (values.shape[1] + 5) // 8
     return values[:, trim : values.shape[1] - trim].mean(1, keepdim=True)
+
+
+def centre(pairs: Pairs) -> Tensor:
+    """A point (batch or 1, 1, d) amid the samples, which a few outliers cannot move."""
+    return trimmed_mean(weighty_values(pairs))
 
 
 def standardise(pairs: Pairs) -> tuple[Tensor, Tensor]:

@@ -1,107 +1,177 @@
-"""Turn a sweep into a launch of one of the Triton kernels.
+"""Turn a sweep into launches of the Triton kernels.
 
 Nothing here reads a value from the device, and no size is a compile-time constant except a small
 number of features and a block of columns.
 """
 
+from functools import cache
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from torchparzen._engine.backends import product_form
-from torchparzen._engine.backends.cuda import differences, layout, operands, products
+from torchparzen._engine.backends.cuda import differences, layout, merging, operands, products
 from torchparzen._engine.backends.cuda.formulas import for_triton
 from torchparzen._engine.backends.cuda.launching import Call, as_constants, is_nvidia
-from torchparzen._engine.backends.cuda.offsets import PRESCALE
-from torchparzen._engine.backends.cuda.records import Doubt, Form
-from torchparzen._engine.sweep import Sums, Sweep, merge
+from torchparzen._engine.backends.cuda.records import Doubt, Doubted, Form, Outputs, Rows
+from torchparzen._engine.backends.cuda.sums import number_rows
+from torchparzen._engine.backends.cuda.tiles import PRESCALE
+from torchparzen._engine.sweep import Sums, Sweep
+from torchparzen._kernels import Kernel
+
+# The error of a squared distance from float16 halves, in ulps of the sum of the squared norms.
+# Tensor cores truncate as they add, so it grows with the features in one product.
+HALVES_ERROR = {16: 4.0, 32: 5.5, 64: 7.0, 128: 12.0}
+BLOCKS_ERROR = 10.0  # of a sum of such products
+# The mean squared norm, in bandwidths, up to which few points have a pair that may be doubtful.
+NARROW = 72.0
 
 
-def tensor_core_trust(sweep: Sweep) -> product_form.Trust:
-    """Twice the error of float32: the halves hold 22 bits, and tensor cores truncate."""
-    trust = product_form.trust(sweep.kernel, torch.float32)
-    return trust._replace(error=2 * trust.error)
+class Launches(NamedTuple):
+    """Nothing has run yet."""
+
+    calls: list[Call]
+    sums: Sums  # which the calls fill
+
+    def run(self) -> Sums:
+        for call in self.calls:
+            call.run(self.sums.total)
+        return self.sums
 
 
-def _has_moments_by_row(sweep: Sweep) -> bool:
-    """Products give moments as (points, features). All other sums have the points last."""
-    return layout.uses_products(sweep) and sweep.drift is None
-
-
-def _outputs(sweep: Sweep, form: Form, splits: int, batch: int, padded: int) -> Sums:
-    """Room for each split's sums, zeroed where a kernel adds to it or may skip some of it."""
-    own = sweep.sides[0]
-    d, m, n = own.shape[2], sweep.pairs.queries.shape[1], sweep.pairs.samples.shape[1]
-
-    def room(shape: tuple[int, ...], held: int) -> Tensor:
-        return (own.new_empty if held else own.new_zeros)(splits, batch, *shape)
-
-    by_row = _has_moments_by_row(sweep)
-    moments = (padded, d + -d % products.PRODUCT_BLOCK) if by_row else (d, padded)
-    carried = (form.held_columns or sweep.columns, padded)
-    new_terms = own.new_empty if sweep.tree is None else own.new_zeros
-    shift, total = own.new_empty(2, splits, batch, padded).unbind()
-    return Sums(
-        shift,
-        total,
-        room(moments, form.held_features) if sweep.first else None,
-        room(moments, form.held_features) if sweep.second else None,
-        room(carried, form.held_columns) if sweep.carried else None,
-        new_terms(batch, m, n) if sweep.terms else None,
-    )
-
-
-def _unpad(sweep: Sweep, out: Sums) -> Sums:
-    _, count, d = sweep.sides[0].shape
-
-    def moment(part: Tensor | None, power: int) -> Tensor | None:
-        if part is None:
-            return None
-        part = (part[..., :d] if _has_moments_by_row(sweep) else part.mT)[:, :, :count]
-        return part / PRESCALE**power if layout.is_prescaled(sweep) else part
-
-    return Sums(
-        out.shift[..., :count],
-        out.total[..., :count],
-        moment(out.first, 1),
-        moment(out.second, 2),
-        None if out.carried is None else out.carried[:, :, : sweep.columns, :count].mT,
-        out.terms,
-    )
-
-
-def prepare(sweep: Sweep) -> Call:
-    own, other = sweep.sides
-    tiling, batch, by_product = layout.tiling_of(sweep), sweep.batch, layout.uses_products(sweep)
-    form, own_tiles = layout.form_of(sweep, tiling), -(-own.shape[1] // tiling.own)
-    splits = layout.count_splits(sweep, tiling, batch * own_tiles)
-    inputs, boxes = operands.inputs_and_boxes(sweep, form)
-    arguments = {
-        "inputs": inputs,
-        "out": _outputs(sweep, form, splits, batch, own_tiles * tiling.own),
-        "own_count": own.shape[1],
-        "other_count": other.shape[1],
-        "splits": splits,
-        "d": own.shape[2],
-        "columns": sweep.columns,
-        "form": as_constants(form),
-    }
-    if by_product:
-        doubt = Doubt(for_triton(product_form.is_doubtful), *tensor_core_trust(sweep))
-        arguments.update(factors=operands.factors(sweep, form), doubt=as_constants(doubt))
+def tensor_core_trust(kernel: Kernel, dtype: torch.dtype, form: Form) -> product_form.Trust:
+    trust = product_form.trust(kernel, dtype)
+    if dtype == torch.float32:
+        ulps = HALVES_ERROR[form.block] if form.one_block else BLOCKS_ERROR
+        trust = trust._replace(error=ulps * torch.finfo(dtype).eps)
     else:
-        arguments.update(tree=boxes, depth=sweep.tree.depth if sweep.tree else 0)
+        trust = trust._replace(error=2 * trust.error)
+    return trust._replace(slack=trust.slack * PRESCALE.value**2) if form.prescaled else trust
 
-    options = {"num_warps": tiling.warps, "num_stages": 2 if by_product else 1}
-    pairs = sweep.pairs
+
+@cache
+def _doubt(kernel: Kernel, dtype: torch.dtype, form: Form) -> Doubt:
+    test = for_triton(product_form.is_doubtful)
+    return as_constants(Doubt(test, *tensor_core_trust(kernel, dtype, form)))
+
+
+def _options(sweep: Sweep, tiling: layout.Tiling, careful: bool = False) -> dict[str, int]:
+    options, pairs = {"num_warps": tiling.warps, "num_stages": tiling.stages}, sweep.pairs
     extras = (pairs.stretch, pairs.values, pairs.pair_log_weights, sweep.upstream, sweep.tree)
     is_crowded = sweep.first or sweep.second or any(extra is not None for extra in extras)
-    if is_crowded and is_nvidia():
+    if (is_crowded or careful) and is_nvidia():
         options["maxnreg"] = 255  # left to itself, the assembler spills a few to save a few
-    kernel = (products if by_product else differences).sweep
-    return Call(kernel, splits * batch * own_tiles, arguments, options)
+    return options
+
+
+def _room(like: Tensor, parts: int, rows: Rows, form: Form) -> Tensor:
+    points = like.shape[1]
+    return like.new_empty(
+        (parts, points, rows.extent) if form.by_point else (parts, rows.extent, points)
+    )
+
+
+def _as_sums(found: Tensor, terms: Tensor | None, d: int, rows: Rows, form: Form) -> Sums:
+    if rows.extent == 2:
+        return Sums(*found.unbind(1), terms=terms)
+    found = found if form.by_point else found.mT
+    return Sums(
+        found.select(2, rows.shift),
+        found.select(2, rows.shift + 1),
+        found.narrow(2, 0, d) if form.first else None,
+        found.narrow(2, rows.second, d) if form.second else None,
+        found.narrow(2, rows.carried, rows.shift - rows.carried) if form.carried else None,
+        terms,
+    )
+
+
+def _merging(parts: Tensor, merged: Tensor, live: Tensor | None, sizes: dict[str, Any]) -> Call:
+    splits, run = (4, 256) if sizes["splits"] <= 32 and live is None else (32, 32)
+    arguments = {"parts": parts, "out": merged, "live": live, **sizes, "SPLITS": splits, "RUN": run}
+    batch = len(merged)
+    return Call(
+        merging.merge, batch * -(-merged.numel() // batch // run), arguments, {"num_warps": 4}
+    )
+
+
+def _multiplying(
+    sweep: Sweep, chosen: layout.Layout, programs: int, arguments: dict[str, Any]
+) -> list[Call]:
+    """Nearly every pair inside a compact kernel is doubtful, so it has only the careful launch."""
+    own, parts, tiling = sweep.sides[0], len(arguments["out"].sums), chosen.tiling
+    arguments |= {"doubt": _doubt(sweep.kernel, own.dtype, chosen.form), "doubted": None}
+    calls = []
+    if not sweep.kernel.compact:
+        # With few live points there are more splits, but never more than there are programs.
+        counts = own.new_zeros(parts if sweep.live is None else programs, dtype=torch.int32)
+        points = counts.new_empty(programs * tiling.own)
+        arguments["doubted"] = Doubted(counts, points)
+        calls.append(
+            Call(products.sweep, programs, arguments | {"CAREFUL": False}, _options(sweep, tiling))
+        )
+    form, tiling = layout.careful_layout(chosen)
+    careful = arguments | {"form": as_constants(form), "CAREFUL": True}
+    return [*calls, Call(products.sweep, programs, careful, _options(sweep, tiling, careful=True))]
+
+
+def prepare(sweep: Sweep, by_product: bool, origin: Tensor | None = None) -> Launches:
+    (own, other), batch = sweep.sides, sweep.batch
+    form, tiling = chosen = layout.layout_of(sweep, by_product)
+    _, count, d = own.shape
+    if origin is None and (form.centred or by_product):
+        origin = product_form.centre(sweep.pairs)
+    inputs, calls = operands.inputs_of(sweep, form, origin), []
+    if by_product:
+        factors, calls = operands.splitting(inputs, form)
+    if not form.in_place:
+        inputs, packing = operands.packing_others(sweep, inputs, form)
+        calls += packing
+
+    rows = number_rows(d + -d % form.block if form.by_point else d, sweep.columns, form)
+    tiles = batch * -(-count // tiling.own)
+    splits = layout.count_splits(sweep, tiling, tiles, rows.extent)
+    live = None if sweep.owns_samples else sweep.live
+    merged = parts = _room(own, batch, rows, form)
+    if splits > 1 or live is not None:
+        parts = own.new_empty(splits * batch, tiles // batch * tiling.own * rows.extent)
+    terms = None
+    if sweep.terms:
+        new = own.new_empty if sweep.tree is None and sweep.live is None else own.new_zeros
+        terms = new(batch, other.shape[1], count)
+    sizes = {"own_count": count, "other_count": other.shape[1], "splits": splits, "d": d}
+    sizes |= {"columns": sweep.columns, "form": as_constants(form)}
+    arguments = {"inputs": inputs, "out": Outputs(parts, terms), **sizes}
+    if by_product:
+        calls += _multiplying(sweep, chosen, splits * tiles, arguments | {"factors": factors})
+    else:
+        depth = sweep.tree.depth if sweep.tree else 0
+        arguments |= {"tree": operands.boxes_of(sweep, form), "depth": depth}
+        calls.append(Call(differences.sweep, splits * tiles, arguments, _options(sweep, tiling)))
+    if parts is not merged:
+        calls.append(
+            _merging(parts, merged, live, sizes | {"form": as_constants(form, merging.READS)})
+        )
+    return Launches(calls, _as_sums(merged, terms, d, rows, form))
+
+
+def _run_whichever_suits(sweep: Sweep) -> Sums:
+    """Launch both kernels. The one that the samples' extent rules out has no live query."""
+    pairs = sweep.pairs
+    values = product_form.weighty_values(pairs)
+    origin = product_form.trimmed_mean(values)
+    squares = ((values - origin) / pairs.width[:, None]).square_().mean()
+    narrow = squares <= NARROW / values.shape[2]
+    queries = pairs.queries.shape[1] if sweep.live is None else sweep.live
+    both = [
+        prepare(sweep._replace(live=suits * queries), by_product, origin).run()
+        for by_product, suits in ((True, narrow), (False, ~narrow))
+    ]
+    return Sums._make(a if a is None else a.where(narrow, b) for a, b in zip(*both, strict=True))
 
 
 def run(sweep: Sweep) -> Sums:
     sweep.check()
-    found = prepare(sweep).run(sweep.pairs.samples)
-    return merge(_unpad(sweep, found["out"]))
+    if layout.may_use_products(sweep):
+        return _run_whichever_suits(sweep)
+    return prepare(sweep, layout.needs_products(sweep)).run()

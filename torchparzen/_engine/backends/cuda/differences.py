@@ -2,30 +2,59 @@
 
 A tile is [others, own] and is reduced along axis 0, so each thread keeps a few own points and
 sums the others by itself, with no shuffle.
+
+A row's shift follows its largest term only while the row is faint, and then settles at zero. Once
+all of a program's rows have settled, it goes on in a loop that keeps no shift.
 """
 
 import triton
 import triton.language as tl
 
 from torchparzen._engine.backends.cuda.offsets import add_moments, measure
-from torchparzen._engine.backends.cuda.records import SIZES, Boxes, Form, Inputs
-from torchparzen._engine.backends.cuda.sums import start_sums, store_sums
-from torchparzen._engine.backends.cuda.terms import add_terms
-from torchparzen._engine.backends.cuda.tiles import (
-    load_resident,
-    load_tile,
-    locate,
-    locate_others,
-    share_of_tiles,
+from torchparzen._engine.backends.cuda.places import is_idle, locate, locate_others, share_of_tiles
+from torchparzen._engine.backends.cuda.records import (
+    SIZES,
+    Boxes,
+    Form,
+    Inputs,
+    Outputs,
+    Place,
+    Resident,
+    Running,
 )
+from torchparzen._engine.backends.cuda.sums import start_sums, store_sums
+from torchparzen._engine.backends.cuda.terms import add_terms, without_own_group
+from torchparzen._engine.backends.cuda.tiles import load_resident, load_tile
 from torchparzen._engine.backends.cuda.tree import visit
-from torchparzen._engine.sweep import Sums
+
+SETTLING = tl.constexpr(64)  # other points between two looks at whether all rows have settled
+
+
+@triton.jit
+def _add_tiles(
+    sums: Running,
+    start: tl.tensor,
+    stop: tl.tensor,
+    kept: Resident,
+    inputs: Inputs,
+    out: Outputs,
+    at: Place,
+    form: Form,
+    SETTLED: tl.constexpr,
+) -> Running:
+    for index in range(start, stop):
+        tile = load_tile(inputs, kept, at, locate_others(at, index, form), form)
+        t = without_own_group(measure(tile, inputs, at, form), tile, inputs)
+        sums, pulls = add_terms(sums, t, tile, kept, inputs, out, at, form, SETTLED)
+        if form.first or form.second:
+            sums = add_moments(sums, pulls, tile, inputs, out, at, form)
+    return sums
 
 
 @triton.jit(do_not_specialize=[*SIZES, "depth"])
 def sweep(
     inputs: Inputs,
-    out: Sums,
+    out: Outputs,
     tree: Boxes,
     depth: tl.tensor,
     own_count: tl.tensor,
@@ -35,20 +64,26 @@ def sweep(
     columns: tl.tensor,
     form: Form,
 ) -> None:
-    at = locate(own_count, other_count, splits, d, columns, form)
+    at = locate(inputs.live, own_count, other_count, splits, d, columns, form)
+    if is_idle(at):
+        return
     kept = load_resident(inputs, at, form)
     sums = start_sums(out, at, form)
-    place, height = tl.full((), 1, tl.int64), depth.to(tl.int64)
-    while place != 0:
-        if tree is None:  # the walk has one stop
-            start, stop = share_of_tiles(at)
-            place -= 1
-        else:
-            start, stop, place, height = visit(tree, depth, place, height, kept, sums, at, form)
-        for index in range(start, stop):
-            tile = load_tile(inputs, kept, at, locate_others(at, index, form), form)
-            t = measure(tile, inputs, at, form)
-            sums, pulls = add_terms(sums, t, tile, inputs, out, at, form)
-            if out.first is not None or out.second is not None:
-                sums = add_moments(sums, pulls, tile, inputs, out, at, form)
-    store_sums(sums, out, at)
+    if tree is not None:
+        place, height = tl.full((), 1, tl.int64), depth.to(tl.int64)
+        while place != 0:
+            start, stop, place, height = visit(
+                tree, depth, place, height, kept, sums, inputs, at, form
+            )
+            sums = _add_tiles(sums, start, stop, kept, inputs, out, at, form, False)
+    else:
+        start, stop = share_of_tiles(at, form)
+        if form.settles:
+            unsettled = start < stop
+            while unsettled:
+                look = tl.minimum(start + SETTLING // form.others, stop)
+                sums = _add_tiles(sums, start, look, kept, inputs, out, at, form, False)
+                faint = tl.max(tl.max((sums.shift <= kept.faint).to(tl.int32), 1), 0) > 0
+                start, unsettled = look, (look < stop) & faint
+        sums = _add_tiles(sums, start, stop, kept, inputs, out, at, form, form.settles)
+    store_sums(sums, out, at, form)

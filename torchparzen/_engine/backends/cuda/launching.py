@@ -28,8 +28,10 @@ class Call(NamedTuple):
 
 
 @cache
-def as_constants(record: Any) -> Any:
-    return record._make(map(tl.constexpr, record))
+def as_constants(record: Any, read: tuple[str, ...] | None = None) -> Any:
+    """A kernel that is to `read` only some fields is not compiled again when the others change."""
+    kept = (x if name in (read or record._fields) else None for name, x in record._asdict().items())
+    return record._make(map(tl.constexpr, kept))
 
 
 def require(

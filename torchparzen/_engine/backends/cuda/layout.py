@@ -1,17 +1,23 @@
 """Choose a sweep's kernel, its tiles and its splits."""
 
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 
 from torchparzen._engine.backends.cuda.formulas import for_triton
-from torchparzen._engine.backends.cuda.launching import is_nvidia
+from torchparzen._engine.backends.cuda.places import LEAST_SHARE, MOST_SPLITS
 from torchparzen._engine.backends.cuda.records import Form
 from torchparzen._engine.problem import lowest_shift
 from torchparzen._engine.sweep import Sweep
 from torchparzen._kernels import GAUSSIAN, support_edge
 
 PRODUCT_FROM = 16  # features from which tensor cores beat differences
+NARROW_FROM = 7  # and from which they do if the data are narrow enough for few pairs to be doubted
+NARROW_PAIRS = 2**30  # from which that is worth finding out
+BLOCKS = (16, 32, 64, 128)  # features in one product; more than the last go in `WIDE_BLOCK`s
+WIDE_BLOCK = 64
 HELD_COLUMNS = (1, 4, 16, 32)  # each is compiled apart; the last leaves registers for 8 features
 SMALL_WORK = 2**26  # pairs times features
 SMALL_SIDE = 2**16  # points times features, all of which one program goes through
@@ -24,91 +30,168 @@ class Tiling(NamedTuple):
     others: int
     warps: int
     programs: int  # enough to keep the largest cards busy
+    stages: int = 1  # tiles of other points that are in shared memory at once
 
 
-# These three decide how log terms are rounded, so they read only what a replay shares with its
+class Layout(NamedTuple):
+    form: Form
+    tiling: Tiling
+
+
+@cache
+def shared_bytes(device: torch.device) -> int:
+    """The shared memory that one program may have."""
+    if device.type != "cuda":  # the interpreter
+        return 2**20
+    card = torch.cuda.get_device_properties(device)
+    return getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
+
+
+# These decide how log terms are rounded, so they read only what a replay shares with its
 # forward sweep.
 def is_small(sweep: Sweep) -> bool:
     """Whether preparing its points would take longer than summing them as they are."""
     pairs = sweep.pairs
     (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
-    problems = max(pairs.queries.shape[0], pairs.samples.shape[0], pairs.width.shape[0])
-    return problems * m * n * d <= SMALL_WORK and max(m, n) * max(d, 16) <= SMALL_SIDE
+    return _count_pairs(sweep) * d <= SMALL_WORK and max(m, n) * max(d, 16) <= SMALL_SIDE
 
 
-def uses_products(sweep: Sweep) -> bool:
+def _count_pairs(sweep: Sweep) -> int:
+    queries, samples, width = (x.shape for x in sweep.pairs[:3])
+    return max(queries[0], samples[0], width[0]) * queries[1] * samples[1]
+
+
+def _is_plain_gaussian(sweep: Sweep) -> bool:
+    return sweep.kernel is GAUSSIAN and sweep.pairs.stretch is None
+
+
+def needs_products(sweep: Sweep) -> bool:
+    wide = sweep.pairs.samples.shape[2] >= PRODUCT_FROM
+    return wide and not (sweep.kernel.box or is_small(sweep))
+
+
+def may_use_products(sweep: Sweep) -> bool:
+    """Whether the choice rests on how many bandwidths the samples span."""
     samples = sweep.pairs.samples
-    wide = samples.shape[2] >= PRODUCT_FROM
-    return wide and samples.dtype == torch.float32 and not (sweep.kernel.box or is_small(sweep))
+    return (
+        NARROW_FROM <= samples.shape[2] < PRODUCT_FROM
+        and _count_pairs(sweep) >= NARROW_PAIRS
+        and samples.dtype == torch.float32
+        and _is_plain_gaussian(sweep)
+        and sweep.tree is None
+    )
 
 
-def is_prescaled(sweep: Sweep) -> bool:
-    samples = sweep.pairs.samples
-    plain = sweep.kernel is GAUSSIAN and sweep.pairs.stretch is None and not is_small(sweep)
-    return plain and samples.dtype == torch.float32 and samples.shape[2] < PRODUCT_FROM
-
-
-def reads_in_place(sweep: Sweep) -> bool:
-    """Whether the kernel reads the caller's tensors, with no split, rather than padded copies."""
-    extras = (sweep.pairs.values, sweep.drift, sweep.tree)
-    return all(extra is None for extra in extras) and is_small(sweep)
+def _block(d: int, dtype: torch.dtype) -> int:
+    blocks = BLOCKS if dtype == torch.float32 else BLOCKS[:-1]
+    return next((size for size in blocks if size >= d), WIDE_BLOCK * 4 // dtype.itemsize)
 
 
 def _held_columns(sweep: Sweep) -> int:
-    if sweep.columns == 0 or uses_products(sweep):
-        return 0
     sizes = HELD_COLUMNS if sweep.pairs.samples.shape[2] <= 8 else HELD_COLUMNS[:-1]
-    return next((size for size in sizes if size >= sweep.columns), 0)
+    return sweep.columns and next((size for size in sizes if size >= sweep.columns), 0)
 
 
-def tiling_of(sweep: Sweep) -> Tiling:
+def _difference_tiling(sweep: Sweep) -> Tiling:
     moments, samples = sweep.first or sweep.second, sweep.pairs.samples
     every_pair = sweep.pairs.pair_log_weights is not None or sweep.terms
-    if reads_in_place(sweep):  # few own points, and a thread for each other one
-        return Tiling(8, 128, 4, 0)
-    if uses_products(sweep):
-        crowded = moments or every_pair or sweep.columns or sweep.drift
-        return Tiling(64, 16, 4, 1024) if crowded else Tiling(128, 64, 8, 1024)
     # A thread holds own / (32 warps) points; the more registers each needs, the fewer.
     held = samples.shape[2] * (2 if sweep.drift else 1) + _held_columns(sweep)
     load = held * samples.element_size() // 4
     if not every_pair:
         if load <= 4 and not moments:
-            return Tiling(128, 16, 1, 8192)
+            return Tiling(128, 16, 1, 16384)
         if load <= 4 or (load <= 8 and not moments):
-            return Tiling(128, 16 if not moments else 8, 2, 8192)
-    return Tiling(128, 4 if moments and samples.shape[2] < PRODUCT_FROM else 8, 4, 4096)
+            return Tiling(128, 16 if not moments else 8, 2, 16384)
+    return Tiling(128, 4 if moments and samples.shape[2] < PRODUCT_FROM else 8, 4, 8192)
 
 
-def count_splits(sweep: Sweep, tiling: Tiling, tiles: int) -> int:
+def _product_tilings(sweep: Sweep, block: int) -> list[tuple[int, int, int, int]]:
+    """Own points, other points, warps and stages, the fastest first."""
+    pairs, d = sweep.pairs, sweep.pairs.samples.shape[2]
+    if pairs.pair_log_weights is not None or sweep.terms or sweep.columns or sweep.drift:
+        return [(64, 16, 4, 2)]
+    if pairs.samples.dtype == torch.float64:
+        return [(64, 32, 4, 2)]
+    if sweep.first or sweep.second or pairs.query_groups is not None:
+        return [(128, 64, 8, 2), (64, 64, 4, 2), (64, 32, 4, 2)]
+    if block <= 32:
+        return [(64, 128, 4, 3)]
+    return [(128, 128, 8, 2 if d <= block else 3), (128, 64, 8, 2), (64, 64, 4, 2)]
+
+
+def _product_tiling(sweep: Sweep, block: int) -> Tiling:
+    """The fastest whose factors fit the device's shared memory."""
+    samples = sweep.pairs.samples
+    room = (shared_bytes(samples.device) - 4096) // (block * samples.element_size())
+    for own, others, warps, stages in _product_tilings(sweep, block):
+        own_copies = 1 if samples.shape[2] <= block else stages
+        if own * own_copies + others * stages * (1 + sweep.second) <= room:
+            return Tiling(own, others, warps, 8192, stages)
+    return Tiling(64, 16, 4, 8192)
+
+
+def careful_layout(quick: Layout) -> Layout:
+    """Fewer other points in a tile, which leaves registers for doubtful pairs."""
+    form, tiling = quick
+    others = min(tiling.others, 32 if form.by_point and form.block > 32 else 64)
+    return Layout(form._replace(others=others), tiling._replace(others=others, stages=2))
+
+
+def count_splits(sweep: Sweep, tiling: Tiling, tiles: int, rows: int) -> int:
     """Among how many programs to share the other points, given so many tiles of own ones."""
-    _, others, d = sweep.sides[1].shape
-    rows = 2 + d * (sweep.first + sweep.second) + sweep.columns * sweep.carried
-    most = min(others // 256, SPLIT_ELEMENTS // (tiles * tiling.own * rows))
-    return max(1, min(tiling.programs // tiles, most))
+    others, room = sweep.sides[1].shape[1], SPLIT_ELEMENTS // (tiles * tiling.own * rows)
+    return max(
+        1, min(tiling.programs // tiles, others // LEAST_SHARE.value, room, MOST_SPLITS.value)
+    )
 
 
-def form_of(sweep: Sweep, tiling: Tiling) -> Form:
+_TRITON_TYPES: dict[torch.dtype, Any] = {torch.float32: tl.float32, torch.float64: tl.float64}
+
+
+def layout_of(sweep: Sweep, by_product: bool) -> Layout:
     kernel, pairs, drift = sweep.kernel, sweep.pairs, sweep.drift
-    d, dtype = pairs.samples.shape[2], pairs.samples.dtype
+    d, dtype, small = pairs.samples.shape[2], pairs.samples.dtype, is_small(sweep)
+    in_place = small and pairs.values is None and drift is None and sweep.tree is None
+    block = _block(d, dtype) if by_product else 0
+    if in_place:  # few own points, and a thread for each other one
+        tiling = Tiling(8, 128, 4, 0)
+    else:
+        tiling = _product_tiling(sweep, block) if by_product else _difference_tiling(sweep)
+    plain = _is_plain_gaussian(sweep) and not small
+    centred = plain and not by_product and dtype == torch.float32
     weighted = pairs.log_weights is not None or pairs.pair_log_weights is not None
-    return Form(
+    across = by_product or in_place
+    form = Form(
         formula=for_triton(kernel.formula),
         compact=kernel.compact,
         box=kernel.box,
-        prescaled=is_prescaled(sweep),
+        prescaled=centred or (plain and by_product),
+        centred=centred,
         shifted=weighted or not kernel.compact,
+        settles=not (across or kernel.compact or sweep.upstream or sweep.tree)
+        and pairs.pair_log_weights is None,
         replay=sweep.upstream is not None,
         owns_samples=sweep.owns_samples,
         drifting=drift is not None,
         rescaling=drift is not None and (drift.width is not None or drift.stretch is not None),
+        first=sweep.first,
+        second=sweep.second,
+        carried=sweep.carried,
+        dtype=_TRITON_TYPES[dtype],
         edge=support_edge(dtype),
         lowest=lowest_shift(dtype),
         own=tiling.own,
         others=tiling.others,
-        axis=1 if uses_products(sweep) or reads_in_place(sweep) else 0,
-        in_place=reads_in_place(sweep),
-        held_features=d if d < (HELD_IN_PLACE if reads_in_place(sweep) else PRODUCT_FROM) else 0,
-        held_columns=_held_columns(sweep),
-        precision="tf32x3" if is_nvidia() else "ieee",
+        padding=tiling.others,
+        axis=int(across),
+        in_place=in_place,
+        held_features=d
+        if not by_product and d < (HELD_IN_PLACE if in_place else PRODUCT_FROM)
+        else 0,
+        held_columns=0 if by_product else _held_columns(sweep),
+        block=block,
+        one_block=d <= block,
+        by_point=by_product and drift is None and (sweep.first or sweep.second),
     )
+    return Layout(form, tiling)

@@ -4,20 +4,31 @@ A few features are held in registers, and their loops are unrolled. More are str
 run time reads each from memory, and adds its moments to the outputs.
 """
 
-import math
 from typing import Any
 
 import triton
 import triton.language as tl
 
 from torchparzen._engine.backends import product_form
-from torchparzen._engine.backends.cuda.records import Form, Inputs, Place, Pulls, Running, Tile
-from torchparzen._engine.backends.cuda.sums import add_to_row
-from torchparzen._engine.backends.cuda.tiles import INF, load_row, load_width
-from torchparzen._engine.sweep import BITS_PER_NAT, Sums
+from torchparzen._engine.backends.cuda.records import (
+    Form,
+    Inputs,
+    Outputs,
+    Place,
+    Pulls,
+    Running,
+    Tile,
+)
+from torchparzen._engine.backends.cuda.sums import add_to_row, find_rows, in_bandwidths
+from torchparzen._engine.backends.cuda.tiles import (
+    INF,
+    MOTION,
+    POINTS,
+    load_width,
+    stream_other,
+    stream_own,
+)
 
-PRESCALE = math.sqrt(BITS_PER_NAT / 2)  # in these units a Gaussian is 2^-(squared distance)
-UNDO_PRESCALE = tl.constexpr(PRESCALE**-2)
 FEATURE_BLOCK = tl.constexpr(product_form.FEATURE_BLOCK)
 
 
@@ -36,8 +47,8 @@ def add_square(
 
 @triton.jit
 def _streamed_gap(tile: Tile, inputs: Inputs, at: Place, k: tl.tensor, form: Form) -> tl.tensor:
-    own = load_row(inputs.own.points, at.own, k, at.d, form)
-    return own - load_row(inputs.other.points, tile.span, k, at.d, form)
+    own = stream_own(POINTS, k, inputs, at, form)
+    return own - stream_other(POINTS, k, tile, inputs, at, form)
 
 
 @triton.jit
@@ -54,7 +65,7 @@ def measure(tile: Tile, inputs: Inputs, at: Place, form: Form) -> tl.tensor:
             run = zero
             for feature in range(block, tl.minimum(block + FEATURE_BLOCK, at.d)):
                 gap = _streamed_gap(tile, inputs, at, feature, form)
-                run = add_square(run, gap, load_width(inputs, at, feature)[0], stretch, form)
+                run = add_square(run, gap, load_width(inputs, at, feature, form)[0], stretch, form)
             t += run
     return t * stretch
 
@@ -69,12 +80,12 @@ def _offset(tile: Tile, inputs: Inputs, at: Place, k: tl.tensor, form: Form) -> 
         if form.drifting:
             w = tile.own.motion[k] - tile.other.motion[k]
     else:
-        scale, width_rate = load_width(inputs, at, k)
+        scale, width_rate = load_width(inputs, at, k, form)
         u = _streamed_gap(tile, inputs, at, k, form) * scale
         if inputs.own.motion is not None:
-            w = load_row(inputs.own.motion, at.own, k, at.d, form)
+            w = stream_own(MOTION, k, inputs, at, form)
         if inputs.other.motion is not None:
-            w = w - load_row(inputs.other.motion, tile.span, k, at.d, form)
+            w = w - stream_other(MOTION, k, tile, inputs, at, form)
     if form.rescaling:
         w = w - u * (width_rate + tile.sample.stretch_rate)
     return u, w
@@ -91,9 +102,7 @@ def log_rates(t: tl.tensor, tile: Tile, inputs: Inputs, at: Place, form: Form) -
         for feature in range(at.d):
             u, w = _offset(tile, inputs, at, feature, form)
             along += u * w
-    if form.prescaled:
-        along *= UNDO_PRESCALE
-    return tile.sample.bias_rate - along * tile.sample.stretch
+    return tile.sample.bias_rate - in_bandwidths(along, 2, form) * tile.sample.stretch
 
 
 @triton.jit
@@ -112,24 +121,26 @@ def _moments(pulls: Pulls, tile: Tile, inputs: Inputs, at: Place, k: tl.tensor, 
 
 @triton.jit
 def add_moments(
-    sums: Running, pulls: Pulls, tile: Tile, inputs: Inputs, out: Sums, at: Place, form: Form
+    sums: Running, pulls: Pulls, tile: Tile, inputs: Inputs, out: Outputs, at: Place, form: Form
 ) -> Running:
     firsts: tl.tuple = ()
     seconds: tl.tuple = ()
     for k in tl.static_range(form.held_features):
         first, second = _moments(pulls, tile, inputs, at, k, form)
-        if out.first is not None:
+        if form.first:
             first = tl.sum(first, form.axis, keep_dims=True)
             firsts = firsts + (tl.fma(sums.first[k], pulls.decay, first),)
-        if out.second is not None:
+        if form.second:
             second = tl.sum(second, form.axis, keep_dims=True)
             seconds = seconds + (tl.fma(sums.second[k], pulls.decay, second),)
     if form.held_features == 0:
         for feature in range(at.d):
             first, second = _moments(pulls, tile, inputs, at, feature, form)
-            if out.first is not None:
-                add_to_row(out.first, at, feature, at.d, pulls.decay, first, form)
-            if out.second is not None:
-                add_to_row(out.second, at, feature, at.d, pulls.decay, second, form)
+            if form.first:
+                first = in_bandwidths(tl.sum(first, form.axis, keep_dims=True), 1, form)
+                add_to_row(out, feature, pulls.decay, first, at, form)
+            if form.second:
+                second = in_bandwidths(tl.sum(second, form.axis, keep_dims=True), 2, form)
+                add_to_row(out, find_rows(at, form).second + feature, pulls.decay, second, at, form)
         tl.debug_barrier()
     return Running(sums.shift, sums.total, sums.lost, firsts, seconds, sums.carried)

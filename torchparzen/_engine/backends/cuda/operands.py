@@ -1,16 +1,12 @@
-"""Lay a sweep's tensors out for the kernels. Each keeps the batch of what it is derived from."""
+"""A sweep's tensors as the kernels take them. Each keeps the batch of what it is derived from."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from torchparzen._engine.backends import product_form
-from torchparzen._engine.backends.cuda.layout import uses_products
-from torchparzen._engine.backends.cuda.offsets import PRESCALE
-from torchparzen._engine.backends.cuda.products import PRODUCT_BLOCK
+from torchparzen._engine.backends.cuda import halves, packing
+from torchparzen._engine.backends.cuda.launching import Call, as_constants
 from torchparzen._engine.backends.cuda.records import (
     BATCHED,
     Boxes,
@@ -21,146 +17,131 @@ from torchparzen._engine.backends.cuda.records import (
     Operand,
     Side,
 )
-from torchparzen._engine.sweep import BITS_PER_NAT, Sweep
+from torchparzen._engine.sweep import Sweep
 
 
 def _operand(tensor: Tensor | None) -> Any:
-    return None if tensor is None else Operand(tensor.contiguous(), BATCHED * (len(tensor) > 1))
-
-
-def _fresh(tensor: Tensor) -> Tensor:
-    """A copy, which is aligned: another alignment would compile another kernel."""
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _pad(tensor: Tensor, multiple: int, value: float | None = None) -> Tensor:
-    """Pad axis 1 to a multiple, with `value` or else with copies of the last point."""
-    shape = (len(tensor), -tensor.shape[1] % multiple, *tensor.shape[2:])
-    padding = tensor[:, -1:].expand(shape) if value is None else tensor.new_full(shape, value)
-    return torch.cat([tensor, padding], 1)
-
-
-def _by_point(tensor: Tensor | None, tile: int, value: float | None = None) -> Any:
-    """A field of a `Side`, from a tensor (batch, points) or (batch, points, rows)."""
     if tensor is None:
         return None
-    padded = _pad(tensor, tile, value)
-    return _operand(padded if tensor.ndim == 2 else padded.unfold(1, tile, tile))
+    return Operand(tensor.contiguous(), BATCHED * (tensor.shape[0] > 1))
 
 
-def _columns(values: Tensor | None, tile: int, form: Form) -> Any:
-    if values is not None and form.held_columns > values.shape[2]:
-        values = functional.pad(values, (0, form.held_columns - values.shape[2]))
-    return _by_point(values, tile, 0.0)
+def _whole(count: int, tile: int) -> int:
+    return -(-count // tile) * tile
 
 
-def _motion(motion: Tensor | None, tile: int, form: Form) -> Any:
-    return _by_point(motion * PRESCALE if motion is not None and form.prescaled else motion, tile)
-
-
-def _samples(sweep: Sweep, points: Tensor | None, form: Form) -> Side:
-    pairs, drift = sweep.pairs, sweep.drift
-    tile = form.own if sweep.owns_samples else form.others
-    if pairs.log_weights is None:
-        bias = pairs.samples.new_zeros(1, pairs.samples.shape[1])
-    else:
-        bias = pairs.log_weights * BITS_PER_NAT
-    return Side(
-        points=_by_point(points, tile),
-        motion=drift and _motion(drift.samples, tile, form),
-        columns=_columns(pairs.values, tile, form) if sweep.carried or form.replay else None,
-        groups=_by_point(pairs.sample_groups, tile),
-        bias=_by_point(bias, tile, -math.inf),
-        stretch=_by_point(sweep.fused_stretch(pairs.stretch), tile),
-        bias_rate=drift and _by_point(drift.log_weights, tile),
-        stretch_rate=drift and _by_point(drift.stretch, tile),
-    )
-
-
-def _queries(sweep: Sweep, points: Tensor | None, form: Form) -> Side:
-    upstream, drift = sweep.upstream, sweep.drift
-    tile = form.others if sweep.owns_samples else form.own
+def _sides(sweep: Sweep, form: Form) -> tuple[Side, Side]:
+    """The caller's tensors, of the own side and of the other."""
+    pairs, upstream, drift = sweep.pairs, sweep.upstream, sweep.drift
     prunes = sweep.tree is not None and not sweep.owns_samples
-    return Side(
-        points=_by_point(points, tile),
-        motion=drift and _motion(drift.queries, tile, form),
-        columns=upstream and _columns(upstream.value_gain, tile, form),
-        groups=_by_point(sweep.pairs.query_groups, tile),
-        shift=upstream and _by_point(upstream.shift, tile),
-        total=upstream and _by_point(upstream.total if prunes else None, tile),
-        gain=upstream and _by_point(upstream.gain, tile, 0.0),
-        centre=drift and _by_point(drift.centre, tile),
-        gain_rate=drift and _by_point(drift.gain, tile, 0.0),
+    queries = Side(
+        points=pairs.queries,
+        motion=drift and drift.queries,
+        columns=upstream and upstream.value_gain,
+        groups=pairs.query_groups,
+        shift=upstream and upstream.shift,
+        total=upstream.total if upstream and prunes else None,
+        gain=upstream and upstream.gain,
+        centre=drift and drift.centre,
+        gain_rate=drift and drift.gain,
     )
-
-
-def _prescale(sweep: Sweep, points: list[Tensor]) -> list[Tensor]:
-    origin = product_form.centre(sweep.pairs).double()
-    unit = PRESCALE / sweep.pairs.width[:, None].double()
-    # Through float64, so that each coordinate is rounded once; a huge one stays finite.
-    return [((x - origin) * unit).clamp_(-1e37, 1e37).float() for x in points]
-
-
-def _in_place(**fields: Tensor | None) -> Side:
-    return Side(**{name: _operand(x) for name, x in fields.items()})
-
-
-def _inputs_in_place(sweep: Sweep) -> Inputs:
-    pairs, upstream = sweep.pairs, sweep.upstream
-    shift, gain = (None, None) if upstream is None else (upstream.shift, upstream.gain)
-    queries = _in_place(points=pairs.queries, groups=pairs.query_groups, shift=shift, gain=gain)
-    samples = _in_place(
+    samples = Side(
         points=pairs.samples,
+        motion=drift and drift.samples,
+        columns=pairs.values if form.carried or form.replay else None,
         groups=pairs.sample_groups,
-        bias=None if pairs.log_weights is None else pairs.log_weights * BITS_PER_NAT,
+        bias=pairs.log_weights,
         stretch=sweep.fused_stretch(pairs.stretch),
+        bias_rate=drift and drift.log_weights,
+        stretch_rate=drift and drift.stretch,
     )
-    own, other = sweep.own_first(queries, samples)
-    return Inputs(own, other, _operand(sweep.scale), None, _operand(pairs.pair_log_weights))
+    return sweep.own_first(queries, samples)
 
 
-def inputs_and_boxes(sweep: Sweep, form: Form) -> tuple[Inputs, Boxes | None]:
-    if form.in_place:
-        return _inputs_in_place(sweep), None
+def _streamed_by_row(own: Side, form: Form) -> Side:
+    """So that neighbouring threads read neighbouring addresses."""
+    held = (form.held_features, form.held_features, form.held_columns)
+    rows = [x if x is None or count else x.mT for x, count in zip(own, held, strict=False)]
+    return Side(*rows, *own[len(held) :])
+
+
+def inputs_of(sweep: Sweep, form: Form, origin: Tensor | None) -> Inputs:
     pairs, drift = sweep.pairs, sweep.drift
-    tree = sweep.tree if form.held_features else None  # in high dimension no box can be skipped
-    points: list[Any] = [pairs.queries, pairs.samples, *((tree.low, tree.high) if tree else ())]
-    scale = None
-    if form.prescaled:
-        points = _prescale(sweep, points)
-    elif uses_products(sweep) and drift is None:
-        points = [None, None]  # no offset is taken feature by feature
-    else:
-        scale = sweep.scale
-    queries, samples, *corners = points
-    own, other = sweep.own_first(_queries(sweep, queries, form), _samples(sweep, samples, form))
-    width_rate = None if drift is None or drift.width is None else _fresh(drift.width)
-    inputs = Inputs(own, other, *map(_operand, (scale, width_rate, pairs.pair_log_weights)))
-    if tree is None:
-        return inputs, None
-    low, high, home = (x.contiguous() for x in (*corners, tree.home))
-    stretch = _fresh(sweep.fused_stretch(tree.stretch))
-    return inputs, Boxes(low, high, _fresh(tree.peak), stretch, home, float(tree.tolerance))
+    own, other = _sides(sweep, form)
+    own = own if form.axis else _streamed_by_row(own, form)
+    logs = pairs.log_weights if form.settles else None
+    shared = (
+        sweep.scale,
+        origin,
+        drift and drift.width,
+        pairs.pair_log_weights,
+        None if logs is None else logs.amax(1),
+    )
+    own, other = (Side._make(map(_operand, side)) for side in (own, other))
+    return Inputs(own, other, *map(_operand, shared), sweep.live)  # type: ignore[call-arg]
 
 
-def split_halves(points: Tensor) -> tuple[Tensor, Tensor]:
-    high = points.half()
-    return high, (points - high).half()
+def _batch_of(*operands: Any) -> int:
+    return max([x.data.shape[0] for x in operands if x is not None], default=1)
 
 
-def _whole_blocks(tensor: Tensor) -> Tensor:
-    return functional.pad(tensor, (0, -tensor.shape[-1] % PRODUCT_BLOCK))
+def packing_others(sweep: Sweep, inputs: Inputs, form: Form) -> tuple[Inputs, list[Call]]:
+    """The inputs with the other side packed, and the launch that packs it."""
+    points = sweep.sides[1]
+    _, size, d = points.shape
+    padded, rows = _whole(size, form.padding), (d, d, form.held_columns or sweep.columns)
+    fields = [
+        x and _operand(x.data.new_empty(len(x.data), rows[field] if field < 3 else 1, padded))
+        for field, x in enumerate(inputs.other)
+    ]
+    if form.centred:
+        batch = _batch_of(inputs.other.points, inputs.origin, inputs.scale)
+        if batch > len(points):
+            fields[0] = _operand(points.new_empty(batch, d, padded))
+    elif form.block and not form.drifting:
+        fields[0] = None  # no offset is taken feature by feature
+    packed = Side._make(fields)
+    # Padding samples are left out by their weight, or in a product by their norm.
+    if packed.bias is None and not (form.owns_samples or form.block):
+        packed = packed._replace(bias=_operand(points.new_empty(1, 1, padded)))
+    arguments = {"inputs": inputs, "packed": packed, "size": size, "d": d}
+    arguments |= {"columns": sweep.columns, "form": as_constants(form, packing.READS)}
+    programs = _batch_of(*packed) * -(-padded // packing.RUN.value)
+    calls = [Call(packing.pack, programs, arguments, {"num_warps": 4})] if any(packed) else []
+    return inputs._replace(other=packed), calls
 
 
-def _halves(points: Tensor, standard: Tensor, tile: int) -> Halves:
-    points, standard = (_pad(_whole_blocks(x), tile) for x in (points, standard))
-    high, low = split_halves(standard)
-    # A NaN norm makes every pair of a point that overflows float16 doubtful.
-    norms = standard.square().sum(-1).masked_fill_(high.isinf().any(-1), math.nan)
-    return Halves(*map(_operand, (points, high, low, norms)))
+def _splitting(points: Operand, inputs: Inputs, form: Form, is_own: bool) -> tuple[Halves, Call]:
+    _, size, d = points.data.shape
+    padded = _whole(size, tile := form.own if is_own else form.padding)
+    batch, single = _batch_of(points, inputs.origin, inputs.scale), points.data.itemsize == 4
+    dtype = torch.float16 if single else torch.float64
+    squares = form.by_point and form.second and not is_own
+    parts = [
+        points.data.new_empty((batch, padded, _whole(d, form.block)), dtype=dtype)
+        if wanted
+        else None
+        for wanted in (True, single, squares, squares and single)
+    ]
+    found = Halves._make(map(_operand, [*parts, points.data.new_empty(batch, padded)]))
+    arguments = {"points": points, "halves": found, "inputs": inputs._replace(own=None, other=None)}  # type: ignore[arg-type]
+    arguments |= {"size": size, "d": d, "form": as_constants(form, halves.READS)}
+    arguments |= {"TILE": tile, "OF_QUERIES": is_own != form.owns_samples}
+    return found, Call(
+        halves.split, batch * padded // halves.RUN.value, arguments, {"num_warps": 4}
+    )
 
 
-def factors(sweep: Sweep, form: Form) -> Factors:
-    standard = sweep.own_first(*product_form.standardise(sweep.pairs))
-    own, other = map(_halves, sweep.sides, standard, (form.own, form.others))
-    return Factors(own, other, _operand(_whole_blocks(sweep.scale)))
+def splitting(inputs: Inputs, form: Form) -> tuple[Factors, list[Call]]:
+    """Both sides as the factors of products, and the launches that make them."""
+    own, first = _splitting(inputs.own.points, inputs, form, True)
+    other, second = _splitting(inputs.other.points, inputs, form, False)
+    return Factors(own, other, inputs.other.points), [first, second]
+
+
+def boxes_of(sweep: Sweep, form: Form) -> Boxes | None:
+    tree = sweep.tree
+    if tree is None or not form.held_features:  # in high dimension no box can be skipped
+        return None
+    columns = (tree.low, tree.high, tree.peak, sweep.fused_stretch(tree.stretch), tree.home)
+    return Boxes._make([*(x.contiguous() for x in columns), float(tree.tolerance)])

@@ -18,21 +18,30 @@ class Form(NamedTuple):
     formula: Any
     compact: bool
     box: bool
-    prescaled: bool  # the points are scaled so that a term is 2^-(squared distance)
+    prescaled: bool  # lengths are in units that make a term 2^-(squared distance)
+    centred: bool  # the points themselves are put into those units as they are read
     shifted: bool  # false if every log term is zero or -inf
+    settles: bool  # a row that is not faint takes a shift of zero
     replay: bool
     owns_samples: bool
     drifting: bool
     rescaling: bool  # the width or the stretch drifts
+    first: bool  # this and the next two say which `Sums` are wanted
+    second: bool
+    carried: bool
+    dtype: Any
     edge: float
     lowest: float
     own: int  # own points in a tile
     others: int
+    padding: int  # the other points are padded to, and split at, multiples of this
     axis: int  # the tile's axis along which the other points lie
-    in_place: bool  # the points are read from the caller's tensors, which are not padded
+    in_place: bool  # the other points too are read from the caller's tensors
     held_features: int  # how many stay in registers: all, or none if they are streamed from memory
     held_columns: int  # likewise of the values, padded with zeros
-    precision: str  # of a float32 product that is as accurate as float32
+    block: int  # features in one product, or zero for differences
+    one_block: bool  # whether that is all of them
+    by_point: bool  # a point's sums lie together in memory, as products find their moments
 
 
 class Operand(NamedTuple):
@@ -45,8 +54,8 @@ class Operand(NamedTuple):
 class Side(NamedTuple):
     """What is known of the own or of the other points: each an `Operand`, or once loaded a tile.
 
-    In memory a field is (batch, tiles, rows, points in a tile). The last tile is padded, so no load
-    needs a mask. Read `in_place`, it is (batch, points, rows).
+    As the caller has it, a field is (batch, points, rows). Packed, it is (batch, rows, points),
+    in whole tiles, so that no load needs a mask.
     A rate or a motion is the matching field of a `Drift`.
     """
 
@@ -55,7 +64,7 @@ class Side(NamedTuple):
     columns: Any = None  # a row for each column of the values, or of the gain on them
     groups: Any = None
     # Of samples only
-    bias: Any = None  # log2 weights, -inf in the padding
+    bias: Any = None  # log weights; once read they are in bits, and -inf in the padding
     stretch: Any = None  # one over its square; for a box, itself
     bias_rate: Any = None  # in nats
     stretch_rate: Any = None
@@ -70,13 +79,21 @@ class Side(NamedTuple):
 class Inputs(NamedTuple):
     own: Side
     other: Side
-    scale: Operand | None  # (batch, d): one over the width; for a box, half the width
+    scale: Operand  # (batch, d): one over the width; for a box, half the width
+    origin: Operand | None  # (batch, d), on which points are centred
     width_rate: Operand | None
     pair_log_weights: Operand | None  # (batch, m, n), not padded
+    heaviest: Operand | None  # (batch,), the largest log weight
+    live: Any  # as in `Sweep`
+
+
+class Outputs(NamedTuple):
+    sums: Any  # (splits, batch, rows, own points), or `by_point` with the last two axes swapped
+    terms: Any
 
 
 class Boxes(NamedTuple):
-    """A `Tree` in the units of the kernel's points."""
+    """A `Tree` as the kernels take it."""
 
     low: Any
     high: Any
@@ -87,18 +104,26 @@ class Boxes(NamedTuple):
 
 
 class Halves(NamedTuple):
-    """One side for tensor cores, row by row and padded to whole tiles and blocks of features."""
+    """One side's standardised points for tensor cores, in whole tiles and blocks of features."""
 
-    points: Operand  # as given, to measure doubtful pairs
-    high: Operand  # this and `low` are float16, and add up to the standardised points
-    low: Operand
-    norms: Operand
+    high: Operand  # this and `low` are float16 and add up to them; float64 has no low part
+    low: Operand | None
+    high_squares: Operand | None  # likewise of their squares, for second moments
+    low_squares: Operand | None
+    norms: Operand  # squared; infinite in the padding, and NaN for a point that is out of range
 
 
 class Factors(NamedTuple):
     own: Halves
     other: Halves
-    scale: Operand  # padded like the points
+    others_given: Operand  # the other points as the caller has them, to measure doubtful pairs
+
+
+class Doubted(NamedTuple):
+    """For each split of each problem, the own points that have a doubtful pair in it."""
+
+    counts: Any  # (splits, batch), int32
+    points: Any  # (splits, batch, own points), int32, in no fixed order
 
 
 class Doubt(NamedTuple):
@@ -115,7 +140,8 @@ class Span(NamedTuple):
 
     problem: Any
     size: Any  # how many points the side has
-    padded: Any  # the same, in whole tiles
+    extent: Any  # how many of them are live
+    padded: Any  # the size, in whole tiles
     start: Any
     lanes: Any  # their indices from the start, along the side's axis of a tile
 
@@ -124,8 +150,7 @@ class Place(NamedTuple):
     """One program's part of a sweep."""
 
     own: Span
-    other_count: Any
-    other_tiles: Any
+    other: Span  # its first tile
     split: Any
     splits: Any
     part: Any  # which (split, problem) of the outputs it writes
@@ -139,6 +164,7 @@ class Resident(NamedTuple):
     own: Side
     scales: Any  # this and the next have one scalar for each held feature
     width_rates: Any
+    faint: Any  # the shift above which a row settles
 
 
 class Tile(NamedTuple):
@@ -171,3 +197,12 @@ class Pulls(NamedTuple):
     decay: Any  # the factor on earlier sums, since the shift rose
     pull: Any  # each pair's f c; under a drift, its ρ q̇
     still: Any  # under a drift, its ρ q
+
+
+class Rows(NamedTuple):
+    """Where an own point's sums begin in `Outputs`. The first moments come first."""
+
+    second: Any
+    carried: Any
+    shift: Any  # the total is next
+    extent: Any  # how many rows there are

@@ -6,11 +6,27 @@ import triton
 import triton.language as tl
 
 from torchparzen._engine.backends.cuda.offsets import log_rates
-from torchparzen._engine.backends.cuda.records import Form, Inputs, Place, Pulls, Running, Tile
+from torchparzen._engine.backends.cuda.places import pair_offsets
+from torchparzen._engine.backends.cuda.records import (
+    Form,
+    Inputs,
+    Outputs,
+    Place,
+    Pulls,
+    Resident,
+    Running,
+    Tile,
+)
 from torchparzen._engine.backends.cuda.sums import add_compensated
-from torchparzen._engine.backends.cuda.tiles import BITS, INF, pair_offsets
+from torchparzen._engine.backends.cuda.tiles import BITS, INF
 from torchparzen._engine.backends.cuda.values import carry, pair_gains
-from torchparzen._engine.sweep import Sums
+
+
+@triton.jit
+def without_own_group(t: tl.tensor, tile: Tile, inputs: Inputs) -> tl.tensor:
+    if inputs.own.groups is not None:
+        t = tl.where(tile.own.groups == tile.other.groups, INF, t)
+    return t
 
 
 @triton.jit
@@ -54,19 +70,29 @@ def _store_terms(terms: tl.tensor, tile: Tile, output: tl.tensor, at: Place, for
 
 @triton.jit
 def add_terms(
-    sums: Running, t: tl.tensor, tile: Tile, inputs: Inputs, out: Sums, at: Place, form: Form
+    sums: Running,
+    t: tl.tensor,
+    tile: Tile,
+    kept: Resident,
+    inputs: Inputs,
+    out: Outputs,
+    at: Place,
+    form: Form,
+    SETTLED: tl.constexpr,
 ) -> Any:
     """Add a tile to every sum but the moments, and return the sums and the `Pulls` for those."""
-    if inputs.own.groups is not None:
-        t = tl.where(tile.own.groups == tile.other.groups, INF, t)
     logs = log_terms(t, tile.bias, form)
     shift, decay, carried = sums.shift, tl.full((), 1.0, t.dtype), sums.carried
-    if form.shifted and not form.replay:
+    if form.shifted and not (form.replay or SETTLED):
         shift = tl.maximum(shift, tl.max(logs, form.axis, keep_dims=True))
+        if form.settles:
+            shift = tl.where(shift > kept.faint, 0.0, shift)
         decay = tl.exp2(sums.shift - shift)
-    terms, pull = weigh(t, logs, tile.query.shift if form.replay else shift, form)
-    if out.carried is not None:
-        carried = carry(carried, decay, terms, tile, inputs, out.carried, at, form)
+    terms, pull = weigh(
+        t, logs, 0.0 if SETTLED else tile.query.shift if form.replay else shift, form
+    )
+    if form.carried:
+        carried = carry(carried, decay, terms, tile, inputs, out, at, form)
 
     still = pull * tile.query.gain * tile.sample.stretch
     if form.replay:

@@ -1,14 +1,17 @@
-"""Find a program's part of a sweep, and load its points.
+"""Load a program's points, and what is known of them.
 
-Own and other points are loaded along different axes of a tile, so they broadcast to its pairs
-whichever way round a kernel lays it out.
+The own points are read from the caller's tensors. The others are read many times, so unless the
+problem is small they have been read once already, and packed. The two sides lie along different
+axes of a tile, so they broadcast to its pairs whichever way round a kernel lays it out.
 """
 
+import math
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from torchparzen._engine.backends.cuda.places import is_real, pair_offsets, point_indices, start_of
 from torchparzen._engine.backends.cuda.records import (
     Form,
     Inputs,
@@ -23,91 +26,139 @@ from torchparzen._engine.sweep import BITS_PER_NAT
 
 INF = tl.constexpr(float("inf"))
 BITS = tl.constexpr(BITS_PER_NAT)
+PRESCALE = tl.constexpr(math.sqrt(BITS_PER_NAT / 2))  # makes a Gaussian 2^-(squared distance)
+FARTHEST = tl.constexpr(1e37)  # keeps the difference of two coordinates finite in float32
+FAINT = tl.constexpr(-50.0)  # bits. Beside a larger term, none that matters underflows float32.
+HEAVIEST = tl.constexpr(30.0)  # the largest log weight beside which a shift of zero is safe
+FIELDS = tl.constexpr(len(Side._fields))
+POINTS, MOTION, COLUMNS, BIAS, STRETCH, GAIN, GAIN_RATE = (
+    tl.constexpr(Side._fields.index(name))
+    for name in ("points", "motion", "columns", "bias", "stretch", "gain", "gain_rate")
+)
 
 
 @triton.jit
-def locate(
-    own_count: tl.tensor,
-    other_count: tl.tensor,
-    splits: tl.tensor,
-    d: tl.tensor,
-    columns: tl.tensor,
+def prescale(x: tl.tensor) -> tl.tensor:
+    # tl.full, because a bare Python number would be rounded to float32.
+    return x * tl.full((), PRESCALE, x.dtype)
+
+
+@triton.jit
+def standardise(x: tl.tensor, origin: tl.tensor, scale: tl.tensor, form: Form) -> tl.tensor:
+    """Coordinates about the origin, in the kernel's units. Through float64, to round them once."""
+    unit = scale.to(tl.float64)
+    if form.prescaled:
+        unit = prescale(unit)
+    found = ((x.to(tl.float64) - origin.to(tl.float64)) * unit).to(x.dtype)
+    if form.centred:
+        found = tl.where(found > FARTHEST, FARTHEST, tl.where(found < -FARTHEST, -FARTHEST, found))
+    return found
+
+
+@triton.jit
+def coordinate(x: tl.tensor, k: tl.tensor, inputs: Inputs, at: Place, form: Form) -> tl.tensor:
+    """The caller's feature k, as differences are taken of it."""
+    if form.centred:
+        origin = tl.load(start_of(inputs.origin, at.own, at.d) + k)
+        x = standardise(x, origin, tl.load(start_of(inputs.scale, at.own, at.d) + k), form)
+    return x
+
+
+@triton.jit
+def read_row(
+    operand: Operand,
+    FIELD: tl.constexpr,
+    span: Span,
+    row: tl.tensor,
+    inputs: Inputs,
+    at: Place,
     form: Form,
-) -> Place:
-    """Programs run over own tiles, problems and splits. Only grid axis 0 is long enough."""
-    own_tiles = (own_count - 1) // form.own + 1
-    other_tiles = (other_count.to(tl.int64) + form.others - 1) // form.others
-    part, batch = tl.program_id(0) // own_tiles, tl.num_programs(0) // own_tiles // splits
-    start = (tl.program_id(0) % own_tiles).to(tl.int64) * form.own
-    lanes = tl.expand_dims(tl.arange(0, form.own), form.axis)
-    # If a thread's own points were neighbours, it would load the other points one by one.
-    lanes = tl.max_contiguous(lanes, [1, 1])
-    padded = own_tiles.to(tl.int64) * form.own
-    own = Span((part % batch).to(tl.int64), own_count, padded, start, lanes)
-    split = (part // batch).to(tl.int64)
-    return Place(own, other_count, other_tiles, split, splits, part.to(tl.int64), d, columns)
-
-
-@triton.jit
-def locate_others(at: Place, index: tl.tensor, form: Form) -> Span:
-    padded, start = at.other_tiles * form.others, index * form.others
-    lanes = tl.expand_dims(tl.arange(0, form.others), 1 - form.axis)
-    return Span(at.own.problem, at.other_count, padded, start, lanes)
-
-
-@triton.jit
-def share_of_tiles(at: Place) -> Any:
-    """The range of other tiles that this program's split sums."""
-    share = (at.other_tiles - 1) // at.splits + 1
-    return at.split * share, tl.minimum((at.split + 1) * share, at.other_tiles)
-
-
-@triton.jit
-def load_row(
-    operand: Operand, span: Span, row: tl.tensor, rows: tl.tensor, form: Form
+    TRANSPOSED: tl.constexpr = False,
 ) -> tl.tensor:
-    """One row of a field of a `Side`."""
-    if not form.in_place:
-        first = span.problem * tl.where(operand.batched != 0, span.padded, 0) + span.start
-        address = operand.data + first * rows + row * span.lanes.numel + span.lanes
-    else:  # lanes past the end repeat the last point
-        first = span.problem * tl.where(operand.batched != 0, span.size, 0)
-        point = first + tl.minimum(span.lanes + span.start, span.size - 1)
-        address = operand.data + point * rows + row
-    return tl.load(address)
+    """One row of a field of a `Side`, from the caller's tensor and in the kernel's units."""
+    rows = at.d if FIELD <= MOTION else at.columns if FIELD == COLUMNS else 1
+    point, size = point_indices(span), span.size.to(tl.int64)
+    if operand is None:
+        x = tl.full(point.shape, 0.0, form.dtype)
+    else:
+        offset = size * row + point if TRANSPOSED else point * rows + row
+        address = start_of(operand, span, size * rows) + offset
+        x = tl.load(address, rows > row, 0.0) if FIELD == COLUMNS else tl.load(address)
+    if FIELD == POINTS:
+        x = coordinate(x, row, inputs, at, form)
+    elif FIELD == MOTION and form.prescaled:
+        x = prescale(x)
+    elif FIELD == BIAS:
+        x = tl.where(is_real(span), x * tl.full((), BITS, x.dtype), -INF)
+    elif FIELD == COLUMNS or (FIELD == GAIN or FIELD == GAIN_RATE):
+        x = tl.where(is_real(span), x, 0.0)
+    return x
 
 
 @triton.jit
-def start_of(operand: Operand, at: Place, stride: tl.tensor) -> tl.tensor:
-    """Where this program's problem begins in an array."""
-    return operand.data + at.own.problem * tl.where(operand.batched != 0, stride, 0)
+def packed_rows(FIELD: tl.constexpr, at: Place, form: Form) -> tl.tensor:
+    columns = form.held_columns if form.held_columns > 0 else at.columns
+    return at.d if FIELD <= MOTION else columns if FIELD == COLUMNS else 1
 
 
 @triton.jit
-def _load_rows(operand: Operand, span: Span, ROWS: tl.constexpr, form: Form) -> Any:
-    rows: tl.tuple = ()
-    for k in tl.static_range(ROWS):
-        rows = rows + (0.0 if operand is None else load_row(operand, span, k, ROWS, form),)
-    return rows
+def packed_row(operand: Operand, span: Span, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The addresses of one row of a packed field."""
+    return start_of(operand, span, span.padded * rows) + span.padded * row + span.start + span.lanes
 
 
 @triton.jit
-def _load_side(side: Side, span: Span, form: Form) -> Side:
-    return Side(
-        _load_rows(side.points, span, form.held_features, form),
-        _load_rows(side.motion, span, form.held_features, form) if form.drifting else (),
-        () if side.columns is None else _load_rows(side.columns, span, form.held_columns, form),
-        0 if side.groups is None else load_row(side.groups, span, 0, 1, form),
-        0.0 if side.bias is None else load_row(side.bias, span, 0, 1, form),
-        1.0 if side.stretch is None else load_row(side.stretch, span, 0, 1, form),
-        0.0 if side.bias_rate is None else load_row(side.bias_rate, span, 0, 1, form),
-        0.0 if side.stretch_rate is None else load_row(side.stretch_rate, span, 0, 1, form),
-        0.0 if side.shift is None else load_row(side.shift, span, 0, 1, form),
-        0.0 if side.total is None else load_row(side.total, span, 0, 1, form),
-        1.0 if side.gain is None else load_row(side.gain, span, 0, 1, form),
-        0.0 if side.centre is None else load_row(side.centre, span, 0, 1, form),
-        0.0 if side.gain_rate is None else load_row(side.gain_rate, span, 0, 1, form),
-    )
+def _load_side(
+    side: Side, span: Span, inputs: Inputs, at: Place, form: Form, PACKED: tl.constexpr
+) -> Side:
+    """Points, motions and columns are tuples of the rows that are held in registers."""
+    fields: tl.tuple = ()
+    for field in tl.static_range(FIELDS):
+        rows: tl.tuple = ()
+        for row in tl.static_range(
+            form.held_features if field <= MOTION else form.held_columns if field == COLUMNS else 1
+        ):
+            if side[field] is None:
+                rows = rows + (1.0 if field == STRETCH or field == GAIN else 0.0,)
+            elif PACKED:
+                address = packed_row(side[field], span, row, packed_rows(field, at, form))
+                rows = rows + (tl.load(address),)
+            else:
+                rows = rows + (read_row(side[field], field, span, row, inputs, at, form),)
+        fields = fields + (rows if field <= COLUMNS else rows[0],)
+    return Side(*fields)
+
+
+@triton.jit
+def stream_own(
+    FIELD: tl.constexpr, row: tl.tensor, inputs: Inputs, at: Place, form: Form
+) -> tl.tensor:
+    """A row that is not held. Where each thread has its own points, their rows are contiguous."""
+    return read_row(inputs.own[FIELD], FIELD, at.own, row, inputs, at, form, form.axis == 0)
+
+
+@triton.jit
+def stream_other(
+    FIELD: tl.constexpr, row: tl.tensor, tile: Tile, inputs: Inputs, at: Place, form: Form
+) -> tl.tensor:
+    if form.in_place:
+        x = read_row(inputs.other[FIELD], FIELD, tile.span, row, inputs, at, form)
+    else:
+        x = tl.load(packed_row(inputs.other[FIELD], tile.span, row, packed_rows(FIELD, at, form)))
+    return x
+
+
+@triton.jit
+def load_width(inputs: Inputs, at: Place, k: tl.tensor, form: Form) -> Any:
+    """The factor on one feature's differences, and the rate of its width."""
+    scale, rate = 1.0, 0.0
+    if not form.centred:
+        scale = tl.load(start_of(inputs.scale, at.own, at.d) + k)
+        if form.prescaled:
+            scale = prescale(scale)
+    if inputs.width_rate is not None:
+        rate = tl.load(start_of(inputs.width_rate, at.own, at.d) + k)
+    return scale, rate
 
 
 @triton.jit
@@ -115,41 +166,29 @@ def load_resident(inputs: Inputs, at: Place, form: Form) -> Resident:
     scales: tl.tuple = ()
     rates: tl.tuple = ()
     for k in tl.static_range(form.held_features):
-        scale, rate = load_width(inputs, at, k)
+        scale, rate = load_width(inputs, at, k, form)
         scales, rates = scales + (scale,), rates + (rate,)
-    return Resident(_load_side(inputs.own, at.own, form), scales, rates)
-
-
-@triton.jit
-def load_width(inputs: Inputs, at: Place, k: tl.tensor) -> Any:
-    """One feature's scale, and the rate of its width."""
-    scale, rate = 1.0, 0.0
-    if inputs.scale is not None:
-        scale = tl.load(start_of(inputs.scale, at, at.d) + k)
-    if inputs.width_rate is not None:
-        rate = tl.load(start_of(inputs.width_rate, at, at.d) + k)
-    return scale, rate
-
-
-@triton.jit
-def pair_offsets(own: Span, other: Span, form: Form) -> Any:
-    """Where a tile's pairs lie in an unpadded (m, n) array, and which of them exist."""
-    i, j = own.start + own.lanes, other.start + other.lanes
-    offsets = j * own.size + i if form.owns_samples else i * other.size + j
-    return offsets, (i < own.size) & (j < other.size)
+    faint = tl.full((), FAINT, form.dtype)
+    if inputs.heaviest is not None:
+        faint = tl.where(tl.load(start_of(inputs.heaviest, at.own, 1)) < HEAVIEST, faint, INF)
+    own = _load_side(inputs.own, at.own, inputs, at, form, False)
+    return Resident(own, scales, rates, faint)
 
 
 @triton.jit
 def load_tile(inputs: Inputs, kept: Resident, at: Place, span: Span, form: Form) -> Tile:
-    own, other = kept.own, _load_side(inputs.other, span, form)
+    own, other = kept.own, _load_side(inputs.other, span, inputs, at, form, not form.in_place)
     query, sample = (other, own) if form.owns_samples else (own, other)
-    bias = sample.bias
-    if form.in_place:
-        zero = tl.full((), 0.0, inputs.scale.data.dtype.element_ty)  # type: ignore[union-attr]
-        bias = tl.where(span.lanes + span.start < span.size, zero + bias, -INF)
+    bias = (
+        tl.full((), 0.0, form.dtype)
+        if (inputs.own.bias is None and inputs.other.bias is None)
+        else sample.bias
+    )
+    if form.in_place and (not form.owns_samples and inputs.other.bias is None):
+        bias = read_row(None, BIAS, span, 0, inputs, at, form)
     if inputs.pair_log_weights is not None:
         offsets, real = pair_offsets(at.own, span, form)
-        first = start_of(inputs.pair_log_weights, at, at.own.size.to(tl.int64) * span.size)
+        first = start_of(inputs.pair_log_weights, span, at.own.size.to(tl.int64) * span.size)
         logs = tl.load(first + offsets, mask=real, other=-INF)
         bias = tl.fma(logs, tl.full((), BITS, logs.dtype), bias)
     return Tile(span, own, other, query, sample, kept.scales, kept.width_rates, bias)

@@ -7,15 +7,18 @@ import triton.language as tl
 
 from torchparzen._engine import sweep
 from torchparzen._engine.backends.cuda.offsets import add_square
-from torchparzen._engine.backends.cuda.records import Boxes, Form, Place, Resident, Running
+from torchparzen._engine.backends.cuda.places import count_other_tiles
+from torchparzen._engine.backends.cuda.records import Boxes, Form, Inputs, Place, Resident, Running
 from torchparzen._engine.backends.cuda.terms import log_terms
-from torchparzen._engine.backends.cuda.tiles import INF
+from torchparzen._engine.backends.cuda.tiles import INF, coordinate
 
 LEAF = tl.constexpr(sweep.LEAF)
 
 
 @triton.jit
-def _highest_logs(tree: Boxes, node: tl.tensor, kept: Resident, form: Form) -> tl.tensor:
+def _highest_logs(
+    tree: Boxes, node: tl.tensor, kept: Resident, inputs: Inputs, at: Place, form: Form
+) -> tl.tensor:
     """For each own point, a bound on its log terms with the points in a node's box."""
     own = kept.own
     if form.owns_samples:
@@ -25,16 +28,24 @@ def _highest_logs(tree: Boxes, node: tl.tensor, kept: Resident, form: Form) -> t
         bias, stretch = tl.load(tree.peak + node), tl.load(tree.stretch + node)
     t = tl.full(own.points[0].shape, 0.0, bias.dtype)
     for k in tl.static_range(form.held_features):
-        at = node * form.held_features + k
-        below, above = tl.load(tree.low + at), tl.load(tree.high + at)
+        below = coordinate(tl.load(tree.low + node * at.d + k), k, inputs, at, form)
+        above = coordinate(tl.load(tree.high + node * at.d + k), k, inputs, at, form)
         gap = tl.maximum(tl.maximum(below - own.points[k], own.points[k] - above), 0.0)
         t = add_square(t, gap, kept.scales[k], stretch, form)
     return log_terms(t - bias if form.prescaled else t * stretch, bias, form)
 
 
 @triton.jit
-def _matters(tree: Boxes, node: tl.tensor, kept: Resident, sums: Running, form: Form) -> tl.tensor:
-    bound = _highest_logs(tree, node, kept, form)
+def _matters(
+    tree: Boxes,
+    node: tl.tensor,
+    kept: Resident,
+    sums: Running,
+    inputs: Inputs,
+    at: Place,
+    form: Form,
+) -> tl.tensor:
+    bound = _highest_logs(tree, node, kept, inputs, at, form)
     if form.compact:
         needed = bound > -INF
     else:
@@ -68,15 +79,16 @@ def visit(
     height: tl.tensor,
     kept: Resident,
     sums: Running,
+    inputs: Inputs,
     at: Place,
     form: Form,
 ) -> Any:
     """The range of other tiles to sum at this node, often empty, and the next place and height."""
     node = place ^ (tl.load(tree.home + at.own.start // LEAF) >> height)
     leaf = (node << height) - (tl.full((), 1, tl.int64) << depth)
-    start = leaf * (LEAF // form.others)
-    matters = _matters(tree, node, kept, sums, form) & (start < at.other_tiles)
+    start, tiles = leaf * (LEAF // form.others), count_other_tiles(at, form)
+    matters = _matters(tree, node, kept, sums, inputs, at, form) & (start < tiles)
     mine = matters & (height == 0) & (leaf % at.splits == at.split)
-    stop = tl.where(mine, tl.minimum(start + LEAF // form.others, at.other_tiles), start)
+    stop = tl.where(mine, tl.minimum(start + LEAF // form.others, tiles), start)
     place, height = _step(place, height, matters & (height > 0))
     return start, stop, place, height

@@ -8,9 +8,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from torchparzen._engine.backends.cuda.records import Form, Inputs, Place, Tile
-from torchparzen._engine.backends.cuda.sums import add_to_row
-from torchparzen._engine.backends.cuda.tiles import load_row
+from torchparzen._engine.backends.cuda.records import Form, Inputs, Outputs, Place, Tile
+from torchparzen._engine.backends.cuda.sums import add_to_row, find_rows
+from torchparzen._engine.backends.cuda.tiles import COLUMNS, stream_other, stream_own
 
 
 @triton.jit
@@ -22,8 +22,8 @@ def pair_gains(terms: tl.tensor, tile: Tile, inputs: Inputs, at: Place, form: Fo
             gains = tl.fma(tile.own.columns[k], tile.other.columns[k], gains)
         if form.held_columns == 0:
             for column in range(at.columns):
-                own = load_row(inputs.own.columns, at.own, column, at.columns, form)
-                other = load_row(inputs.other.columns, tile.span, column, at.columns, form)
+                own = stream_own(COLUMNS, column, inputs, at, form)
+                other = stream_other(COLUMNS, column, tile, inputs, at, form)
                 gains = tl.fma(own, other, gains)
     return gains
 
@@ -35,7 +35,7 @@ def carry(
     terms: tl.tensor,
     tile: Tile,
     inputs: Inputs,
-    output: tl.tensor,
+    out: Outputs,
     at: Place,
     form: Form,
 ) -> Any:
@@ -46,7 +46,8 @@ def carry(
         carried = carried + (tl.fma(held[k], decay, part),)
     if form.held_columns == 0:
         for column in range(at.columns):
-            other = load_row(inputs.other.columns, tile.span, column, at.columns, form)
-            add_to_row(output, at, column, at.columns, decay, terms * other, form)
+            other = stream_other(COLUMNS, column, tile, inputs, at, form)
+            part = tl.sum(terms * other, form.axis, keep_dims=True)
+            add_to_row(out, find_rows(at, form).carried + column, decay, part, at, form)
         tl.debug_barrier()
     return carried
