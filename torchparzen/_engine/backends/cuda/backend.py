@@ -74,7 +74,8 @@ def _room(like: Tensor, parts: int, rows: Rows, form: Form) -> Tensor:
 
 def _as_sums(found: Tensor, terms: Tensor | None, d: int, rows: Rows, form: Form) -> Sums:
     if rows.extent == 2:
-        return Sums(*found.unbind(1), terms=terms)
+        shift, total = found.unbind(1)
+        return Sums(shift, total, terms=terms)
     found = found if form.by_point else found.mT
     return Sums(
         found.select(2, rows.shift),
@@ -121,7 +122,8 @@ def prepare(sweep: Sweep, by_product: bool, origin: Tensor | None = None) -> Lau
     _, count, d = own.shape
     if origin is None and (form.centred or by_product):
         origin = product_form.centre(sweep.pairs)
-    inputs, calls = operands.inputs_of(sweep, form, origin), []
+    inputs = operands.inputs_of(sweep, form, origin)
+    calls: list[Call] = []
     if by_product:
         factors, calls = operands.splitting(inputs, form)
     if not form.in_place:
