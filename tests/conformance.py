@@ -50,7 +50,7 @@ def forcing(method, must_run=True):
 
     def best_offer(task, methods):
         offered, pairs = {x.name: x for x in methods if x.serves(task.sweep)}, task.sweep.pairs
-        if method == "lattice" and method in offered and lattice._leaves_out_only_itself(pairs):
+        if method == "lattice" and method in offered and lattice._leaves_out_only_itself(task):
             grid = fit_grid(pairs.samples[0], pairs.width[0], 2**21)
             if grid is not None:
                 return Offer(offered[method], 1, lambda: lattice.Lattice(grid, task))

@@ -15,7 +15,7 @@ from torchparzen._engine import autograd, ordering
 from torchparzen._engine.backends.cpu import backend as cpu_backend
 from torchparzen._engine.backends.cpu import transfer
 from torchparzen._engine.grid import fit_grid
-from torchparzen._engine.methods import lattice
+from torchparzen._engine.methods import unserved
 
 DATA = {
     "normal": lambda x: x,
@@ -150,7 +150,7 @@ def test_many_equal_terms_do_not_drift():
 def test_the_lattice_of_very_many_points(monkeypatch, dtype, scoring):
     """With the limits lowered: polynomial pieces, and exact rows that share the one shift."""
     monkeypatch.setattr(transfer, "POINTS_PER_NODE", 0)
-    monkeypatch.setattr(lattice, "MANY_ROWS", 0)
+    monkeypatch.setattr(unserved, "MANY_ROWS", 0)
     pieces = mock.Mock(wraps=transfer._polynomials)
     monkeypatch.setattr(transfer, "_polynomials", pieces)
     samples = torch.cat([torch.randn(699, 1), torch.tensor([[6.5]])])

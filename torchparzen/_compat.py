@@ -25,6 +25,11 @@ def readable(*tensors: Tensor | None) -> bool:
     return True
 
 
+def version(tensor: Tensor) -> int:
+    """A count of its changes in place. It misses writes through ``.data`` and in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def transformed() -> bool:
     """Whether a `torch.func` transform encloses this call."""
     return torch._C._are_functorch_transforms_active()

@@ -13,6 +13,7 @@ from torchparzen._engine.backends.product_form import typical_values
 from torchparzen._engine.dispatch import Plan
 from torchparzen._engine.neighbours import kth_nearest
 from torchparzen._engine.ordering import OrderMemo
+from torchparzen._engine.plans import PlanMemo
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift, skipped_share
 from torchparzen._engine.reduction import plan, sum_pairs
 from torchparzen._engine.rowwise import map_queries
@@ -22,6 +23,7 @@ __all__ = [
     "OrderMemo",
     "Pairs",
     "Plan",
+    "PlanMemo",
     "Settings",
     "Totals",
     "check_device",

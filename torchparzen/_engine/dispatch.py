@@ -17,8 +17,10 @@ from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Runner, Sums, Sweep
 
 DIRECT = DirectMethod()
-EXACT: tuple[Method, ...] = (DIRECT, PrunedMethod())
-METHODS: tuple[Method, ...] = (*EXACT, LatticeMethod())
+PRUNED = PrunedMethod()
+LATTICE = LatticeMethod()
+EXACT: tuple[Method, ...] = (DIRECT, PRUNED)
+METHODS: tuple[Method, ...] = (*EXACT, LATTICE)
 
 
 class Plan(NamedTuple):
@@ -69,6 +71,9 @@ def _plan(backend: Backend, settings: Settings, methods: Sequence[Method], sweep
     assert backend.costs is not None
     exact = partial(_plan, backend, settings, EXACT)
     task = Task(sweep, backend, backend.costs, settings, lambda rest: exact(rest).start())
+    if task.on_gpu and LATTICE in methods:
+        # There even the largest grid is cheap, and its offer spares pruning a look at the data.
+        methods = (DIRECT, LATTICE, PRUNED)
     return best_offer(task, methods)
 
 

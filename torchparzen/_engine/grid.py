@@ -16,6 +16,10 @@ class Precision(NamedTuple):
     tolerance: float  # the largest relative error of a sum that the lattice may serve
 
     @property
+    def cell(self) -> int:
+        return self.window // 2
+
+    @property
     def reach(self) -> float:
         """Distance, in bandwidths, from a point to the nearest node outside its window."""
         return self.spacing * self.window / 2
@@ -27,52 +31,76 @@ class Precision(NamedTuple):
 
 
 PRECISION = {torch.float32: Precision(0.5625, 16, 4e-5), torch.float64: Precision(0.42, 28, 5e-11)}
+MARGIN = 3  # cells on each side of the samples that a grid is fitted to
 
 
 class Grid(NamedTuple):
-    """Node ``i`` lies at ``origin + i * step``."""
+    """Node ``i`` lies at ``origin + i / per_length``. A *cell* is a block of half a window."""
 
     origin: Tensor  # (d,), float64
-    step: Tensor  # (d,), float64
-    shape: tuple[int, ...]  # multiples of half a window
+    per_length: Tensor  # (d,), float64
+    shape: tuple[int, ...]  # whole cells
     precision: Precision
-    complete: bool  # whether every sample's window lies inside
-    centre: Tensor  # (d,), a point amid the samples, which the grid's middle may be far from
+    complete: bool  # whether every sample's window is known to lie inside
 
     @property
     def nodes(self) -> int:
         return math.prod(self.shape)
 
-    def cells(self, points: Tensor) -> Tensor:
-        """The flat index of the block of half a window that holds each point, or is nearest."""
-        block = self.precision.window // 2
-        place = ((points - self.origin) / (self.step * block)).nan_to_num_()
-        index = torch.zeros(len(points), dtype=torch.int64, device=points.device)
-        for axis, size in enumerate(self.shape):
-            index = index * (size // block) + place[:, axis].clamp(0, size // block - 1).long()
-        return index
+    @property
+    def cell_shape(self) -> tuple[int, ...]:
+        return tuple(size // self.precision.cell for size in self.shape)
 
-    def error_by_cell(self, masses: Tensor, total_weight: float) -> Tensor:
-        """A bound, for a query in each cell, on the sum that windows cut off.
+    def cells(self, points: Tensor) -> tuple[Tensor, ...]:
+        """Along each axis, the index of the cell that holds each point, or is nearest."""
+        place = (points - self.origin).mul_(self.per_length / self.precision.cell).nan_to_num_()
+        for column, count in zip(place.unbind(1), self.cell_shape, strict=True):
+            column.clamp_(0, count - 1)
+        return place.long().unbind(1)
 
-        A pair loses at most exp(-reach²) of its peak on each side of each axis, whatever
+    def least_served(self, masses: Tensor, total_weight: Tensor | float, noise: float) -> Tensor:
+        """For each cell, the sum above which a query's error is within the tolerance.
+
+        Windows cut off at most exp(-reach²) of a pair's peak on each side of each axis, whatever
         its distance. That is charged for the weight within two cells of the query, read
-        from the spread `masses`; for the rest, the kernel itself is negligible.
+        from the spread `masses`; for the rest, the kernel itself is negligible. The `noise` is
+        that of `Transfer`.
         """
         precision, d = self.precision, len(self.shape)
-        block = precision.window // 2
+        # Border cells hold no whole window; those behind them are near any dropped sample.
+        border = 1 if self.complete else MARGIN
         near = masses
         for axis in range(d):
-            near = near.unflatten(axis, (-1, block)).sum(axis + 1)
-        for _ in range(d):
-            near = functional.pad(near, (2, 2)).unfold(-1, 5, 1).sum(-1).movedim(-1, 0)
-        weight = near * (precision.spacing / math.sqrt(math.pi)) ** d
-        far = math.exp(-((2 * precision.reach - 1.5) ** 2) / 2) * total_weight
-        error = weight * (2 * d * math.exp(-(precision.reach**2))) + far
-        # Border cells hold no whole window; those behind them are near any dropped sample.
-        border = 1 if self.complete else 3
-        inner = error[(slice(border, -border),) * d]
-        return functional.pad(inner, (border,) * 2 * d, value=math.inf).flatten()
+            near = near.unflatten(axis, (-1, precision.cell)).sum(axis + 1)
+        near = functional.pad(near, (2 - border,) * 2 * d)
+        for axis in range(d):
+            near = near.unfold(axis, 5, 1).sum(-1)
+        weight_of_mass = (precision.spacing / math.sqrt(math.pi)) ** d
+        cut = 2 * d * math.exp(-(precision.reach**2)) * weight_of_mass
+        # A window's weights add up to 2^(d/2).
+        far = math.exp(-((2 * precision.reach - 1.5) ** 2) / 2) + noise * 2 ** (d / 2)
+        least = near.mul_(cut / precision.tolerance)
+        least.add_(total_weight, alpha=far / precision.tolerance)
+        return functional.pad(least, (border,) * 2 * d, value=math.inf)
+
+
+class Outline(NamedTuple):
+    """A grid's middle and shape, which make a valid grid for any samples and any width."""
+
+    middle: Tensor  # (d,), float64
+    half: Tensor  # (d,), float64: half the shape, so that no call copies it to the device
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, grid: Grid) -> "Outline":
+        half = grid.origin.new_tensor([size / 2 for size in grid.shape])
+        return cls(grid.origin.addcdiv(half, grid.per_length), half, grid.shape)
+
+    def grid(self, width: Tensor) -> Grid:
+        precision = PRECISION[width.dtype]
+        step = width.double() * precision.spacing
+        origin = self.middle.addcmul(self.half, step, value=-1)
+        return Grid(origin, step.reciprocal_(), self.shape, precision, complete=False)
 
 
 class Transfer(Protocol):
@@ -94,21 +122,26 @@ class Transfer(Protocol):
         """Rows of Σ mass·exp(-‖v‖²), then with `moments` the same times v and v²."""
 
 
-def fit_grid(samples: Tensor, width: Tensor, max_nodes: float) -> Grid | None:
-    """A grid over all the (n, d) samples if it fits, else over most of them, else None."""
-    precision = PRECISION[samples.dtype]
-    block = precision.window // 2
-    margin = 3  # blocks
-    step = width.double() * precision.spacing
+def fit_grid(samples: Tensor, width: Tensor, max_nodes: float, slack: float = 0) -> Grid | None:
+    """A grid over all the (n, d) samples if it fits, else over most of them, else None.
 
-    centre = probe(samples, 63).median(0).values
+    It reaches beyond them on each side by the share `slack` of their range.
+    """
+    precision = PRECISION[samples.dtype]
 
     def around(low: Tensor, high: Tensor, complete: bool) -> Grid | None:
-        blocks = ((high.double() - low) / step / block).floor() + 1 + 2 * margin
-        if not blocks.prod() * block ** len(step) <= max_nodes:
+        origin, per_length, shape = [], [], []
+        for start, stop, length in torch.stack([low, high, width], 1).tolist():
+            step, beyond = length * precision.spacing, slack * (stop - start)
+            if not (step > 0 and (span := (stop - start + 2 * beyond) / step) <= max_nodes):
+                return None
+            origin.append(start - beyond - MARGIN * precision.cell * step)
+            per_length.append(1 / step)
+            shape.append((int(span / precision.cell) + 1 + 2 * MARGIN) * precision.cell)
+        if math.prod(shape) > max_nodes:
             return None
-        shape = tuple(int(count) * block for count in blocks.tolist())
-        return Grid(low - margin * block * step, step, shape, precision, complete, centre)
+        both = torch.tensor([origin, per_length], dtype=torch.float64, device=samples.device)
+        return Grid(both[0], both[1], tuple(shape), precision, complete)
 
     columns = samples.T.contiguous()
     if grid := around(columns.amin(1), columns.amax(1), complete=True):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from torchparzen._engine.ordering import OrderMemo
+from torchparzen._engine.plans import PlanMemo
 
 METHODS = ("auto", "direct")
 BACKENDS = ("auto", "torch", "numba", "triton")
@@ -16,6 +17,8 @@ class Settings:
     memo: OrderMemo | None = None
     # A mean that is this share of the largest value is as accurate as a sum is.
     least_mean: float = 2**-7
+    plans: PlanMemo | None = None  # lets a caller that may not wait use the lattice
+    distinct_groups: bool = False  # a promise that no two samples are in one group
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:

@@ -56,7 +56,8 @@ class Estimate:
         """Each sample's log density from the samples outside its group."""
         labels = row_labels(self.data, groups)
         log_weight = log_weight_outside(self.data, labels, groups is None, self.settings.may_sync)
-        return self._normalise(self._sum(self.data.samples, labels).log_sum, log_weight)
+        told = replace(self, settings=replace(self.settings, distinct_groups=groups is None))
+        return self._normalise(told._sum(self.data.samples, labels).log_sum, log_weight)
 
     def local_mean(self, values: Tensor, x: Tensor) -> Tensor:
         """The kernel-weighted mean of finite values (*batch, n, c) at queries (*batch, m, d)::

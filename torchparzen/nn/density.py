@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torchparzen._bandwidth.parametrisation import bandwidth_factor, is_matrix, 
 from torchparzen._bandwidth.rules import require_structure
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, as_bandwidth
 from torchparzen._distribution.parzen import Parzen
-from torchparzen._engine import OrderMemo, Settings
+from torchparzen._engine import OrderMemo, PlanMemo
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.domain import Axis, Domain
 from torchparzen._estimate.estimate import Estimate
@@ -138,8 +139,9 @@ class ParzenDensity(nn.Module):
 
         self.kernel, self._domain = estimate.kernel.name, data.domain
         self._kernel, self._is_scalar, self._columns = estimate.kernel, data.is_scalar, data.columns
-        self._settings = Settings(
-            estimate.settings.method, estimate.settings.backend, may_sync=False, memo=OrderMemo()
+        self._plans = PlanMemo()
+        self._settings = replace(
+            estimate.settings, may_sync=False, memo=OrderMemo(), plans=self._plans
         )
         factor = start.scale_tril if is_matrix(self.structure) else start.scale
         offsets = (
@@ -178,6 +180,8 @@ class ParzenDensity(nn.Module):
         return Bandwidth.unchecked(factor, is_matrix(self.structure), self._single("per_sample"))
 
     def _estimate(self) -> Estimate:
+        if not torch.compiler.is_compiling():
+            self._plans.watch((self.samples, self.log_weights, self.start, self.raw_bandwidth))
         samples, logs, bandwidth = (
             self._single("samples"),
             self._single("log_weights"),
@@ -204,7 +208,8 @@ class ParzenDensity(nn.Module):
 
     def distribution(self) -> Parzen:
         """The present estimate as a distribution. Ask again after each optimiser step."""
-        return Parzen._of(self._estimate())
+        # Its marginals and conditionals are other problems than those that were planned.
+        return Parzen._of(replace(self._estimate(), settings=replace(self._settings, plans=None)))
 
     def extra_repr(self) -> str:
         learned = {

@@ -27,7 +27,8 @@ class Costs(NamedTuple):
     window: float  # spreading or gathering one point, before the nodes of its window
     window_node: float
     node: float  # keeping one node of a lattice
-    setup: float  # the fixed cost of any method but the direct one
+    pruning_setup: float  # the fixed cost of pruning, beyond that of the direct sum
+    lattice_setup: float
     least: float  # the cost of every pair under which no other method is considered
 
 
@@ -64,7 +65,7 @@ class TorchBackend:
 
 class NumbaBackend(TorchBackend):
     name = "numba"
-    costs: Costs | None = Costs(0.045, 0.008, 0.004, 45.0, 8.0, 0.04, 5.0, 5e5, 2.5e6)
+    costs: Costs | None = Costs(0.045, 0.008, 0.004, 45.0, 8.0, 0.04, 5.0, 5e5, 5e5, 2.5e6)
     prunes_neighbours = True
 
     def run(self, sweep: Sweep) -> Sums:
@@ -86,7 +87,7 @@ class NumbaBackend(TorchBackend):
 class TritonBackend(TorchBackend):
     name = "triton"
     # Fitted to an H100's rates for earlier kernels of the same designs. Set-up is host work.
-    costs: Costs | None = Costs(3.7e-4, 8e-5, 4e-5, 1.0, 0.04, 2e-3, 0.1, 2e6, 4e6)
+    costs: Costs | None = Costs(2.2e-4, 5e-5, 4e-5, 1.0, 0.06, 2e-3, 0.03, 2e6, 7e5, 1e6)
 
     def run(self, sweep: Sweep) -> Sums:
         from torchparzen._engine.backends.cuda import backend

@@ -35,8 +35,16 @@ class Task:
     plan_exactly: Callable[[Sweep], Runner]
 
     @property
+    def on_gpu(self) -> bool:
+        """Whether operations cost more than passes over the points, and a read waits for them.
+
+        It goes by the back end, so that Triton's interpreter takes the same way as a card.
+        """
+        return self.backend.name == "triton"
+
+    @property
     def may_read(self) -> bool:
-        return self.settings.may_sync or self.sweep.pairs.samples.is_cpu
+        return self.settings.may_sync or not self.on_gpu
 
     @cached_property
     def every_pair_cost(self) -> float:

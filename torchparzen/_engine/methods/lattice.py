@@ -7,59 +7,41 @@ same weights. A query whose error bound is too large goes to an exact method ins
 """
 
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchparzen._engine.grid import PRECISION, Grid, fit_grid
+from torchparzen._engine.grid import PRECISION, Grid, Outline, fit_grid
 from torchparzen._engine.methods import Offer, Task
+from torchparzen._engine.methods.pruned import PrunedMethod
+from torchparzen._engine.methods.unserved import Listed, Marked, Sieve, Unserved
 from torchparzen._engine.problem import Pairs
-from torchparzen._engine.sweep import Runner, Sums, Sweep, Upstream
+from torchparzen._engine.sweep import Sums, Sweep, Upstream
 from torchparzen._kernels import GAUSSIAN
 
 MAX_FEATURES = 3
 MAX_NODES = 2**25
-MANY_ROWS = 2**17  # from which a pass over the results costs more than a few small operations
-
-
-def _rows_at_most(values: Tensor, limit: float) -> Tensor:
-    """Of many values few are, and a minimum is far faster than a comparison."""
-    if len(values) < MANY_ROWS:
-        return (values <= limit).nonzero()[:, 0]
-    step = len(values) // 32
-    found = (values[: 32 * step].view(32, step).amin(0) <= limit).nonzero()[:, 0]
-    rows = (found + step * torch.arange(32, device=values.device)[:, None]).flatten()
-    rows = torch.cat([rows, torch.arange(32 * step, len(values), device=values.device)])
-    return rows[values[rows] <= limit]
-
-
-def _with_rows(sums: Sums, rows: Tensor, exact: Sums) -> Sums:
-    """Put exact sums among the lattice's, whose shifts are all one zero if they can stay so."""
-    if sums.total.shape[1] >= MANY_ROWS and exact.shift.abs().amax() < 50:
-        scale = exact.shift.exp2()
-        first, second = (
-            x if x is None else x * scale[..., None] for x in (exact.first, exact.second)
-        )
-        sums.fill((slice(None), rows), Sums(None, exact.total * scale, first, second))  # type: ignore[arg-type]
-        return sums
-    sums = sums._replace(shift=sums.shift.clone(memory_format=torch.contiguous_format))
-    sums.fill((slice(None), rows), exact)
-    return sums
+# Of the direct sum's cost: the most that a lattice may take, and may lose if it serves nothing.
+LARGEST_SHARE, LARGEST_STAKE = 0.7, 0.2
+SLACK = 0.125  # of the samples' range on each side of a kept grid, for learning to move them into
 
 
 class Lattice:
     """Runs the sweeps of one problem, which has no groups or leaves each row out of its own sum."""
 
     def __init__(self, grid: Grid, task: Task) -> None:
-        self._grid, self._plan_exactly = grid, task.plan_exactly
+        self._grid, self._task = grid, task
         self._transfer = task.backend.transfer()
-        self._unserved = torch.empty(0)
-        self._exact: Runner | None = None
+        self._unserved: Unserved | None = None
 
     def __call__(self, sweep: Sweep) -> Sums:
-        if sweep.upstream is None:
-            return self._forward(sweep)
-        return self._backward(sweep, sweep.upstream)
+        if sweep.upstream is not None:
+            return self._backward(sweep, sweep.upstream)
+        sums, sieve = self.attempt(sweep)
+        self._unserved = self._unserved or self._find_unserved(sweep.pairs, sieve, sums.total[0])
+        return self._unserved.mend(sweep, sums)
 
     def _gather(self, sweep: Sweep, masses: Tensor) -> Sums:
         points, moments = sweep.sides[0][0], sweep.first or sweep.second
@@ -72,52 +54,48 @@ class Lattice:
         second = (4 * rows[..., 1 + d :]).sub_(rows[..., :1]) if sweep.second else None
         return Sums(total.new_zeros(()).expand_as(total), total, first, second)
 
-    def _forward(self, sweep: Sweep) -> Sums:
-        pairs = sweep.pairs
+    def attempt(self, sweep: Sweep) -> tuple[Sums, Sieve]:
+        """A forward sweep on the lattice alone, and what tells in which rows it is not accurate."""
+        grid, transfer, pairs = self._grid, self._transfer, sweep.pairs
+        queries, samples = pairs.queries[0], pairs.samples[0]
         weights = None if pairs.log_weights is None else pairs.log_weights[0].double().exp()
-        masses = self._transfer.spread(self._grid, pairs.samples[0], weights)
+        masses = transfer.spread(grid, samples, weights)
         sums = self._gather(sweep, masses)
+        size = sums.total[0]
         if pairs.query_groups is not None:
-            sums.total.sub_(1.0 if weights is None else weights)
-        self._unserved = self._find_unserved(pairs, weights, masses, sums.total[0])
-        if len(self._unserved):
-            rest = sweep.select("m", self._unserved)
-            self._exact = self._exact or self._plan_exactly(rest)
-            sums = _with_rows(sums, self._unserved, self._exact(rest))
-        return sums
-
-    def _find_unserved(
-        self, pairs: Pairs, weights: Tensor | None, masses: Tensor, total: Tensor
-    ) -> Tensor:
-        """The queries whose error bound is not within the tolerance of their size."""
-        grid, (n, d), size = self._grid, pairs.samples.shape[1:], total
-        tolerance = grid.precision.tolerance
-        if pairs.query_groups is not None:
+            own = 1.0 if weights is None else weights
             # The error of a row's own term stays when that term is taken away.
-            own_error = d * grid.precision.aliasing + self._transfer.error(total.dtype)
-            size = size - (1.0 if weights is None else weights) * (own_error / tolerance)
+            own_error = len(grid.shape) * grid.precision.aliasing + transfer.error(size.dtype)
+            size = size.sub_(own) - own * (own_error / grid.precision.tolerance)
         if pairs.floor is not None:
-            size = size.add(pairs.floor[0].double().exp_(), alpha=1 / 8)
-        weight = n if weights is None else weights.sum().item()
-        # A window's weights add up to 2^(d/2).
-        noise = self._transfer.noise(pairs.samples[0]) * 2 ** (d / 2) * weight
-        least = (grid.error_by_cell(masses, weight) + noise) / tolerance
-        if grid.complete:
-            # The largest bound clears most rows at once; a total of zero may be off the grid.
-            lowest = size if pairs.floor is None else size.where(total != 0, 0)
-            rows = _rows_at_most(lowest, least.nan_to_num(posinf=0).amax().item())
-        else:
-            rows = torch.arange(len(size), device=size.device)
-        return rows[size[rows] <= least[grid.cells(pairs.queries[0, rows])]]
+            size = size.add(pairs.floor[0].double().exp(), alpha=1 / 8)
+        if pairs.query_groups is not None and not (
+            self._task.may_read or queries.is_set_to(samples)
+        ):
+            # Nobody has checked that each query lies on its sample.
+            size.masked_fill_((queries != samples).any(1), -math.inf)
+        weight = len(samples) if weights is None else weights.sum()
+        least = grid.least_served(masses, weight, transfer.noise(samples))
+        return sums, Sieve(grid, least, queries, size)
+
+    def _find_unserved(self, pairs: Pairs, sieve: Sieve, total: Tensor) -> Unserved:
+        task = self._task
+        if not task.may_read:
+            return Marked(sieve.marks(), task)
+        if task.on_gpu or not self._grid.complete:
+            return Listed(sieve.marks().nonzero()[:, 0], task)
+        # A total of zero may be off the grid.
+        lowest = sieve.size if pairs.floor is None else sieve.size.where(total != 0, 0)
+        return Listed(sieve.rows(lowest), task)
 
     def _backward(self, sweep: Sweep, upstream: Upstream) -> Sums:
-        pairs = sweep.pairs
-        gain = upstream.gain[0].double().index_fill(0, self._unserved, 0)
+        assert self._unserved is not None
+        pairs, gain = sweep.pairs, self._unserved.without(upstream.gain[0]).double()
         sums = self._gather(sweep, self._transfer.spread(self._grid, pairs.queries[0], gain))
         if pairs.query_groups is not None:
             sums.total.sub_(gain)
         weights = None if pairs.log_weights is None else pairs.log_weights.exp()
-        rest = self._exact and self._exact(sweep.select("m", self._unserved))
+        rest = self._unserved.replay(sweep)
         for name in ("total", "first", "second"):
             if (whole := getattr(sums, name)) is not None:
                 if weights is not None:
@@ -127,14 +105,70 @@ class Lattice:
         return sums
 
 
-def _leaves_out_only_itself(pairs: Pairs) -> bool:
+def _leaves_out_only_itself(task: Task) -> bool:
     """Of all groupings, the lattice can take away only each row's own term."""
+    pairs = task.sweep.pairs
     if pairs.query_groups is None or pairs.sample_groups is None:
         return True
+    promised = task.settings.distinct_groups and pairs.query_groups.is_set_to(pairs.sample_groups)
+    if not task.may_read:
+        return promised
     return (
-        torch.equal(pairs.query_groups, pairs.sample_groups)
-        and bool((pairs.query_groups.diff() > 0).all())
-        and torch.equal(pairs.queries, pairs.samples)
+        promised
+        or (
+            torch.equal(pairs.query_groups, pairs.sample_groups)
+            and bool((pairs.query_groups.diff() > 0).all())
+        )
+    ) and (pairs.queries.is_set_to(pairs.samples) or torch.equal(pairs.queries, pairs.samples))
+
+
+def _cost(task: Task, nodes: int) -> float:
+    """If it serves every query."""
+    pairs, costs = task.sweep.pairs, task.costs
+    (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
+    per_point = costs.window + costs.window_node * PRECISION[pairs.samples.dtype].window ** d
+    return costs.lattice_setup + per_point * (m + n) + costs.node * nodes
+
+
+def _affordable_grid(task: Task, limit: float, slack: float = 0) -> Grid | None:
+    pairs, stake = task.sweep.pairs, LARGEST_STAKE * task.every_pair_cost
+    if stake < min(limit, _cost(task, MAX_NODES)):
+        # It may serve no query that lies outside the samples; little must then be lost.
+        queries, samples = task.probes
+        among = ((queries >= samples.amin(0)) & (queries <= samples.amax(0))).all(1).sum().item()
+        limit = limit if 4 * among >= 3 * len(queries) else stake
+    nodes = min(MAX_NODES, (limit - _cost(task, 0)) / task.costs.node)
+    return fit_grid(pairs.samples[0], pairs.width[0], nodes, slack) if nodes > 0 else None
+
+
+class KeptPlan(NamedTuple):
+    outline: Outline
+    unserved: float  # the share of the queries, when it was tried
+
+
+def _plan_to_keep(task: Task, limit: float) -> KeptPlan | None:
+    """Try a lattice. Later calls cannot prune what it leaves, so that must be little."""
+    if (fitted := _affordable_grid(task, limit, SLACK)) is None:
+        return None
+    outline, sweep = Outline.of(fitted), Sweep(GAUSSIAN, task.sweep.pairs)
+    marks = Lattice(outline.grid(sweep.pairs.width[0]), task).attempt(sweep)[1].marks()
+    unserved = marks.sum().item() / len(marks)
+    cost = _cost(task, fitted.nodes) + unserved * task.every_pair_cost
+    # Pruning must be what those calls would take, and must look cheaper on these data.
+    reading, pruning = replace(task, settings=replace(task.settings, may_sync=True)), PrunedMethod()
+    if pruning.offer(task, math.inf) and pruning.offer(reading, cost):
+        return None
+    return KeptPlan(outline, unserved)
+
+
+def _kind(pairs: Pairs) -> tuple[object, ...]:
+    """What tells apart the problems that one owner poses, within a batch too."""
+    operands = (pairs.samples, pairs.width, pairs.log_weights)
+    return (
+        pairs.queries.shape[1].bit_length(),
+        pairs.query_groups is None,
+        pairs.floor is None,
+        *(x if x is None else (x.shape, x.dtype, x.device, x.storage_offset()) for x in operands),
     )
 
 
@@ -152,19 +186,21 @@ class LatticeMethod:
         )
 
     def offer(self, task: Task, limit: float) -> Offer | None:
-        pairs, costs, every_pair = task.sweep.pairs, task.costs, task.every_pair_cost
-        (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
-        per_point = costs.window + costs.window_node * PRECISION[pairs.samples.dtype].window ** d
-        transfers = costs.setup + per_point * (m + n)
-        if not task.may_read or transfers >= min(limit, 0.7 * every_pair):
+        limit = min(limit, LARGEST_SHARE * task.every_pair_cost)
+        if _cost(task, 0) >= limit or not _leaves_out_only_itself(task):
             return None
-        # It may serve no query that lies outside the samples; little must then be lost.
-        queries, samples = task.probes
-        among = ((queries >= samples.amin(0)) & (queries <= samples.amax(0))).all(1).sum().item()
-        spare = min(limit, (0.7 if 4 * among >= 3 * len(queries) else 0.2) * every_pair) - transfers
-        if spare <= 0 or not _leaves_out_only_itself(pairs):
+        if not task.may_read:
+            return self._offer_from_memory(task, limit)
+        grid = _affordable_grid(task, limit)
+        return grid and Offer(self, _cost(task, grid.nodes), lambda: Lattice(grid, task))
+
+    def _offer_from_memory(self, task: Task, limit: float) -> Offer | None:
+        pairs, plans = task.sweep.pairs, task.settings.plans
+        if plans is None:
             return None
-        grid = fit_grid(pairs.samples[0], pairs.width[0], min(MAX_NODES, spare / costs.node))
-        return grid and Offer(
-            self, transfers + costs.node * grid.nodes, lambda: Lattice(grid, task)
-        )
+        if (kept := plans.recall(_kind(pairs), lambda: _plan_to_keep(task, limit))) is None:
+            return None
+        cost = _cost(task, math.prod(kept.outline.shape)) + kept.unserved * task.every_pair_cost
+        if cost >= limit:
+            return None
+        return Offer(self, cost, lambda: Lattice(kept.outline.grid(pairs.width[0]), task))

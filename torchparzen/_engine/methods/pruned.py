@@ -111,7 +111,7 @@ class PrunedMethod:
     def offer(self, task: Task, limit: float) -> Offer | None:
         pairs, costs, every_pair = task.sweep.pairs, task.costs, task.every_pair_cost
         (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
-        cost = (costs.setup + costs.ordering * (m + n)) * (1 + d / 4)
+        cost = (costs.pruning_setup + costs.ordering * (m + n)) * (1 + d / 4)
         # Unable to look at the data, it stakes no more than a tenth of the direct sum.
         if cost >= min(limit, (0.5 if task.may_read else 0.1) * every_pair):
             return None

@@ -43,7 +43,7 @@ def _run(
     constants = {"dtype": points.dtype, "lanes": lanes, "d": d, "window": grid.precision.window}
     constants |= {"columns": columns, "moments": columns > 1}
     fields: dict[str, Any] = {"masses": masses, "copies": len(masses), "size": masses.shape[1]}
-    fields |= {"origin": grid.origin, "per_length": grid.step.reciprocal()}
+    fields |= {"origin": grid.origin, "per_length": grid.per_length}
     fields["shape"] = torch.tensor(grid.shape, device=masses.device)
     if _in_pieces(grid, points):
         task: Any = pieces.spread if out is None else pieces.gather
@@ -68,12 +68,15 @@ def _run(
 def _visiting_order(grid: Grid, points: Tensor) -> Tensor | None:
     if grid.nodes <= NODES_IN_CACHE or len(grid.shape) == 1:
         return None
-    return grid.cells(points).int().argsort(stable=True)
+    index, *others = grid.cells(points)
+    for cells, count in zip(others, grid.cell_shape[1:], strict=True):
+        index = cells.add(index, alpha=count)
+    return index.int().argsort(stable=True)
 
 
 def _spread_in_pieces(grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
     table, window = pieces.coefficients(points.dtype)[:, :, 0].flatten(1), grid.precision.window
-    copies = grid.step.new_zeros(_tasks(points), grid.nodes * table.shape[1])
+    copies = grid.origin.new_zeros(_tasks(points), grid.nodes * table.shape[1])
     _run(grid, copies, points, weights=weights)
     copies[:, : table.shape[1]] = 0
     # What the points after each node add to each node of their window, summed along diagonals.
@@ -106,7 +109,7 @@ class WindowTransfer:
         if (order := _visiting_order(grid, points)) is not None:
             points, weights = points[order], None if weights is None else weights[order]
         count = min(_tasks(points), max(1, NODES_IN_COPIES // grid.nodes))
-        copies = grid.step.new_zeros(count, grid.nodes + _lanes(grid))
+        copies = grid.origin.new_zeros(count, grid.nodes + _lanes(grid))
         _run(grid, copies, points, weights=weights)
         return copies[:, : grid.nodes].sum(0).view(grid.shape)
 

@@ -9,7 +9,7 @@ from torchparzen._engine.grid import Grid
 
 NODES_IN_COPIES = 2**21  # a small grid is spread onto in copies, so that fewer atomics collide
 MOST_COPIES = 256
-PAIRS_IN_TILE = 2048  # of points and nodes, in float32
+POINTS_IN_TILE = (64, 8)  # in float32: with one feature, and with more
 COARSE_BITS = 61  # that all the weight together takes up in an int64
 
 
@@ -20,36 +20,36 @@ def _fine_bits(count: int) -> int:
 def _call(kernel: object, grid: Grid, points: Tensor, **arguments: object) -> Call:
     (count, d), (spacing, width, _) = points.shape, grid.precision
     require(grid.origin, (d,), torch.float64, points.device)
-    require(grid.step, (len(grid.shape),), torch.float64, points.device)
+    require(grid.per_length, (len(grid.shape),), torch.float64, points.device)
     padded = 1 << (width - 1).bit_length()
-    tile = max(1, PAIRS_IN_TILE * 4 // points.element_size() // padded ** min(d, 2))
-    shape = torch.tensor(grid.shape, dtype=torch.int32, device=points.device)
+    tile = POINTS_IN_TILE[d > 1] * 4 // points.element_size()
     arguments |= {"points": points.contiguous(), "count": count}
-    arguments["nodes"] = windows.Nodes(grid.origin.contiguous(), grid.step.reciprocal(), shape)
+    arguments |= {"origin": grid.origin.contiguous(), "per_length": grid.per_length.contiguous()}
+    arguments |= zip(("planes", "rows", "columns"), (1, 1, *grid.shape)[-3:], strict=True)
     arguments["form"] = as_constants(windows.Window(d, width, padded, spacing, tile))
     return Call(kernel, -(-count // tile), arguments, {"num_warps": 4})
 
 
 def spreading(grid: Grid, points: Tensor, weights: Tensor | None) -> Call:
     count, copies = len(points), max(1, min(MOST_COPIES, NODES_IN_COPIES // grid.nodes))
-    unit = grid.step.new_full((2,), 2.0 ** _fine_bits(count))
-    if weights is not None:
+    fine_unit = 2.0 ** _fine_bits(count)
+    if weights is None:
+        unit = grid.origin.new_full((), fine_unit)
+    else:
         require(weights, (count,), torch.float64, points.device)
-        unit[0] = 2.0**COARSE_BITS / weights.abs().sum().clamp_min(1e-280)
+        unit = 2.0**COARSE_BITS / torch.linalg.vector_norm(weights, 1).clamp_min_(1e-280)
         weights = weights.contiguous()
-    coarse = points.new_zeros((copies, grid.nodes), dtype=torch.int64)
+    coarse = points.new_zeros((copies, *grid.shape), dtype=torch.int64)
     fine = torch.zeros_like(coarse) if points.dtype == torch.float64 else None
-    sizes = {"copies": copies, "size": grid.nodes}
-    return _call(
-        windows.spread, grid, points, weights=weights, unit=unit, coarse=coarse, fine=fine, **sizes
-    )
+    sums = {"coarse": coarse, "fine": fine, "unit": unit, "fine_unit": fine_unit}
+    return _call(windows.spread, grid, points, weights=weights, copies=copies, **sums)
 
 
 def gathering(grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Call:
     require(masses, grid.shape, torch.float64, points.device)
     out = points.new_empty(len(points), 1 + 2 * points.shape[1] * moments)
     masses = masses.to(points.dtype).contiguous()
-    return _call(windows.gather, grid, points, masses=masses, out=out, COLUMNS=out.shape[1])
+    return _call(windows.gather, grid, points, masses=masses, out=out, MOMENTS=moments)
 
 
 class AtomicTransfer:
@@ -67,8 +67,8 @@ class AtomicTransfer:
         found = spreading(grid, points, weights).run(points)
         masses = found["coarse"].sum(0).double()
         if found["fine"] is not None:
-            masses += found["fine"].sum(0) / found["unit"][1:]
-        return masses.div_(found["unit"][0]).view(grid.shape)
+            masses.add_(found["fine"].sum(0), alpha=1 / found["fine_unit"])
+        return masses.div_(found["unit"])
 
     def gather(self, grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Tensor:
         return gathering(grid, masses, points, moments).run(points)["out"]

@@ -1,6 +1,9 @@
 """Spreading onto a lattice and gathering from it.
 
-A tile is [points, nodes]: one plane of each point's window, which spans the last two axes.
+A tile is [rows, points, columns]: one plane of each point's window, which spans the last two axes.
+In that order a thread holds one column of a window, and neighbouring threads touch neighbouring
+nodes. The Gaussian is a product over axes, so no node needs an exponential of its own.
+
 Spreading adds integers, whose sum does not depend on the order of the atomic additions.
 """
 
@@ -11,13 +14,8 @@ import triton.language as tl
 
 from torchparzen._engine.backends.cuda.tiles import BITS
 
-
-class Nodes(NamedTuple):
-    """A `Grid` as arrays of d numbers."""
-
-    origin: Any  # float64
-    per_length: Any  # float64, nodes in one unit of length
-    shape: Any  # int32
+# Triton would compile again for a size that is 1 or a multiple of 16, and for another alignment.
+VARYING = ["count", "planes", "rows", "columns", "per_length"]
 
 
 class Window(NamedTuple):
@@ -31,22 +29,29 @@ class Window(NamedTuple):
 
 
 @triton.jit
-def _rows(form: Window) -> tl.tensor:
-    return tl.program_id(0).to(tl.int64) * form.points + tl.arange(0, form.points)[:, None]
+def _own(form: Window) -> tl.tensor:
+    return tl.program_id(0).to(tl.int64) * form.points + tl.arange(0, form.points)[None, :, None]
 
 
 @triton.jit
-def _place(points: tl.tensor, count: tl.tensor, nodes: Nodes, form: Window) -> Any:
-    """Each window's first node, each point's fractions of a step, and whether it is on the grid."""
-    rows, half = _rows(form), form.width // 2
-    first, real = tl.zeros(rows.shape, tl.int32), rows < count
+def _place(
+    points: tl.tensor,
+    count: tl.tensor,
+    origin: tl.tensor,
+    per_length: tl.tensor,
+    shape: tl.tuple,
+    form: Window,
+) -> Any:
+    """Each window's first node, each point's fractions of a step, and whether it is on the grid.
+
+    A point that is not is given the grid's first window.
+    """
+    own, half = _own(form), form.width // 2
+    first, real = tl.zeros(own.shape, tl.int32), own < count
     fractions: tl.tuple = ()
     for axis in tl.static_range(form.d):
-        x, size = (
-            tl.load(points + rows * form.d + axis, rows < count, 0.0),
-            tl.load(nodes.shape + axis),
-        )
-        place = (x.to(tl.float64) - tl.load(nodes.origin + axis)) * tl.load(nodes.per_length + axis)
+        x, size = tl.load(points + own * form.d + axis, own < count, 0.0), shape[3 - form.d + axis]
+        place = (x.to(tl.float64) - tl.load(origin + axis)) * tl.load(per_length + axis)
         real &= (place >= half) & (place < size - half)
         place = tl.where(real, place, half)
         below = place.to(tl.int32)
@@ -56,71 +61,112 @@ def _place(points: tl.tensor, count: tl.tensor, nodes: Nodes, form: Window) -> A
 
 
 @triton.jit
-def _plane(plane: tl.tensor, fractions: tl.tuple, nodes: Nodes, form: Window) -> Any:
-    """Its nodes' distances from the first, their weights, their offsets v, and which exist."""
-    each = tl.arange(0, form.padded if form.d == 1 else form.padded * form.padded)[None, :]
-    steps = (plane, each // form.padded, each % form.padded)
-    dtype: tl.constexpr = fractions[0].dtype
-    index, t = tl.zeros(each.shape, tl.int32), tl.zeros((form.points, each.shape[1]), dtype)
-    offsets: tl.tuple = ()
-    for axis in tl.static_range(form.d):
-        step = steps[3 - form.d + axis]
-        v = (fractions[axis] + (form.width // 2 - 1 - step)) * tl.full((), form.spacing, dtype)
-        index, t, offsets = index * tl.load(nodes.shape + axis) + step, t + v * v, offsets + (v,)
-    exists = (steps[1] < form.width) & (steps[2] < form.width)
-    return index, tl.exp2(t * -tl.full((), BITS, dtype)), offsets, exists
+def _weigh(fraction: tl.tensor, step: tl.tensor, form: Window) -> Any:
+    """Along one axis, the weight and the offset v of the node `step` from a window's first."""
+    dtype: tl.constexpr = fraction.dtype
+    v = (fraction + (form.width // 2 - 1 - step)) * tl.full((), form.spacing, dtype)
+    return tl.exp2(v * v * -tl.full((), BITS, dtype)), v
 
 
-@triton.jit(do_not_specialize=["count", "copies", "size"])
+@triton.jit
+def _plane(form: Window) -> Any:
+    """Each node's row and column in a window, and whether it exists."""
+    row = tl.arange(0, form.padded if form.d > 1 else 1)[:, None, None]
+    column = tl.arange(0, form.padded)[None, None, :]
+    return row, column, (row < form.width) & (column < form.width)
+
+
+@triton.jit(do_not_specialize=[*VARYING, "copies"])
 def spread(
     points: tl.tensor,
     weights: tl.tensor,  # float64, or None
-    unit: tl.tensor,  # float64: the integer for a weight of one, and for one of those in `fine`
-    nodes: Nodes,
-    coarse: tl.tensor,  # (copies, size), int64
+    unit: tl.tensor,  # float64: the integer for a weight of one
+    fine_unit: tl.tensor,  # a power of two: the integer in `fine` for one in `coarse`
+    origin: tl.tensor,
+    per_length: tl.tensor,
+    coarse: tl.tensor,  # (copies, planes, rows, columns), int64
     fine: tl.tensor,  # the same for what rounding left, or None
     count: tl.tensor,
     copies: tl.tensor,
-    size: tl.tensor,
+    planes: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     form: Window,
 ) -> None:
-    first, fractions, real = _place(points, count, nodes, form)
-    scale = tl.load(unit)
+    first, fractions, real = _place(
+        points, count, origin, per_length, (planes, rows, columns), form
+    )
+    row, column, exists = _plane(form)
+    scale = tl.where(real, tl.load(unit), 0.0)
     if weights is not None:
-        scale = scale * tl.load(weights + _rows(form), real, 0.0)
-    start = (tl.program_id(0) % copies).to(tl.int64) * size + first
+        scale = scale * tl.load(weights + _own(form), real, 0.0)
+    shares = _weigh(fractions[form.d - 1], column, form)[0] * scale.to(fractions[0].dtype)
+    if form.d > 1:
+        shares = shares * _weigh(fractions[form.d - 2], row, form)[0]
+    node = tl.program_id(0) % copies * (planes * rows * columns) + first + column + row * columns
     for plane in range(form.width if form.d == 3 else 1):
-        index, shares, _, exists = _plane(plane, fractions, nodes, form)
-        mass = shares * scale.to(shares.dtype)
-        whole = mass.to(tl.int64)
-        tl.atomic_add(coarse + start + index, whole, real & exists, sem="relaxed")
+        mass = shares * _weigh(fractions[0], plane, form)[0] if form.d == 3 else shares
+        whole, at = mass.to(tl.int64), node + plane * rows * columns
+        # Atomics set the pace, and the corners of a window round to nothing.
+        tl.atomic_add(coarse + at, whole, exists & (tl.abs(mass) >= 1), sem="relaxed")
         if fine is not None:
-            rest = ((mass - whole) * tl.load(unit + 1)).to(tl.int64)
-            tl.atomic_add(fine + start + index, rest, real & exists, sem="relaxed")
+            rest = ((mass - whole) * fine_unit).to(tl.int64)
+            tl.atomic_add(fine + at, rest, exists & (rest != 0), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
+def _store_sum(
+    out: tl.tensor, terms: tl.tensor, weights: tl.tensor, real: tl.tensor, inside: tl.tensor
+) -> None:
+    """Add up a plane whose terms lack the `weights` of their columns."""
+    total = tl.sum(tl.sum(terms, 0, keep_dims=True) * weights, 2, keep_dims=True)
+    tl.store(out, tl.where(real, total, 0.0), inside)
+
+
+@triton.jit(do_not_specialize=VARYING)
 def gather(
     points: tl.tensor,
-    masses: tl.tensor,
-    nodes: Nodes,
-    out: tl.tensor,  # (count, COLUMNS)
+    masses: tl.tensor,  # (planes, rows, columns)
+    origin: tl.tensor,
+    per_length: tl.tensor,
+    out: tl.tensor,  # (count, 1), or (count, 1 + 2 d) with moments
     count: tl.tensor,
-    COLUMNS: tl.constexpr,
+    planes: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    MOMENTS: tl.constexpr,
     form: Window,
 ) -> None:
-    first, fractions, real = _place(points, count, nodes, form)
-    sums: tl.tuple = ()
-    for _ in tl.static_range(COLUMNS):
-        sums = sums + (tl.zeros_like(_plane(0, fractions, nodes, form)[1]),)
-    for plane in range(form.width if form.d == 3 else 1):
-        index, shares, offsets, exists = _plane(plane, fractions, nodes, form)
-        terms = shares * tl.load(masses + first + index, real & exists, 0.0)
-        added: tl.tuple = (sums[0] + terms,)
-        for column in tl.static_range(1, COLUMNS):
-            v = offsets[column - 1 if column <= form.d else column - 1 - form.d]
-            added = added + (sums[column] + (terms * v if column <= form.d else terms * v * v),)
-        sums = added
-    for column in tl.static_range(COLUMNS):
-        total = tl.sum(sums[column], 1, keep_dims=True)
-        tl.store(out + _rows(form) * COLUMNS + column, total, _rows(form) < count)
+    first, fractions, real = _place(
+        points, count, origin, per_length, (planes, rows, columns), form
+    )
+    row, column, exists = _plane(form)
+    node = first + column + row * columns
+    if form.d == 3:
+        terms = tl.zeros(node.shape, fractions[0].dtype)
+        by_plane, by_plane_twice = terms, terms
+        for plane in range(form.width):
+            weight, depth = _weigh(fractions[0], plane, form)
+            mass = tl.load(masses + (node + plane * rows * columns), exists, 0.0)
+            terms = tl.fma(mass, weight, terms)
+            if MOMENTS:
+                by_plane = tl.fma(mass, weight * depth, by_plane)
+                by_plane_twice = tl.fma(mass, weight * depth * depth, by_plane_twice)
+    else:
+        terms = tl.load(masses + node, exists, 0.0)
+    across, u = _weigh(fractions[form.d - 1], column, form)
+    if form.d > 1:
+        down, v = _weigh(fractions[form.d - 2], row, form)
+        terms = terms * down
+
+    out, inside = out + _own(form) * (1 + 2 * form.d if MOMENTS else 1), _own(form) < count
+    _store_sum(out, terms, across, real, inside)
+    if MOMENTS:
+        _store_sum(out + form.d, terms, across * u, real, inside)
+        _store_sum(out + 2 * form.d, terms, across * u * u, real, inside)
+        if form.d > 1:
+            _store_sum(out + form.d - 1, terms * v, across, real, inside)
+            _store_sum(out + 2 * form.d - 1, terms * v * v, across, real, inside)
+        if form.d == 3:
+            _store_sum(out + 1, by_plane * down, across, real, inside)
+            _store_sum(out + 4, by_plane_twice * down, across, real, inside)
