@@ -1,8 +1,8 @@
 """Spreading onto a lattice and gathering from it.
 
-A tile is [rows, points, columns]: one plane of each point's window, which spans the last two axes.
-In that order a thread holds one column of a window, and neighbouring threads touch neighbouring
-nodes. The Gaussian is a product over axes, so no node needs an exponential of its own.
+A tile is [rows, points × columns]: side by side, one plane of each point's window, which spans the
+last two axes. So a thread holds one column of one window, and its neighbours touch the next nodes.
+With three dimensions in the tile, that would depend on Triton's release.
 
 Spreading adds integers, whose sum does not depend on the order of the atomic additions.
 """
@@ -29,8 +29,10 @@ class Window(NamedTuple):
 
 
 @triton.jit
-def _own(form: Window) -> tl.tensor:
-    return tl.program_id(0).to(tl.int64) * form.points + tl.arange(0, form.points)[None, :, None]
+def _own(REPEATS: tl.constexpr, form: Window) -> tl.tensor:
+    """The tile's points, each so many times."""
+    each = tl.arange(0, form.points * REPEATS) // REPEATS
+    return tl.program_id(0).to(tl.int64) * form.points + each
 
 
 @triton.jit
@@ -46,7 +48,7 @@ def _place(
 
     A point that is not is given the grid's first window.
     """
-    own, half = _own(form), form.width // 2
+    own, half = _own(form.padded, form)[None, :], form.width // 2
     first, real = tl.zeros(own.shape, tl.int32), own < count
     fractions: tl.tuple = ()
     for axis in tl.static_range(form.d):
@@ -71,9 +73,16 @@ def _weigh(fraction: tl.tensor, step: tl.tensor, form: Window) -> Any:
 @triton.jit
 def _plane(form: Window) -> Any:
     """Each node's row and column in a window, and whether it exists."""
-    row = tl.arange(0, form.padded if form.d > 1 else 1)[:, None, None]
-    column = tl.arange(0, form.padded)[None, None, :]
+    row = tl.arange(0, form.padded if form.d > 1 else 1)[:, None]
+    column = tl.arange(0, form.points * form.padded)[None, :] % form.padded
     return row, column, (row < form.width) & (column < form.width)
+
+
+@triton.jit
+def _nodes(first: tl.tensor, columns: tl.tensor, form: Window) -> tl.tensor:
+    """The windows' first planes. Triton 3.6 lays threads along the rows unless it is told this."""
+    row, column, _ = _plane(form)
+    return tl.max_contiguous(first + column + row * columns, [1, form.padded])
 
 
 @triton.jit(do_not_specialize=[*VARYING, "copies"])
@@ -99,11 +108,11 @@ def spread(
     row, column, exists = _plane(form)
     scale = tl.where(real, tl.load(unit), 0.0)
     if weights is not None:
-        scale = scale * tl.load(weights + _own(form), real, 0.0)
+        scale = scale * tl.load(weights + _own(form.padded, form)[None, :], real, 0.0)
     shares = _weigh(fractions[form.d - 1], column, form)[0] * scale.to(fractions[0].dtype)
     if form.d > 1:
         shares = shares * _weigh(fractions[form.d - 2], row, form)[0]
-    node = tl.program_id(0) % copies * (planes * rows * columns) + first + column + row * columns
+    node = tl.program_id(0) % copies * (planes * rows * columns) + _nodes(first, columns, form)
     for plane in range(form.width if form.d == 3 else 1):
         mass = shares * _weigh(fractions[0], plane, form)[0] if form.d == 3 else shares
         whole, at = mass.to(tl.int64), node + plane * rows * columns
@@ -116,11 +125,11 @@ def spread(
 
 @triton.jit
 def _store_sum(
-    out: tl.tensor, terms: tl.tensor, weights: tl.tensor, real: tl.tensor, inside: tl.tensor
+    out: tl.tensor, terms: tl.tensor, weights: tl.tensor, inside: tl.tensor, form: Window
 ) -> None:
-    """Add up a plane whose terms lack the `weights` of their columns."""
-    total = tl.sum(tl.sum(terms, 0, keep_dims=True) * weights, 2, keep_dims=True)
-    tl.store(out, tl.where(real, total, 0.0), inside)
+    """Add up each point's plane, whose terms lack the `weights` of their columns."""
+    by_column = tl.sum(terms, 0, keep_dims=True) * weights
+    tl.store(out, tl.sum(tl.reshape(by_column, (form.points, form.padded)), 1), inside)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -141,7 +150,7 @@ def gather(
         points, count, origin, per_length, (planes, rows, columns), form
     )
     row, column, exists = _plane(form)
-    node = first + column + row * columns
+    node = _nodes(first, columns, form)
     if form.d == 3:
         terms = tl.zeros(node.shape, fractions[0].dtype)
         by_plane, by_plane_twice = terms, terms
@@ -159,14 +168,15 @@ def gather(
         down, v = _weigh(fractions[form.d - 2], row, form)
         terms = terms * down
 
-    out, inside = out + _own(form) * (1 + 2 * form.d if MOMENTS else 1), _own(form) < count
-    _store_sum(out, terms, across, real, inside)
+    own, across = _own(1, form), tl.where(real, across, 0.0)
+    out, inside = out + own * (1 + 2 * form.d if MOMENTS else 1), own < count
+    _store_sum(out, terms, across, inside, form)
     if MOMENTS:
-        _store_sum(out + form.d, terms, across * u, real, inside)
-        _store_sum(out + 2 * form.d, terms, across * u * u, real, inside)
+        _store_sum(out + form.d, terms, across * u, inside, form)
+        _store_sum(out + 2 * form.d, terms, across * u * u, inside, form)
         if form.d > 1:
-            _store_sum(out + form.d - 1, terms * v, across, real, inside)
-            _store_sum(out + 2 * form.d - 1, terms * v * v, across, real, inside)
+            _store_sum(out + form.d - 1, terms * v, across, inside, form)
+            _store_sum(out + 2 * form.d - 1, terms * v * v, across, inside, form)
         if form.d == 3:
-            _store_sum(out + 1, by_plane * down, across, real, inside)
-            _store_sum(out + 4, by_plane_twice * down, across, real, inside)
+            _store_sum(out + 1, by_plane * down, across, inside, form)
+            _store_sum(out + 4, by_plane_twice * down, across, inside, form)
