@@ -5,21 +5,63 @@ reported in the table. ``--rehearse`` goes through the same steps on the CPU at 
 """
 
 import argparse
+import contextlib
 import math
 import sys
 import traceback
 from functools import partial
+from unittest import mock
 
 import torch
 
 import torchparzen as tp
 from benchmarks import gpu_timings
 from tests import conformance, oracle
+from torchparzen._engine.methods import lattice
 
 
 def layer_and_queries(device, size, d=3, **options):
     layer = tp.nn.ParzenDensity(torch.randn(size, d, device=device), learn_samples=True, **options)
     return layer, torch.randn(size, d, device=device)
+
+
+@contextlib.contextmanager
+def on_the_lattice(device, expected=True):
+    """Check the planner's own choice. At a rehearsal's sizes the lattice must be forced."""
+    if device == "cpu":
+        with conformance.forcing("lattice") if expected else contextlib.nullcontext():
+            yield
+        return
+    call = lattice.Lattice.__call__
+    with mock.patch.object(lattice.Lattice, "__call__", autospec=True, side_effect=call) as ran:
+        yield
+    assert ran.called == expected, f"the lattice ran {ran.call_count} sweeps"
+
+
+@contextlib.contextmanager
+def never_waiting(device):
+    set_mode = torch.cuda.set_sync_debug_mode if device != "cpu" else lambda mode: None
+    set_mode("error")
+    try:
+        yield
+    finally:
+        set_mode("default")
+
+
+def assert_like_the_direct_sum(layer, step):
+    """The results and gradients of a `step`, which maps a module to its scores."""
+    direct = tp.nn.ParzenDensity(layer.samples.detach(), learn_samples=True, method="direct")
+    direct.load_state_dict(layer.state_dict())
+    found, expected = step(layer), step(direct)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=2e-5)
+    upstream = torch.rand_like(found)
+    slopes = [
+        torch.autograd.grad(scores, [module.samples, module.raw_bandwidth], upstream)
+        for scores, module in [(found, layer), (expected, direct)]
+    ]
+    # The bandwidth's gradient is a sum of terms near one, which cancel at the optimum.
+    for got, want, least in zip(*slopes, (0, 1e-2 * len(found)), strict=True):
+        assert (got - want).norm() <= 1e-3 * want.norm().clamp_min(least)
 
 
 def repeats_its_bits(device, size):
@@ -31,7 +73,8 @@ def repeats_its_bits(device, size):
         (size, 64, {}),
     ]:
         x, weights = torch.randn(n, d, device=device).requires_grad_(), torch.rand(n, device=device)
-        results = [tp.loo_log_density(x, weights=weights, **options) for _ in range(2)]
+        with on_the_lattice(device, d == 2 and not options):
+            results = [tp.loo_log_density(x, weights=weights, **options) for _ in range(2)]
         slopes = [torch.autograd.grad(result.sum(), x)[0] for result in results]
         assert torch.equal(*results) and torch.equal(*slopes), (d, options)
 
@@ -40,15 +83,58 @@ def routes_agree_at_scale(device, size):
     """On a card this is far more than 2³¹ pairs."""
     for d, kernel in [(1, "gaussian"), (2, "gaussian"), (3, "gaussian"), (2, "epanechnikov")]:
         x, samples = torch.randn(2, 5 * size, d, device=device)
-        auto, direct = (
-            tp.log_density(x, samples, kernel=kernel, method=m) for m in ("auto", "direct")
-        )
+        with on_the_lattice(device, kernel == "gaussian"):
+            auto = tp.log_density(x, samples, kernel=kernel)
+        direct = tp.log_density(x, samples, kernel=kernel, method="direct")
         scale = tp.select_bandwidth(samples, kernel=kernel).scale.cpu().double()
         exact = oracle.log_density(
             x[-8:].cpu().double(), samples.cpu().double(), kernel, scale=scale
         )
         torch.testing.assert_close(direct[-8:].cpu().double(), exact, atol=1e-4, rtol=1e-5)
         torch.testing.assert_close(auto, direct, atol=2e-4, rtol=2e-5)
+
+
+def the_lattice_keeps_double_precision(device, size):
+    for d in (1, 2):
+        x, samples = torch.randn(2, 2 * size, d, device=device, dtype=torch.float64)
+        with on_the_lattice(device):
+            auto = tp.log_density(x, samples, 0.2)
+        direct = tp.log_density(x, samples, 0.2, method="direct")
+        torch.testing.assert_close(auto, direct, atol=2e-10, rtol=2e-10)
+
+
+def a_module_takes_the_lattice(device, size):
+    """Its first call plans, and the second must give the same bits."""
+    for d in (1, 2, 3):
+        layer, x = layer_and_queries(device, 2 * size, d)
+        x[::97] *= 3  # beyond what the lattice serves
+        for step in (lambda module, x=x: module(x), tp.nn.ParzenDensity.loo_log_density):
+            with on_the_lattice(device):
+                results = [step(layer) for _ in range(2)]
+                slopes = [torch.autograd.grad(y.sum(), layer.samples)[0] for y in results]
+                assert torch.equal(*results) and torch.equal(*slopes), d
+                assert_like_the_direct_sum(layer, step)
+
+
+def an_old_plan_gives_no_wrong_number(device, size):
+    layer, x = layer_and_queries(device, size, 2)
+    layer(x)
+    layer.samples.data.mul_(3).add_(4)
+    layer.raw_bandwidth.data.sub_(0.5)
+    with on_the_lattice(device):
+        assert_like_the_direct_sum(layer, lambda module: module(3 * x + 4))
+
+
+def a_module_leaves_the_lattice_where_it_would_not_serve(device, size):
+    for bandwidth, reach in [(1e-4, 1), (0.1, 10)]:
+        layer, x = layer_and_queries(device, 5 * size, 2, bandwidth=bandwidth)
+        with on_the_lattice(device, expected=False):
+            layer(reach * x)
+
+
+def learning_takes_the_lattice(device, size):
+    with on_the_lattice(device):
+        assert tp.learn_bandwidth(torch.randn(size, 2, device=device), progress=False).converged
 
 
 def addresses_many_elements(device, size):
@@ -78,14 +164,14 @@ def serves_everything_above_the_engine(device, size):
 
 
 def never_waits_for_the_card(device, size):
+    """Only the first call of each kind may, to plan."""
     for d, options in [(3, {}), (3, {"structure": "full", "learn_weights": True}), (64, {})]:
         layer, x = layer_and_queries(device, size * (5 if d == 3 else 1), d, **options)
-        layer(x)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            layer(x), layer.loo_log_density()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        optimiser = torch.optim.SGD(layer.parameters(), 1e-3)
+        for mode in (contextlib.nullcontext, never_waiting, never_waiting):
+            with on_the_lattice(device, d == 3), mode(device):
+                (layer(x).mean() + layer.loo_log_density().mean()).backward()
+                optimiser.step()
 
 
 def replays_from_a_graph_on_its_own_stream(device, size):
@@ -113,10 +199,16 @@ def checks(device, rehearse):
     whole = [
         repeats_its_bits,
         routes_agree_at_scale,
+        the_lattice_keeps_double_precision,
+        a_module_takes_the_lattice,
+        an_old_plan_gives_no_wrong_number,
+        a_module_leaves_the_lattice_where_it_would_not_serve,
+        learning_takes_the_lattice,
+        never_waits_for_the_card,
         addresses_many_elements,
         serves_everything_above_the_engine,
     ]
-    whole += [] if rehearse else [never_waits_for_the_card, replays_from_a_graph_on_its_own_stream]
+    whole += [] if rehearse else [replays_from_a_graph_on_its_own_stream]
     return found | {check.__name__: partial(check, device, size) for check in whole}
 
 

@@ -29,7 +29,7 @@ def searching(k, dtype, n):
 
 # Each makes a launch from a number, a dtype and a size. With k = 0 it is the search's second.
 JOBS = [
-    *((make, d, torch.float32) for make in (spreading, gathering) for d in (1, 3)),
+    *((make, d, torch.float32) for make in (spreading, gathering) for d in (1, 2, 3)),
     (spreading, 2, torch.float64),
     (gathering, 2, torch.float64),
     (searching, 32, torch.float32),

@@ -65,10 +65,10 @@ class AtomicTransfer:
 
     def spread(self, grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
         found = spreading(grid, points, weights).run(points)
-        masses = found["coarse"].sum(0).double()
+        masses = found["coarse"].sum(0) / found["unit"]
         if found["fine"] is not None:
-            masses.add_(found["fine"].sum(0), alpha=1 / found["fine_unit"])
-        return masses.div_(found["unit"])
+            masses += found["fine"].sum(0) / found["unit"] / found["fine_unit"]
+        return masses
 
     def gather(self, grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Tensor:
         return gathering(grid, masses, points, moments).run(points)["out"]
