@@ -9,7 +9,7 @@ from torchparzen._engine.grid import Grid
 
 NODES_IN_COPIES = 2**21  # a small grid is spread onto in copies, so that fewer atomics collide
 MOST_COPIES = 256
-POINTS_IN_TILE = (64, 8)  # in float32: with one feature, and with more
+POINTS_IN_TILE = {torch.float32: (64, 8), torch.float64: (32, 2)}  # with one feature, and more
 COARSE_BITS = 61  # that all the weight together takes up in an int64
 
 
@@ -22,7 +22,7 @@ def _call(kernel: object, grid: Grid, points: Tensor, **arguments: object) -> Ca
     require(grid.origin, (d,), torch.float64, points.device)
     require(grid.per_length, (len(grid.shape),), torch.float64, points.device)
     padded = 1 << (width - 1).bit_length()
-    tile = POINTS_IN_TILE[d > 1] * 4 // points.element_size()
+    tile = POINTS_IN_TILE[points.dtype][d > 1]
     arguments |= {"points": points.contiguous(), "count": count}
     arguments |= {"origin": grid.origin.contiguous(), "per_length": grid.per_length.contiguous()}
     arguments |= zip(("planes", "rows", "columns"), (1, 1, *grid.shape)[-3:], strict=True)
