@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from torchparzen._engine import backends
 from torchparzen._engine.backends.cuda import layout
 from torchparzen._engine.backends.cuda.backend import prepare
 from torchparzen._engine.problem import Pairs
@@ -77,7 +78,7 @@ class Variant(NamedTuple):
             live=torch.tensor(m) if self.live else None,
         )
         with (
-            mock.patch.object(layout, "SMALL_WORK", layout.SMALL_WORK * self.small),
+            mock.patch.object(backends, "SMALL_ON_GPU", backends.SMALL_ON_GPU * self.small),
             mock.patch.object(layout, "shared_bytes", return_value=SHARED_BYTES[card]),
         ):
             return prepare(sweep, layout.needs_products(sweep)).calls

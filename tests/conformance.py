@@ -18,9 +18,10 @@ from tests import oracle
 from torchparzen._engine import backends, dispatch
 from torchparzen._engine.grid import fit_grid
 from torchparzen._engine.methods import Offer, lattice, pruned
+from torchparzen._estimate import estimate
 
 MODULES = {"torch": "dense", "numba": "cpu.backend", "triton": "cuda.backend"}
-SIZE_LIMITS = {"numba": "cpu.backend.PRODUCT_WORK", "triton": "cuda.layout.SMALL_WORK"}
+SIZE_LIMITS = {"numba": "cpu.backend.PRODUCT_WORK", "triton": "SMALL_ON_GPU"}
 DTYPES = [torch.float32, torch.float64]
 FORMS = ["scalar", "diagonal", "full", "per_sample"]
 
@@ -34,9 +35,20 @@ def watching(backend, as_large=True):
         mock.patch(f"torchparzen._engine.backends.{limit}", 0)
         if as_large and (limit := SIZE_LIMITS.get(backend))
         else contextlib.nullcontext(),
+        mock.patch.object(estimate, "log_density_at_once", return_value=None),
         mock.patch.object(module, "run", wraps=module.run) as run,
     ):
         yield run
+
+
+@contextlib.contextmanager
+def launches():
+    """The names of the Triton kernels that run."""
+    from torchparzen._engine.backends.cuda.launching import Call
+
+    names, run = [], Call.run
+    with mock.patch.object(Call, "run", lambda *x: names.append(x[0].kernel.__name__) or run(*x)):
+        yield names
 
 
 @contextlib.contextmanager
@@ -179,7 +191,7 @@ class Case(NamedTuple):
             if self.kernel in oracle.PROFILES
             else 0.3
         )
-        size /= 1 if self.method == "direct" else 8
+        size /= 8 if self.method in ("pruned", "lattice") else 1
         tensors = {"samples": uniform(self.n, d) + 3}
         if self.scoring == "queries":
             tensors["x"] = 1.1 * uniform(self.m, d) + 3
@@ -196,6 +208,11 @@ class Case(NamedTuple):
         return tensors
 
     def run(self, backend, device="cpu"):
+        if self.method == "at once":
+            with launches() as names:
+                check(self.tensors(), self.kernel, self.dtype, device, backend=backend)
+            assert names == ["evaluate", "pull"]
+            return
         groups = torch.arange(self.n) * 7 % 5 if self.scoring == "groups" else None
         route = contextlib.nullcontext() if self.method == "direct" else forcing(self.method)
         with route as routed, watching(backend, not self.small) as sweeps:
@@ -264,6 +281,12 @@ def _small_cases():
     yield Case("epanechnikov", "diagonal", torch.float32, d=3, **sizes)
     yield Case("hypercube", "per_sample", torch.float32, **sizes, weighted=True)
     yield Case("exponential", "per_sample", torch.float32, **sizes, scoring="groups")
+    sizes["method"] = "at once"
+    yield Case("gaussian", "scalar", torch.float32, d=2, **sizes)
+    yield Case("gaussian", "diagonal", torch.float64, d=3, **sizes, batch=(2,), weighted=True)
+    yield Case("gaussian", "diagonal", torch.float32, d=35, **sizes | {"n": 13}, weighted=True)
+    yield Case("exponential", "diagonal", torch.float64, d=5, **sizes | {"n": 20}, scoring="loo")
+    yield Case("epanechnikov", "diagonal", torch.float32, d=3, **sizes)
 
 
 def cases(backend):

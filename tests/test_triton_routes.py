@@ -8,6 +8,7 @@ import torch
 
 from tests import conformance
 from tests.test_sweeps import Case, assert_agree, converted, in_float64, over_total
+from torchparzen._engine import backends
 from torchparzen._engine.backends import dense
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.sweep import Sums, Sweep
@@ -30,7 +31,7 @@ def launched(monkeypatch):
         calls.extend([call] * (call.kernel.__name__ == "sweep"))
         return launch(call, like)
 
-    monkeypatch.setattr(layout, "SMALL_WORK", 0)
+    monkeypatch.setattr(backends, "SMALL_ON_GPU", 0)
     monkeypatch.setattr(Call, "run", noted)
     return calls
 

@@ -35,6 +35,16 @@ def transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_eager() -> bool:
+    """Whether tensors have memory, and only reverse mode can differentiate them."""
+    return not (
+        torch.compiler.is_compiling()
+        or transformed()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+    )
+
+
 def is_mapped(*tensors: Tensor | None) -> bool:
     """Whether the innermost transform is a vmap, and over one of these."""
     level = _functorch.maybe_current_level()

@@ -6,8 +6,11 @@ A call goes down through these steps:
 2. `autograd` turns the value and each derivative into sweeps (`derivatives`, `rowwise`).
 3. `dispatch` gives each sweep to a method, which decides which pairs are summed,
 4. and to a back end, which sums them.
+
+A small problem on a GPU may pass them all by (`at_once`).
 """
 
+from torchparzen._engine.at_once import log_density_at_once
 from torchparzen._engine.backends import check_device
 from torchparzen._engine.backends.product_form import typical_values
 from torchparzen._engine.dispatch import Plan
@@ -28,6 +31,7 @@ __all__ = [
     "Totals",
     "check_device",
     "kth_nearest",
+    "log_density_at_once",
     "lowest_shift",
     "map_queries",
     "plan",

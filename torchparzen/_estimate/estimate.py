@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, log_determinant
 from torchparzen._compat import readable
-from torchparzen._engine import Plan, Settings, Totals, plan
+from torchparzen._engine import Pairs, Plan, Settings, Totals, log_density_at_once, plan
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.folding import narrowest
 from torchparzen._estimate.groups import log_weight_outside, row_labels
@@ -49,13 +49,39 @@ class Estimate:
 
         for the kernel's profile k and the windows L_i = s_i L.
         """
-        log_weight = math.log(self.data.count) if self.data.weights is None else 0.0
-        return self._normalise(self._sum(x).log_sum, log_weight)
+        return self._normalise(self._sum(x).log_sum, self._log_weight)
+
+    @property
+    def _log_weight(self) -> float:
+        return math.log(self.data.count) if self.data.weights is None else 0.0
+
+    def _at_once(self, x: Tensor, log_weight: float, labels: Tensor | None = None) -> Tensor | None:
+        """The formula at any queries, if the engine can take all of it in one launch."""
+        data, window, settings = self.data, self.bandwidth, self.settings
+        if x.is_cpu and settings.backend != "triton":
+            return None
+        steps = (
+            data.domain,
+            data.divided,
+            data.weights and data.weights.dormant,
+            window.per_sample,
+        )
+        if window.is_matrix or any(step is not None for step in steps):
+            return None
+        pairs = Pairs(
+            x, data.samples, window.factor, data.log_weights, None, None, None, labels, labels
+        )
+        log_divisor = log_weight + self.kernel.log_mass(x.shape[-1])
+        return log_density_at_once(self.kernel, pairs, log_divisor, settings)
 
     def leave_out(self, groups: ArrayLike | None = None) -> Tensor:
         """Each sample's log density from the samples outside its group."""
         labels = row_labels(self.data, groups)
         log_weight = log_weight_outside(self.data, labels, groups is None, self.settings.may_sync)
+        if isinstance(log_weight, float):
+            found = self._at_once(self.data.samples, log_weight, labels)
+            if found is not None:
+                return found
         told = replace(self, settings=replace(self.settings, distinct_groups=groups is None))
         return self._normalise(told._sum(self.data.samples, labels).log_sum, log_weight)
 
@@ -129,6 +155,8 @@ class Estimate:
     def at(self, x: Tensor) -> Tensor:
         """The log density at any queries (*batch, m, d): NaN and infinity stay in their rows."""
         data = self.data
+        if data.divided is None and (found := self._at_once(x, self._log_weight)) is not None:
+            return found
         # Here a query that is not finite shows in its result, which is less to look through.
         shows = not self.kernel.compact and data.domain is None and data.divided is None
         if shows and (x.is_cpu or self.settings.may_sync) and readable(x):

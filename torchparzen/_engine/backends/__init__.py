@@ -15,6 +15,12 @@ from torchparzen._engine.grid import Transfer
 from torchparzen._engine.sweep import Sums, Sweep
 
 SMALL = 2**16  # pairs times features that torch sums faster than a kernel is launched
+SMALL_ON_GPU = 2**26  # and that a GPU sums faster than it prepares their points
+SMALL_SIDE = 2**16  # points times features, all of which one of its programs then goes through
+
+
+def is_small_on_gpu(problems: int, m: int, n: int, d: int) -> bool:
+    return problems * m * n * d <= SMALL_ON_GPU and max(m, n) * max(d, 16) <= SMALL_SIDE
 
 
 class Costs(NamedTuple):
@@ -88,6 +94,9 @@ class TritonBackend(TorchBackend):
     name = "triton"
     # Fitted to an H100's rates for earlier kernels of the same designs. Set-up is host work.
     costs: Costs | None = Costs(2.2e-4, 5e-5, 4e-5, 1.0, 0.06, 2e-3, 0.03, 2e6, 7e5, 1e6)
+
+    def attempt(self, job: Callable[..., Any], *arguments: Any) -> Any:
+        return job(*arguments)
 
     def run(self, sweep: Sweep) -> Sums:
         from torchparzen._engine.backends.cuda import backend

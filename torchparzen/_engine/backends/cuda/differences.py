@@ -51,6 +51,32 @@ def _add_tiles(
     return sums
 
 
+@triton.jit
+def sum_share(inputs: Inputs, out: Outputs, at: Place, form: Form) -> Running:
+    kept, sums = load_resident(inputs, at, form), start_sums(out, at, form)
+    start, stop = share_of_tiles(at, form)
+    if form.settles:
+        unsettled = start < stop
+        while unsettled:
+            look = tl.minimum(start + SETTLING // form.others, stop)
+            sums = _add_tiles(sums, start, look, kept, inputs, out, at, form, False)
+            faint = tl.max(tl.max((sums.shift <= kept.faint).to(tl.int32), 1), 0) > 0
+            start, unsettled = look, (look < stop) & faint
+    return _add_tiles(sums, start, stop, kept, inputs, out, at, form, form.settles)
+
+
+@triton.jit
+def _sum_walk(
+    tree: Boxes, depth: tl.tensor, inputs: Inputs, out: Outputs, at: Place, form: Form
+) -> Running:
+    kept, sums = load_resident(inputs, at, form), start_sums(out, at, form)
+    place, height = tl.full((), 1, tl.int64), depth.to(tl.int64)
+    while place != 0:
+        start, stop, place, height = visit(tree, depth, place, height, kept, sums, inputs, at, form)
+        sums = _add_tiles(sums, start, stop, kept, inputs, out, at, form, False)
+    return sums
+
+
 @triton.jit(do_not_specialize=[*SIZES, "depth"])
 def sweep(
     inputs: Inputs,
@@ -67,23 +93,8 @@ def sweep(
     at = locate(inputs.live, own_count, other_count, splits, d, columns, form)
     if is_idle(at):
         return
-    kept = load_resident(inputs, at, form)
-    sums = start_sums(out, at, form)
-    if tree is not None:
-        place, height = tl.full((), 1, tl.int64), depth.to(tl.int64)
-        while place != 0:
-            start, stop, place, height = visit(
-                tree, depth, place, height, kept, sums, inputs, at, form
-            )
-            sums = _add_tiles(sums, start, stop, kept, inputs, out, at, form, False)
+    if tree is None:
+        sums = sum_share(inputs, out, at, form)
     else:
-        start, stop = share_of_tiles(at, form)
-        if form.settles:
-            unsettled = start < stop
-            while unsettled:
-                look = tl.minimum(start + SETTLING // form.others, stop)
-                sums = _add_tiles(sums, start, look, kept, inputs, out, at, form, False)
-                faint = tl.max(tl.max((sums.shift <= kept.faint).to(tl.int32), 1), 0) > 0
-                start, unsettled = look, (look < stop) & faint
-        sums = _add_tiles(sums, start, stop, kept, inputs, out, at, form, form.settles)
+        sums = _sum_walk(tree, depth, inputs, out, at, form)
     store_sums(sums, out, at, form)

@@ -1,11 +1,13 @@
 """Choose a sweep's kernel, its tiles and its splits."""
 
+import math
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
+from torchparzen._engine.backends import is_small_on_gpu
 from torchparzen._engine.backends.cuda.formulas import for_triton
 from torchparzen._engine.backends.cuda.places import LEAST_SHARE, MOST_SPLITS
 from torchparzen._engine.backends.cuda.records import Form
@@ -19,8 +21,6 @@ NARROW_PAIRS = 2**30  # from which that is worth finding out
 BLOCKS = (16, 32, 64, 128)  # features in one product; more than the last go in `WIDE_BLOCK`s
 WIDE_BLOCK = 64
 HELD_COLUMNS = (1, 4, 16, 32)  # each is compiled apart; the last leaves registers for 8 features
-SMALL_WORK = 2**26  # pairs times features
-SMALL_SIDE = 2**16  # points times features, all of which one program goes through
 HELD_IN_PLACE = 4  # features from which it streams them: every thread holds all its own points
 SPLIT_ELEMENTS = 2**25  # the most memory that partial sums may take
 
@@ -31,6 +31,9 @@ class Tiling(NamedTuple):
     warps: int
     programs: int  # enough to keep the largest cards busy
     stages: int = 1  # tiles of other points that are in shared memory at once
+
+
+IN_PLACE = Tiling(8, 128, 4, 0)  # few own points, and a thread for each other one
 
 
 class Layout(NamedTuple):
@@ -51,14 +54,13 @@ def shared_bytes(device: torch.device) -> int:
 # forward sweep.
 def is_small(sweep: Sweep) -> bool:
     """Whether preparing its points would take longer than summing them as they are."""
-    pairs = sweep.pairs
-    (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
-    return _count_pairs(sweep) * d <= SMALL_WORK and max(m, n) * max(d, 16) <= SMALL_SIDE
+    return is_small_on_gpu(*_sizes(sweep))
 
 
-def _count_pairs(sweep: Sweep) -> int:
+def _sizes(sweep: Sweep) -> tuple[int, int, int, int]:
+    """The problems, the queries, the samples and the features."""
     queries, samples, width = (x.shape for x in sweep.pairs[:3])
-    return max(queries[0], samples[0], width[0]) * queries[1] * samples[1]
+    return max(queries[0], samples[0], width[0]), queries[1], samples[1], samples[2]
 
 
 def _is_plain_gaussian(sweep: Sweep) -> bool:
@@ -75,7 +77,7 @@ def may_use_products(sweep: Sweep) -> bool:
     samples = sweep.pairs.samples
     return (
         NARROW_FROM <= samples.shape[2] < PRODUCT_FROM
-        and _count_pairs(sweep) >= NARROW_PAIRS
+        and math.prod(_sizes(sweep)[:3]) >= NARROW_PAIRS
         and samples.dtype == torch.float32
         and _is_plain_gaussian(sweep)
         and sweep.tree is None
@@ -150,19 +152,24 @@ _TRITON_TYPES: dict[torch.dtype, Any] = {torch.float32: tl.float32, torch.float6
 
 
 def layout_of(sweep: Sweep, by_product: bool) -> Layout:
-    kernel, pairs, drift = sweep.kernel, sweep.pairs, sweep.drift
-    d, dtype, small = pairs.samples.shape[2], pairs.samples.dtype, is_small(sweep)
-    in_place = small and pairs.values is None and drift is None and sweep.tree is None
-    block = _block(d, dtype) if by_product else 0
-    if in_place:  # few own points, and a thread for each other one
-        tiling = Tiling(8, 128, 4, 0)
+    samples, extras = sweep.pairs.samples, (sweep.pairs.values, sweep.drift, sweep.tree)
+    in_place = is_small(sweep) and all(extra is None for extra in extras) and not by_product
+    block = _block(samples.shape[2], samples.dtype) if by_product else 0
+    if by_product:
+        tiling = _product_tiling(sweep, block)
     else:
-        tiling = _product_tiling(sweep, block) if by_product else _difference_tiling(sweep)
-    plain = _is_plain_gaussian(sweep) and not small
+        tiling = IN_PLACE if in_place else _difference_tiling(sweep)
+    return Layout(form_of(sweep, tiling, block, in_place), tiling)
+
+
+def form_of(sweep: Sweep, tiling: Tiling, block: int, in_place: bool) -> Form:
+    kernel, pairs, drift, by_product = sweep.kernel, sweep.pairs, sweep.drift, block > 0
+    d, dtype = pairs.samples.shape[2], pairs.samples.dtype
+    plain = _is_plain_gaussian(sweep) and not (in_place or is_small(sweep))
     centred = plain and not by_product and dtype == torch.float32
     weighted = pairs.log_weights is not None or pairs.pair_log_weights is not None
     across = by_product or in_place
-    form = Form(
+    return Form(
         formula=for_triton(kernel.formula),
         compact=kernel.compact,
         box=kernel.box,
@@ -194,4 +201,3 @@ def layout_of(sweep: Sweep, by_product: bool) -> Layout:
         one_block=d <= block,
         by_point=by_product and drift is None and (sweep.first or sweep.second),
     )
-    return Layout(form, tiling)

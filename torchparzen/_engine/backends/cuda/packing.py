@@ -8,7 +8,15 @@ from torchparzen._engine.backends.cuda.records import Form, Inputs, Place, Side,
 from torchparzen._engine.backends.cuda.tiles import FIELDS, packed_row, packed_rows, read_row
 
 RUN = tl.constexpr(512)  # points that one program packs
-READS = ("prescaled", "centred", "owns_samples", "dtype", "padding", "held_columns")  # of the form
+READS = (
+    "prescaled",
+    "centred",
+    "owns_samples",
+    "dtype",
+    "padding",
+    "held_columns",
+    "at_once",
+)  # of the form
 
 
 @triton.jit

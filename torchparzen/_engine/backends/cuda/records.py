@@ -42,6 +42,9 @@ class Form(NamedTuple):
     block: int  # features in one product, or zero for differences
     one_block: bool  # whether that is all of them
     by_point: bool  # a point's sums lie together in memory, as products find their moments
+    # The operands are as `_engine.at_once` has them: points may not be finite, the scale is the
+    # width itself, and the gain is not yet over the total.
+    at_once: bool = False
 
 
 class Operand(NamedTuple):
@@ -80,11 +83,11 @@ class Inputs(NamedTuple):
     own: Side
     other: Side
     scale: Operand  # (batch, d): one over the width; for a box, half the width
-    origin: Operand | None  # (batch, d), on which points are centred
-    width_rate: Operand | None
-    pair_log_weights: Operand | None  # (batch, m, n), not padded
-    heaviest: Operand | None  # (batch,), the largest log weight
-    live: Any  # as in `Sweep`
+    origin: Operand | None = None  # (batch, d), on which points are centred
+    width_rate: Operand | None = None
+    pair_log_weights: Operand | None = None  # (batch, m, n), not padded
+    heaviest: Operand | None = None  # (batch,), the largest log weight
+    live: Any = None  # as in `Sweep`
 
 
 class Outputs(NamedTuple):

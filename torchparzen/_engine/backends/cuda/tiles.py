@@ -61,6 +61,8 @@ def coordinate(x: tl.tensor, k: tl.tensor, inputs: Inputs, at: Place, form: Form
     if form.centred:
         origin = tl.load(start_of(inputs.origin, at.own, at.d) + k)
         x = standardise(x, origin, tl.load(start_of(inputs.scale, at.own, at.d) + k), form)
+    if form.at_once:  # zero stands in, so that a flawed query spoils no gradient
+        x = tl.where(tl.abs(x) < INF, x, 0.0)
     return x
 
 
@@ -156,6 +158,8 @@ def load_width(inputs: Inputs, at: Place, k: tl.tensor, form: Form) -> Any:
         scale = tl.load(start_of(inputs.scale, at.own, at.d) + k)
         if form.prescaled:
             scale = prescale(scale)
+        if form.at_once:
+            scale = tl.div_rn(1.0, scale) if scale.dtype == tl.float32 else 1.0 / scale
     if inputs.width_rate is not None:
         rate = tl.load(start_of(inputs.width_rate, at.own, at.d) + k)
     return scale, rate

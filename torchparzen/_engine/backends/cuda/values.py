@@ -16,7 +16,10 @@ from torchparzen._engine.backends.cuda.tiles import COLUMNS, stream_other, strea
 @triton.jit
 def pair_gains(terms: tl.tensor, tile: Tile, inputs: Inputs, at: Place, form: Form) -> tl.tensor:
     """Each pair's f, the gradient that arrives from upstream."""
-    gains = tl.broadcast_to(tile.query.gain, terms.shape)
+    gains = tile.query.gain
+    if form.at_once:
+        gains = tl.where(tile.query.total != 0.0, gains / tile.query.total, 0.0)
+    gains = tl.broadcast_to(gains, terms.shape)
     if inputs.own.columns is not None:
         for k in tl.static_range(form.held_columns):
             gains = tl.fma(tile.own.columns[k], tile.other.columns[k], gains)
