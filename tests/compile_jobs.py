@@ -2,11 +2,8 @@
 
 import torch
 
-from torchparzen._engine import Pairs
 from torchparzen._engine.backends.cuda import nearest, transfer
 from torchparzen._engine.grid import fit_grid
-from torchparzen._engine.sweep import Sweep
-from torchparzen._kernels import GAUSSIAN
 
 
 def spreading(d, dtype, n):
@@ -21,17 +18,24 @@ def gathering(d, dtype, n):
     return transfer.gathering(grid, torch.zeros(grid.shape).double(), points, moments=True)
 
 
-def searching(k, dtype, n):
-    points = torch.zeros(1 + n % 3, n, 1 + n % 5, dtype=dtype)
-    sweep = Sweep(GAUSSIAN, Pairs(points, points, points[:, 0] + 1))
-    return nearest.searching(sweep, k or 1, None if k else points[..., 0].contiguous())
+def _neighbours(d, dtype, n):
+    points = torch.zeros(1 + n % 3, n, d + n % 5, dtype=dtype)
+    return list(nearest.launches(points, points, 1 + n // 9, points[..., 0].long()))
 
 
-# Each makes a launch from a number, a dtype and a size. With k = 0 it is the search's second.
+def measuring_runs(d, dtype, n):
+    return _neighbours(d, dtype, n)[0]
+
+
+def searching_runs(d, dtype, n):
+    return _neighbours(d, dtype, n)[1]
+
+
+# Each makes a launch from a number of features, a dtype and a size.
 JOBS = [
     *((make, d, torch.float32) for make in (spreading, gathering) for d in (1, 3)),
     (spreading, 2, torch.float64),
     (gathering, 2, torch.float64),
-    (searching, 32, torch.float32),
-    (searching, 0, torch.float32),
+    (measuring_runs, 1, torch.float32),
+    (searching_runs, 1, torch.float32),
 ]

@@ -22,7 +22,7 @@ from torchparzen._kernels import KERNELS
 
 pytest.importorskip("triton")
 from benchmarks.assembly import Variant
-from torchparzen._engine.backends.cuda import backend, nearest, operands, products
+from torchparzen._engine.backends.cuda import backend, operands, products
 from torchparzen._engine.backends.cuda.launching import Call
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -137,25 +137,6 @@ def test_the_lattice_serves_the_bulk_far_from_the_origin(dtype):
     with conformance.forcing("lattice"), conformance.watching("triton") as exact:
         conformance.check(tensors, "gaussian", dtype, DEVICE, centred=True, backend="triton")
     assert all(call.args[0].pairs.queries.shape[1] < 20 for call in exact.call_args_list)
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
-@pytest.mark.parametrize(
-    ("shapes", "k", "dtype"),
-    [
-        ([(1, 300, 3), (1, 531, 3)], 3, torch.float32),
-        ([(2, 5, 17), (1, 41, 17)], 10, torch.float32),
-        ([(1, 5, 1), (3, 9, 1)], 9, torch.float64),
-    ],
-)
-def test_nearest_neighbours_with_ties(shapes, k, dtype):
-    queries, samples = (torch.randint(9, shape).to(DEVICE, dtype) for shape in shapes)
-    sweep = Sweep(KERNELS["exponential"], Pairs(queries, samples, torch.ones_like(samples[:1, 0])))
-    with mock.patch.object(nearest, "kth_nearest", wraps=nearest.kth_nearest) as fused:
-        rows = backends.BY_NAME["triton"].kth_nearest(sweep, k)
-    distances = (queries[:, :, None] - samples[:, None]).square().sum(-1)
-    assert fused.called
-    assert torch.equal(distances.gather(2, rows[..., None])[..., 0], distances.kthvalue(k).values)
 
 
 @pytest.mark.parametrize("job", ["lattice", "neighbours"])

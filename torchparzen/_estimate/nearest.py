@@ -4,8 +4,17 @@ import math
 
 from torch import Tensor
 
+from torchparzen._compat import readable
 from torchparzen._engine import kth_nearest, typical_values
 from torchparzen._tensors import broadcast_batches, require_memory, take_rows
+
+
+def _unit(samples: Tensor) -> Tensor:
+    """A power of two near the data's size, in which squares neither overflow nor vanish."""
+    values = typical_values(samples, None)
+    count = values.shape[-2]
+    spreads = values[..., count * 3 // 4, None, :] - values[..., count // 4, None, :]
+    return spreads.amax(-1, keepdim=True).log2().nan_to_num(0, 0, 0).floor().exp2()
 
 
 def log_radius(x: Tensor, samples: Tensor, k: int) -> Tensor:
@@ -16,17 +25,13 @@ def log_radius(x: Tensor, samples: Tensor, k: int) -> Tensor:
     require_memory(
         4 * math.prod(batch) * x.shape[-2] * x.shape[-1], x, "Broadcasting these batches"
     )
-    # Searched in a unit of about the data's size, so that squares neither overflow nor vanish.
-    values = typical_values(samples.detach(), None)
-    count = values.shape[-2]
-    size = (values[..., count * 3 // 4, :] - values[..., count // 4, :]).amax(-1)
-    unit = size.where(size > 0, 1).log2().round().exp2()[..., None, None]
-    offsets = x - take_rows(samples, kth_nearest(x.detach() / unit, samples.detach() / unit, k))
+    fixed = samples.detach()
+    unit = _unit(fixed)
+    offsets = x - take_rows(samples, kth_nearest(x.detach() / unit, fixed / unit, k))
 
-    longest = offsets.detach().abs().amax(-1)
+    longest = offsets.detach().abs().amax(-1, keepdim=True)
     coincident = longest == 0
-    scaled = (offsets / longest.masked_fill(coincident, 1)[..., None]).masked_fill(
-        coincident[..., None], 1
-    )
-    nan_if_invalid = (samples.detach() * 0).sum((-2, -1))[..., None]
-    return scaled.square().sum(-1).log() / 2 + longest.log() + nan_if_invalid
+    scaled = (offsets / longest.masked_fill(coincident, 1)).masked_fill(coincident, 1)
+    logs = longest[..., 0].log().add(scaled.square().sum(-1).log(), alpha=0.5)
+    # Samples that can be read were refused unless finite.
+    return logs if readable(samples) else logs + (fixed * 0).sum((-2, -1))[..., None]

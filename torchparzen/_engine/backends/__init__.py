@@ -96,7 +96,7 @@ class TritonBackend(TorchBackend):
     def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
         from torchparzen._engine.backends.cuda import nearest
 
-        return (nearest if nearest.serves(sweep, k) else dense).kth_nearest(sweep, k)
+        return (nearest if nearest.serves(sweep) else dense).kth_nearest(sweep, k)
 
     def transfer(self) -> Transfer:
         from torchparzen._engine.backends.cuda.transfer import AtomicTransfer
