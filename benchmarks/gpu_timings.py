@@ -11,8 +11,8 @@ from benchmarks import peers
 from benchmarks.timing import duration, ratio, row, seconds, table
 
 
-def ours(samples, h, method="direct"):
-    return lambda x: tp.log_density(x, samples, h, method=method)
+def ours(samples, h, method="direct", backend="auto"):
+    return lambda x: tp.log_density(x, samples, h, method=method, backend=backend)
 
 
 def bare_formula(samples, h):
@@ -37,6 +37,31 @@ def neighbour_by_keops(samples, h):
 def neighbour_by_cdist(samples, h):
     return peers.in_chunks(
         lambda x: torch.cdist(x, samples).topk(10, largest=False)[0], samples, 2**28
+    )
+
+
+def cdf(samples, h, backend="auto"):
+    return tp.Parzen(samples, h, backend=backend).cdf
+
+
+def cdf_by_keops(samples, h):
+    """It has no erf, so this is Abramowitz and Stegun's 26.2.17, which loses the far tails."""
+    from pykeops.torch import LazyTensor
+
+    def evaluate(x):
+        u = LazyTensor(x[:, None] / h) - LazyTensor(samples[None] / h)
+        t, series = 1 / (1 + 0.2316419 * u.abs()), 1.330274429
+        for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
+            series = t * series + coefficient
+        tail = t * series * (-0.5 * u.square()).exp() * 0.3989422804
+        return u.ifelse(1 - tail, tail).sum(1)[:, 0] / len(samples)
+
+    return evaluate
+
+
+def cdf_by_ndtr(samples, h):
+    return peers.in_chunks(
+        lambda x: torch.special.ndtr((x - samples.T) / h).mean(1), samples, 2**28
     )
 
 
@@ -66,6 +91,7 @@ LARGE = {
 COMPILING = ("PyKeOps", "torch.compile", "JAX")  # too slow to rehearse; the CPU benchmarks run them
 SMALL = LARGE | {"bare formula": bare_formula}
 SEARCHES = {"PyKeOps": neighbour_by_keops, "chunked torch": neighbour_by_cdist}
+CDFS = {"PyKeOps": cdf_by_keops, "chunked torch": cdf_by_ndtr}
 
 
 class Job(NamedTuple):
@@ -92,6 +118,7 @@ def jobs():
     yield Job("second derivative", wide, wide, 3, 7, second_derivative)
     for d, target in [(3, 2), (64, 10)]:
         yield Job("tenth neighbour", wide, wide, d, target, make=neighbour, peers=SEARCHES)
+    yield Job("cdf", n, n, 1, 11, make=cdf, peers=CDFS)
     yield Job("every pair", 10**7, 100, 3, 0.8)
     yield Job("every pair", 100, 10**7, 3, 1.2)
     for size, d, target in [(100, 2, 0.14), (1000, 2, 0.14), (1000, 64, 0.25)]:
@@ -108,12 +135,13 @@ def jobs():
 
 
 def measure(job, make, x, samples):
-    """Seconds, and for a density the largest error on a few queries."""
+    """Seconds, and for a density or a cdf the largest error on a few queries."""
     h = job.n ** (-1 / (job.d + 4))
     evaluate, error = make(samples, h), ""
     if job.make not in (neighbour, learner):
         some, rows = x.detach()[..., :64, :].double(), samples.detach().double()
-        exact = tp.log_density(some, rows, h, backend="torch")
+        reference = cdf if job.make is cdf else ours
+        exact = reference(rows, h, backend="torch")(some)
         error = f"{(evaluate(x).detach()[..., :64] - exact).abs().max().item():.0e}"
     return seconds(partial(job.step, evaluate, x), 0.3 if x.is_cuda else 0), error
 

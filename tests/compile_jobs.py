@@ -1,9 +1,11 @@
-"""The launches of the lattice and of the neighbour search, for `compile_ahead`."""
+"""The launches of the lattice, of neighbours and of masses, for `compile_ahead`."""
 
 import torch
 
-from torchparzen._engine.backends.cuda import nearest, transfer
+from torchparzen._engine import Boxes
+from torchparzen._engine.backends.cuda import masses, nearest, transfer
 from torchparzen._engine.grid import fit_grid
+from torchparzen._kernels import KERNELS
 
 
 def spreading(d, dtype, n):
@@ -31,11 +33,35 @@ def searching_runs(d, dtype, n):
     return _neighbours(d, dtype, n)[1]
 
 
-# Each makes a launch from a number of features, a dtype and a size.
+def _masses(kernel, counts, dtype, m, n, per_sample=False):
+    batch, each = 1 + n % 3, counts or (1,)
+    ends = torch.zeros(batch, m, 2 * sum(each), dtype=dtype)
+    samples = torch.ones(batch, n + 1, len(each), dtype=dtype)
+    scales = samples if per_sample else samples[:, :1]
+    return masses.prepare(Boxes(KERNELS[kernel], counts, ends, samples, scales, None))
+
+
+def half_lines(kernel, dtype, n):
+    return _masses(kernel, None, dtype, 512 + n, n)
+
+
+def few_half_lines(kernel, dtype, n):
+    return _masses(kernel, None, dtype, 1 + n % 16, 1000 + n, per_sample=True)
+
+
+def boxes(kernel, dtype, n):
+    return _masses(kernel, (1, 1 + n % 7, 3)[: 1 + n % 3], dtype, 512 + n, n, per_sample=True)
+
+
+# Each makes a launch from a number of features or a kernel, a dtype and a size.
 JOBS = [
     *((make, d, torch.float32) for make in (spreading, gathering) for d in (1, 3)),
     (spreading, 2, torch.float64),
     (gathering, 2, torch.float64),
+    *((half_lines, kernel, torch.float32) for kernel in ("gaussian", "exponential", "cosine")),
+    (few_half_lines, "gaussian", torch.float32),
+    (boxes, "gaussian", torch.float64),
+    (boxes, "gaussian", torch.float32),
     (measuring_runs, 1, torch.float32),
     (searching_runs, 1, torch.float32),
 ]

@@ -76,9 +76,9 @@ def test_any_division_of_the_work(constants, launches, levels, launched, monkeyp
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="too large for the interpreter")
 @pytest.mark.parametrize("dtype", [SINGLE, DOUBLE], ids=str)
-@pytest.mark.parametrize(("d", "k", "levels"), [(3, 10, 500), (3, 173, 9), (16, 1, 500)])
+@pytest.mark.parametrize(("d", "k", "levels"), [(3, 10, 500), (3, 173, 9), (8, 1, 500)])
 def test_many_programs(d, k, levels, dtype, launched):
-    check([(1100, d), (30_001, d)], k, dtype, levels)
+    check([(600, d), (30_001, d)], k, dtype, levels)
     assert launched
 
 

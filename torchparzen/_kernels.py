@@ -186,8 +186,27 @@ class Exponential(Kernel):
         return depth
 
 
-class Hypercube(Kernel):
-    compact = flat = box = separable = True
+class Compact(Kernel):
+    """A kernel whose tail is a polynomial in the distance from the edge of its support."""
+
+    compact = True
+    edge = 1.0
+
+    @abstractmethod
+    def tail_coefficients(self, integrated: bool = False) -> tuple[float, ...]:
+        """Of that polynomial, by ascending power."""
+
+    def tail(self, u: Tensor, integrated: bool = False) -> Tensor:
+        gap = (self.edge - u).clamp_min(0)
+        mass = torch.zeros_like(u)
+        for coefficient in reversed(self.tail_coefficients(integrated)):
+            mass = mass * gap + coefficient
+        return mass
+
+
+class Hypercube(Compact):
+    flat = box = separable = True
+    edge = 0.5
 
     def log_mass(self, d: int) -> float:
         return 0.0
@@ -198,15 +217,12 @@ class Hypercube(Kernel):
     def draw(self, out: Tensor, generator: torch.Generator | None) -> Tensor:
         return out.uniform_(-0.5, 0.5, generator=generator)
 
-    def tail(self, u: Tensor, integrated: bool = False) -> Tensor:
-        gap = (0.5 - u).clamp_min(0)
-        return gap * gap / 2 if integrated else gap
+    def tail_coefficients(self, integrated: bool = False) -> tuple[float, ...]:
+        return (0.0, 0.0, 0.5) if integrated else (0.0, 1.0)
 
 
-class Ball(Kernel):
+class Ball(Compact):
     """The profile (1 - r^power)^exponent on the unit ball."""
-
-    compact = True
 
     def __init__(self, name: str, formula: Formula, power: int, exponent: int) -> None:
         super().__init__(name, formula)
@@ -240,13 +256,9 @@ class Ball(Kernel):
         """The profile in powers of 1 - r, which do not cancel near the edge."""
         return (1 - Polynomial([1, -1]) ** self.power) ** self.exponent
 
-    def tail(self, u: Tensor, integrated: bool = False) -> Tensor:
+    def tail_coefficients(self, integrated: bool = False) -> tuple[float, ...]:
         area = self._from_edge().integ(1 + integrated)
-        gap = (1 - u).clamp_min(0)
-        mass = torch.zeros_like(u)
-        for coefficient in reversed(area.coef.tolist()):
-            mass = mass * gap + coefficient
-        return mass / (2 * self._moment(1))
+        return tuple((area / (2 * self._moment(1))).coef.tolist())
 
 
 class Cosine(Ball):

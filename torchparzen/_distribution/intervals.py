@@ -1,20 +1,16 @@
 """The probability of boxes and half-lines, and quantiles, for kernels that factor by feature."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from torchparzen._compat import may_differentiate, readable
-from torchparzen._engine import map_queries
+from torchparzen._engine import Boxes, sum_masses
 from torchparzen._estimate.domain import Axis
 from torchparzen._estimate.estimate import Estimate
-from torchparzen._kernels import Kernel
 from torchparzen._tensors import broadcast_batches, require_memory
 
-FAR = 1e6  # bandwidths; stands for infinity, whose gradients would be NaN
 DEPTH = 40.0  # nats below a kernel's peak at which its images are left out
 
 
@@ -46,68 +42,37 @@ def rings_needed(estimate: Estimate, feature: int) -> int:
     return rings
 
 
-def _in_bandwidths(limit: Tensor, samples: Tensor, scale: Tensor) -> Tensor:
-    endless = limit.isinf()
-    u = (limit.masked_fill(endless, 0)[..., None] - samples) / scale
-    return u.where(~endless[..., None], limit.sign()[..., None] * FAR)
+def _with_images(axis: Axis, rings: int, low: Tensor, high: Tensor) -> Tensor:
+    """An interval and those that fold onto it, as (*batch, m, intervals, 2)."""
+    ends, copies = torch.stack([low, high], -1)[None], axis.copies(rings)
+    if copies:
+        require_memory(
+            8 * len(copies) * ends.numel(), ends, "A bandwidth this wide beside the bounds"
+        )
+        images = zip(copies, axis.images(ends[0], copies).split(1), strict=True)
+        turned = [x.flip(-1) if copy % 2 == 1 and not axis.periodic else x for copy, x in images]
+        ends = torch.cat([ends, *turned])
+    return ends.movedim(0, -2)
 
 
-def _interval_mass(
-    kernel: Kernel, ends: Sequence[Tensor], samples: Tensor, scale: Tensor
-) -> Tensor:
-    a, b = (_in_bandwidths(end, samples, scale) for end in ends)
-    # Mirrored onto the upper side, where two small tails do not cancel against one.
-    upper = a + b > 0
-    return kernel.survival(a.where(upper, -b)) - kernel.survival(b.where(upper, -a))
-
-
-def _box_terms(
-    kernel: Kernel, axes: tuple[Axis, ...], rings: list[int], tensors: Sequence[Tensor]
-) -> Tensor:
-    corners, samples, scales = tensors
-    product = None
-    for k, axis in enumerate(axes):
-        low, high = corners[..., k], corners[..., len(axes) + k]
-        centres, scale = samples[:, None, :, k], scales[:, None, :, k]
-        mass = _interval_mass(kernel, (low, high), centres, scale)
-        for copy in axis.copies(rings[k]):
-            ends = [axis.images(end, [copy])[0] for end in (low, high)]
-            mirrored = copy % 2 == 1 and not axis.periodic
-            mass = mass + _interval_mass(kernel, ends[::-1] if mirrored else ends, centres, scale)
-        product = mass if product is None else product * mass
-    assert product is not None
-    return product
-
-
-def _half_line_terms(kernel: Kernel, tensors: Sequence[Tensor]) -> Tensor:
-    points, samples, scales = tensors
-    return kernel.survival((samples.mT - points[..., :1]) * (points[..., 1:] / scales.mT))
-
-
-def _mixture(
-    estimate: Estimate, terms: Callable[[Sequence[Tensor]], Tensor], rows: Tensor
-) -> Tensor:
-    """The weighted mean over samples of `terms`, for rows (*batch, m, columns), in chunks."""
+def _mixture(estimate: Estimate, counts: tuple[int, ...] | None, rows: Tensor) -> Tensor:
+    """The estimate's mass in the boxes that rows (*batch, m, columns) describe; see `Boxes`."""
     samples, weights = estimate.data.samples, estimate.data.shares()
     batch = broadcast_batches(samples=estimate.batch_shape, x=rows.shape[:-2])
     if 0 in batch or rows.numel() == 0:
         return rows.new_zeros(*batch, rows.shape[-2])
-
-    def function(rows: Tensor, samples: Tensor, scales: Tensor, shares: Tensor | None) -> Tensor:
-        masses = terms((rows, samples, scales))
-        return masses.mean(-1) if shares is None else (masses * shares.mT).sum(-1)
-
     missing = rows.isnan().any(-1)
     rows = rows.masked_fill(missing[..., None], 1)  # a NaN would reach every row's gradient
     shares = None if weights is None else weights.to(samples)[..., None]
-    mass = map_queries(function, rows, samples, sample_scales(estimate), shares)
-    return mass.clamp(0, 1).masked_fill(missing, math.nan)
+    boxes = Boxes(estimate.kernel, counts, rows, samples, sample_scales(estimate), shares)
+    return sum_masses(boxes, estimate.settings).clamp(0, 1).masked_fill(missing, math.nan)
 
 
 def box_probability(estimate: Estimate, low: Tensor, high: Tensor) -> Tensor:
     """For corners (*batch, m, d). Along a periodic feature a box may run across the cut."""
-    axes, lows, highs = axes_of(estimate), [], []
-    for axis, start, stop in zip(axes, low.unbind(-1), high.unbind(-1), strict=True):
+    features = []
+    for k, axis in enumerate(axes_of(estimate)):
+        start, stop = low[..., k], high[..., k]
         if axis.periodic:
             start, stop = (
                 start.where(~start.isinf(), axis.low),
@@ -118,11 +83,9 @@ def box_probability(estimate: Estimate, low: Tensor, high: Tensor) -> Tensor:
             stop = start + length
         else:
             start, stop = start.clamp(axis.low, axis.high), stop.clamp(axis.low, axis.high)
-        lows.append(start)
-        highs.append(stop)
-    rings = [rings_needed(estimate, k) for k in range(len(axes))]
-    terms = partial(_box_terms, estimate.kernel, axes, rings)
-    return _mixture(estimate, terms, torch.stack(lows + highs, -1))
+        features.append(_with_images(axis, rings_needed(estimate, k), start, stop))
+    counts = tuple(intervals.shape[-2] for intervals in features)
+    return _mixture(estimate, counts, torch.cat(features, -2).flatten(-2))
 
 
 def side_probability(estimate: Estimate, x: Tensor, below: Tensor) -> Tensor:
@@ -133,7 +96,7 @@ def side_probability(estimate: Estimate, x: Tensor, below: Tensor) -> Tensor:
         return box_probability(estimate, x.where(~below, axis.low), x.where(below, axis.high))
     endless, sign = x.isinf(), (2 * below - 1).expand_as(x).to(x)
     rows = torch.cat([x.masked_fill(endless, 0), sign], -1)
-    mass = _mixture(estimate, partial(_half_line_terms, estimate.kernel), rows)
+    mass = _mixture(estimate, None, rows)
     return mass.where(~endless[..., 0], (x * sign > 0)[..., 0].to(x))
 
 

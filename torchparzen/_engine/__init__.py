@@ -10,15 +10,17 @@ A call goes down through these steps:
 
 from torchparzen._engine.backends import check_device
 from torchparzen._engine.backends.product_form import typical_values
+from torchparzen._engine.boxes import Boxes
 from torchparzen._engine.dispatch import Plan
+from torchparzen._engine.masses import sum_masses
 from torchparzen._engine.neighbours import kth_nearest
 from torchparzen._engine.ordering import OrderMemo
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift, skipped_share
 from torchparzen._engine.reduction import plan, sum_pairs
-from torchparzen._engine.rowwise import map_queries
 from torchparzen._engine.settings import Settings
 
 __all__ = [
+    "Boxes",
     "OrderMemo",
     "Pairs",
     "Plan",
@@ -27,9 +29,9 @@ __all__ = [
     "check_device",
     "kth_nearest",
     "lowest_shift",
-    "map_queries",
     "plan",
     "skipped_share",
+    "sum_masses",
     "sum_pairs",
     "typical_values",
 ]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchparzen._compat import may_differentiate, transformed
 from torchparzen._engine.backends.dense import tile_elements
-from torchparzen._engine.batches import Axes, Tensors, over_batch, over_mapped_batch
+from torchparzen._engine.batches import Axes, Tensors, over_mapped_batch
 from torchparzen._engine.problem import batch_shape_of, select
 
 
@@ -183,16 +183,3 @@ class Rowwise(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, dims: Any, row_map: RowMap, *tensors: Any) -> Any:
         return over_mapped_batch(row_map, tensors, dims[1:], row_map.inputs, row_map.outputs)
-
-
-def map_queries(
-    function: Callable[..., Tensor], queries: Tensor, samples: Tensor, *others: Tensor | None
-) -> Tensor:
-    """``function(queries, samples, *others)``, a few queries at a time, as (*batch, m).
-
-    Each argument is (..., rows, columns), and the batch axes broadcast. The function sees one
-    batch axis, and returns (batch, queries).
-    """
-    axes = ("md", "nd", *["nc"] * len(others))
-    row_map = RowMap(lambda tensors: [function(*tensors)], axes, ("m",))
-    return over_batch(row_map, (queries, samples, *others), axes)[0]

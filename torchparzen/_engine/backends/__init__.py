@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._engine.backends import dense
+from torchparzen._engine.boxes import Boxes
 from torchparzen._engine.grid import Transfer
 from torchparzen._engine.sweep import Sums, Sweep
 
@@ -41,6 +42,9 @@ class Backend(Protocol):
     def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
         """The index (batch, m) of each query's k-th nearest sample."""
 
+    def sum_masses(self, boxes: Boxes) -> Tensor | None:
+        """The mass (batch, m) in each box, or None if it has no fused way to find that."""
+
     def transfer(self) -> Transfer:
         """Its way to and from a lattice. Only a back end with `costs` is asked."""
 
@@ -57,6 +61,9 @@ class TorchBackend:
 
     def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
         return dense.kth_nearest(sweep, k)
+
+    def sum_masses(self, boxes: Boxes) -> Tensor | None:
+        return None
 
     def transfer(self) -> Transfer:
         raise NotImplementedError
@@ -98,6 +105,11 @@ class TritonBackend(TorchBackend):
 
         return (nearest if nearest.serves(sweep) else dense).kth_nearest(sweep, k)
 
+    def sum_masses(self, boxes: Boxes) -> Tensor | None:
+        from torchparzen._engine.backends.cuda import masses
+
+        return masses.sum_masses(boxes)
+
     def transfer(self) -> Transfer:
         from torchparzen._engine.backends.cuda.transfer import AtomicTransfer
 
@@ -134,6 +146,10 @@ class TritonOrTorchBackend(TritonBackend):
 
     def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
         return self.attempt(super().kth_nearest, sweep, k)
+
+    def sum_masses(self, boxes: Boxes) -> Tensor | None:
+        boxes.check()
+        return self.attempt(super().sum_masses, boxes)
 
     def transfer(self) -> Transfer:
         transfer = self.attempt(super().transfer)

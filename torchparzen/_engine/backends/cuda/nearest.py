@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchparzen._engine.backends.cuda.launching import Call
+from torchparzen._engine.backends.cuda.padding import feature_rows
 from torchparzen._engine.backends.cuda.selection import as_key, list_least, place_of_kth
 from torchparzen._engine.backends.cuda.tiles import INF
 from torchparzen._engine.sweep import Sweep
@@ -132,17 +133,10 @@ def _steps_in_a_run(n: int, d: int, k: int) -> int:
     return max(1, round(math.sqrt(RUN_COST * n / (k * (d + 2))) / STEP))
 
 
-def _feature_rows(samples: Tensor) -> Tensor:
-    batch, n, d = samples.shape
-    rows = samples.new_full((batch, d, n + -n % STEP), math.inf)
-    rows[..., :n].copy_(samples.mT)
-    return rows
-
-
 def launches(queries: Tensor, samples: Tensor, k: int, out: Tensor) -> Iterator[Call]:
     """The launches, in order, that fill `out` (batch, m) with indices."""
     (batch, m), (_, n, d), size = out.shape, samples.shape, samples.element_size()
-    queries, samples = queries.mT.contiguous(), _feature_rows(samples)
+    queries, samples = queries.mT.contiguous(), feature_rows(samples, STEP, math.inf)
     steps, run_steps, own = samples.shape[2] // STEP, _steps_in_a_run(n, d, k), QUERY_BYTES // size
     runs = -(-steps // run_steps)
     taken = min(k, runs)

@@ -1,0 +1,73 @@
+"""The mass in boxes and half-lines: fused where a back end can, and otherwise in chunks."""
+
+import torch
+from torch import Tensor
+
+from torchparzen._compat import transformed
+from torchparzen._engine import backends
+from torchparzen._engine.batches import Tensors, over_batch
+from torchparzen._engine.boxes import Boxes
+from torchparzen._engine.rowwise import RowMap, Steps
+from torchparzen._engine.settings import Settings
+from torchparzen._kernels import Kernel
+
+AXES = ("md", "nd", "nc", "nc")
+FAR = 1e6  # bandwidths; stands for infinity, whose gradients would be NaN
+
+
+def _in_bandwidths(limit: Tensor, samples: Tensor, scale: Tensor) -> Tensor:
+    endless = limit.isinf()
+    u = (limit.masked_fill(endless, 0)[..., None] - samples) / scale
+    return u.where(~endless[..., None], limit.sign()[..., None] * FAR)
+
+
+def _interval_mass(kernel: Kernel, ends: Tensor, samples: Tensor, scale: Tensor) -> Tensor:
+    a, b = (_in_bandwidths(end, samples, scale) for end in ends.unbind(-1))
+    # Mirrored onto the upper side, where two small tails do not cancel against one.
+    upper = a + b > 0
+    return kernel.survival(a.where(upper, -b)) - kernel.survival(b.where(upper, -a))
+
+
+def _terms(boxes: Boxes) -> Tensor:
+    kernel, counts, ends, samples, scales, _ = boxes
+    if counts is None:
+        return kernel.survival((samples.mT - ends[..., :1]) * (ends[..., 1:] / scales.mT))
+    product = None
+    for k, columns in enumerate(ends.split([2 * count for count in counts], -1)):
+        centres, scale = samples[:, None, :, k], scales[:, None, :, k]
+        first, *others = columns.split(2, -1)
+        mass = _interval_mass(kernel, first, centres, scale)
+        for interval in others:
+            mass = mass + _interval_mass(kernel, interval, centres, scale)
+        product = mass if product is None else product * mass
+    assert product is not None
+    return product
+
+
+def _dense(boxes: Boxes) -> Tensor:
+    terms = _terms(boxes)
+    return terms.mean(-1) if boxes.shares is None else (terms * boxes.shares.mT).sum(-1)
+
+
+def _fused(boxes: Boxes, settings: Settings) -> Tensor | None:
+    if torch.compiler.is_compiling() or transformed():
+        return None
+    work = boxes.batch * boxes.ends.shape[1] * boxes.samples[0].numel()
+    try:
+        return backends.choose(settings.backend, boxes.samples, work).sum_masses(boxes)
+    except backends.GaveWay:
+        return None
+
+
+def sum_masses(boxes: Boxes, settings: Settings) -> Tensor:
+    """The mass (*batch, m) in each box. Here the tensors' batch axes are any that broadcast."""
+    kernel, counts, *operands = boxes
+
+    def function(tensors: Tensors) -> Tensors:
+        return [_dense(Boxes(kernel, counts, *tensors))]
+
+    def shortcut(steps: Steps, tensors: Tensors) -> Tensors | None:
+        mass = None if steps else _fused(Boxes(kernel, counts, *tensors), settings)
+        return None if mass is None else [mass]
+
+    return over_batch(RowMap(function, AXES, ("m",), shortcut=shortcut), operands, AXES)[0]
