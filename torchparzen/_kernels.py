@@ -258,7 +258,7 @@ class Ball(Compact):
 
     def tail_coefficients(self, integrated: bool = False) -> tuple[float, ...]:
         area = self._from_edge().integ(1 + integrated)
-        return tuple((area / (2 * self._moment(1))).coef.tolist())
+        return tuple(map(float, (area / (2 * self._moment(1))).coef))
 
 
 class Cosine(Ball):

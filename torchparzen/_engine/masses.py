@@ -66,7 +66,8 @@ def sum_masses(boxes: Boxes, settings: Settings) -> Tensor:
     def function(tensors: Tensors) -> Tensors:
         return [_dense(Boxes(kernel, counts, *tensors))]
 
-    def shortcut(steps: Steps, tensors: Tensors) -> Tensors | None:
+    # Quoted, because torch.compile cannot evaluate this union.
+    def shortcut(steps: Steps, tensors: Tensors) -> "Tensors | None":
         mass = None if steps else _fused(Boxes(kernel, counts, *tensors), settings)
         return None if mass is None else [mass]
 
