@@ -135,7 +135,7 @@ def faults_on_amd(name):
         Variant(d=64, replay="samples", **FULL),
     ]
     launches = [launch for x in variants for launch in x.launches(card=name)]
-    launches += [job[0](*job[1:], 700) for job in JOBS[-4:]]
+    launches += [job[0](*job[1:], 700) for job in JOBS]
     for launch in launches:
         source, target, options = specialise(launch, name)
         if not set(launch.options) <= set(vars(options)):
