@@ -3,9 +3,10 @@
 import torch
 
 from torchparzen._engine import Boxes
-from torchparzen._engine.backends.cuda import masses, nearest, transfer
+from torchparzen._engine.backends.cuda import at_once, masses, nearest, transfer
 from torchparzen._engine.grid import fit_grid
-from torchparzen._kernels import KERNELS
+from torchparzen._engine.problem import Pairs
+from torchparzen._kernels import GAUSSIAN, KERNELS
 
 
 def spreading(d, dtype, n):
@@ -53,8 +54,31 @@ def boxes(kernel, dtype, n):
     return _masses(kernel, (1, 1 + n % 7, 3)[: 1 + n % 3], dtype, 512 + n, n, per_sample=True)
 
 
+def evaluating(d, dtype, n, needs=(True,) * 4):
+    points = torch.zeros(n % 1000, d, dtype=dtype)
+    pairs = Pairs(points, points, points[0], points[:, 0])
+    return pairs, at_once.evaluating(GAUSSIAN, pairs, (), 0.5 * n, needs)
+
+
+def small_value(d, dtype, n):
+    return evaluating(d, dtype, n, ())[1][0]
+
+
+def small_forward(d, dtype, n):
+    return evaluating(d, dtype, n)[1][0]
+
+
+def small_backward(d, dtype, n):
+    pairs, (_, results, kept) = evaluating(d, dtype, n)
+    return at_once.pulling(GAUSSIAN, pairs, kept, results, (True,) * 4)[0]
+
+
 # Each makes a launch from a number of features or a kernel, a dtype and a size.
 JOBS = [
+    (small_value, 64, torch.float32),
+    (small_forward, 3, torch.float32),
+    (small_backward, 3, torch.float32),
+    (small_backward, 9, torch.float64),
     *((make, d, torch.float32) for make in (spreading, gathering) for d in (1, 2, 3)),
     (spreading, 2, torch.float64),
     (gathering, 2, torch.float64),

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from torchparzen._engine.backends.cuda.packing import locate_run
 from torchparzen._engine.backends.cuda.places import is_real, point_indices, start_of, whole_tiles
-from torchparzen._engine.backends.cuda.records import Form, Halves, Inputs, Operand, Span
+from torchparzen._engine.backends.cuda.records import Form, Halves, Operand, Span
 from torchparzen._engine.backends.cuda.tiles import INF, packed_row, standardise
 
 READS = ("prescaled", "centred", "dtype", "block", "one_block")  # what `split` does of the form
@@ -99,7 +99,9 @@ def _store_block(
 def split(
     points: Operand,
     halves: Halves,
-    inputs: Inputs,
+    origin: Operand,
+    scale: Operand,
+    live: tl.tensor,
     size: tl.tensor,
     d: tl.tensor,
     form: Form,
@@ -107,16 +109,16 @@ def split(
     OF_QUERIES: tl.constexpr,
 ) -> None:
     lanes = tl.arange(0, RUN)[:, None]
-    span = locate_run(inputs.live, size, lanes, TILE, OF_QUERIES)
+    span = locate_run(live, size, lanes, TILE, OF_QUERIES)
     if span.start >= whole_tiles(span.extent, TILE):
         return
     given = start_of(points, span, size.to(tl.int64) * d) + point_indices(span) * d
     norms = tl.full((RUN, form.block), 0.0, tl.float64)
     for first in range(0, d, form.block):
         features = first + tl.arange(0, form.block)[None, :]
-        origin = tl.load(start_of(inputs.origin, span, d) + features, features < d, 0.0)
-        scale = tl.load(start_of(inputs.scale, span, d) + features, features < d, 0.0)
-        x = standardise(tl.load(given + features, features < d, 0.0), origin, scale, form)
+        centre = tl.load(start_of(origin, span, d) + features, features < d, 0.0)
+        factor = tl.load(start_of(scale, span, d) + features, features < d, 0.0)
+        x = standardise(tl.load(given + features, features < d, 0.0), centre, factor, form)
         # A point out of range has only doubtful pairs, so zeros will do for its products.
         fits = tl.abs(x) < (1e37 if halves.low is None else REACH)
         x = tl.where(fits, x, 0.0)

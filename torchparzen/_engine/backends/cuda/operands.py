@@ -124,11 +124,8 @@ def _splitting(points: Operand, inputs: Inputs, form: Form, is_own: bool) -> tup
         for wanted in (True, single, squares, squares and single)
     ]
     found = Halves._make(map(_operand, [*parts, points.data.new_empty(batch, padded)]))
-    arguments: dict[str, Any] = {
-        "points": points,
-        "halves": found,
-        "inputs": inputs._replace(own=None, other=None),
-    }  # type: ignore[arg-type]
+    arguments: dict[str, Any] = {"points": points, "halves": found, "origin": inputs.origin}
+    arguments |= {"scale": inputs.scale, "live": inputs.live}
     arguments |= {"size": size, "d": d, "form": as_constants(form, halves.READS)}
     arguments |= {"TILE": tile, "OF_QUERIES": is_own != form.owns_samples}
     return found, Call(
