@@ -16,7 +16,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from torchparzen._engine import backends
-from torchparzen._engine.backends.cuda import layout
+from torchparzen._engine.backends.cuda import layout, tilings
 from torchparzen._engine.backends.cuda.backend import prepare
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.sweep import Drift, Sweep, Tree, Upstream
@@ -79,7 +79,7 @@ class Variant(NamedTuple):
         )
         with (
             mock.patch.object(backends, "SMALL_ON_GPU", backends.SMALL_ON_GPU * self.small),
-            mock.patch.object(layout, "shared_bytes", return_value=SHARED_BYTES[card]),
+            mock.patch.object(tilings, "shared_bytes", return_value=SHARED_BYTES[card]),
         ):
             return prepare(sweep, layout.needs_products(sweep)).calls
 

@@ -109,7 +109,7 @@ def recompilations(capability):
 
 def faults(capability, exhaustive):
     launches = [
-        (f"{launch.kernel.__name__} {launch.arguments.get('CAREFUL', '')} of {x}", x.dtype, launch)
+        (f"{launch.kernel.__name__} {launch.options} of {x}", x.dtype, launch)
         for x in (all_variants if exhaustive else usual_variants)()
         for launch in x.launches(card=capability)
     ]

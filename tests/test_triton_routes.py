@@ -81,7 +81,7 @@ def test_a_query_that_is_a_sample_is_redone_in_that_split_alone(weighted, launch
     check_forward(sweep._replace(first=True, second=True))
     quick, careful = launched
     doubted = quick.arguments["doubted"]
-    assert careful.arguments["CAREFUL"] and doubted.counts.tolist() == [1, 0, 1]
+    assert careful.arguments["form"].careful and doubted.counts.tolist() == [1, 0, 1]
     assert doubted.points[[0, 140]].tolist() == [66, 3]
 
 

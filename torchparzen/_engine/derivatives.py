@@ -56,15 +56,17 @@ class Forward:
         """Sums whose shift fits a replay's rounding, which depends on the problem's shape."""
         if not self.regrouped:
             return self.sums
-        return self.run(Sweep(self.kernel, self.pairs._replace(values=None)))
+        return self.run(Sweep(self.kernel, self.pairs))
 
     def replay(
         self, gain: Tensor | float, value_gain: Tensor | None = None, **request: Any
     ) -> Sums:
         """The gains are gradients, not yet over the total."""
-        pairs = self.pairs._replace(values=None) if value_gain is None else self.pairs
-        shift, total = self.anchor.shift, self.anchor.total
-        value_gain = None if value_gain is None else _over(value_gain, total)
+        pairs, shift, total = self.pairs, self.anchor.shift, self.anchor.total
+        if value_gain is not None:
+            value_gain = _over(value_gain, total)
+        elif pairs.values is not None:  # without them, a back end might round the terms otherwise
+            value_gain = total.new_zeros(*total.shape, pairs.values.shape[2])
         upstream = Upstream(shift, total, _over(gain, total), value_gain)
         return self.run(Sweep(self.kernel, pairs, upstream, **request))
 

@@ -159,11 +159,11 @@ class Estimate:
             return found
         # Here a query that is not finite shows in its result, which is less to look through.
         shows = not self.kernel.compact and data.domain is None and data.divided is None
-        if shows and (x.is_cpu or self.settings.may_sync) and readable(x):
+        if shows and x.is_cpu and readable(x):
             result = self.log_density(x)
             if (readable(result) and all_finite(result)) or all_finite(x):
                 return result
-        return at_any_value(self.log_density, x, data.samples)
+        return at_any_value(self.log_density, x, data.samples, self.settings.may_sync)
 
     def evaluate(self, x: ArrayLike) -> Tensor:
         """The log density at queries as users give them, by the shape rules of `log_density`."""

@@ -28,9 +28,10 @@ def made_finite(x: Tensor, samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return x.where(finite[..., None], stand_in), finite, size
 
 
-def at_any_value(formula: LogDensity, x: Tensor, samples: Tensor) -> Tensor:
+def at_any_value(formula: LogDensity, x: Tensor, samples: Tensor, may_sync: bool = False) -> Tensor:
     """A log density at any queries: NaN gives NaN and infinity -inf, in its own row alone."""
-    if x.is_cpu and readable(x) and all_finite(x):
+    # Looking before the sum lets the host go on, to a backward pass say, while a GPU works.
+    if (x.is_cpu or may_sync) and readable(x) and all_finite(x):
         return formula(x)
     x, finite, size = made_finite(x, samples)
     return formula(x).where(finite, -size)

@@ -16,8 +16,8 @@ from torchparzen._engine.grid import Transfer
 from torchparzen._engine.sweep import Sums, Sweep
 
 SMALL = 2**16  # pairs times features that torch sums faster than a kernel is launched
-SMALL_ON_GPU = 2**26  # and that a GPU sums faster than it prepares their points
-SMALL_SIDE = 2**16  # points times features, all of which one of its programs then goes through
+SMALL_ON_GPU = 2**28  # and that a GPU sums faster than it prepares their points
+SMALL_SIDE = 2**18  # points times features, all of which one of its programs then goes through
 
 
 def is_small_on_gpu(problems: int, m: int, n: int, d: int) -> bool:

@@ -9,11 +9,12 @@ from torch import Tensor
 from torchparzen._engine.backends.cuda import ends, layout
 from torchparzen._engine.backends.cuda.launching import Call, as_constants
 from torchparzen._engine.backends.cuda.records import BATCHED, Form, Inputs, Operand, Outputs, Side
+from torchparzen._engine.backends.cuda.tilings import IN_PLACE
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.sweep import Sweep, Upstream
 from torchparzen._kernels import Kernel
 
-OPTIONS = {"num_warps": layout.IN_PLACE.warps, "num_stages": 1}
+OPTIONS = {"num_warps": IN_PLACE.warps, "num_stages": 1}
 NO_OUTPUTS = Outputs(None, None)
 Kept = tuple[Tensor, Tensor, Tensor]  # for the backward pass: the sums, the shifts and the totals
 
@@ -28,7 +29,7 @@ def _form(
     pairs = Pairs(one, one, one[0], row if weighted else None)
     upstream = Upstream(row, row, row) if replay else None
     sweep = Sweep(kernel, pairs, upstream, None, replay, first, second)
-    return as_constants(layout.form_of(sweep, layout.IN_PLACE, 0, True)._replace(at_once=True))
+    return as_constants(layout.layout_of(sweep, False).form._replace(at_once=True))
 
 
 def _operand(tensor: Tensor | None, axes: int) -> Any:
@@ -43,7 +44,7 @@ def _samples(pairs: Pairs) -> Side:
 
 
 def _call(kernel: Any, batch: tuple[int, ...], arguments: dict[str, Any]) -> Call:
-    tiles = -(-arguments["own_count"] // layout.IN_PLACE.own)
+    tiles = -(-arguments["own_count"] // IN_PLACE.own)
     return Call(kernel, tiles * batch[0] if batch else tiles, arguments, OPTIONS)
 
 

@@ -14,16 +14,18 @@ from torchparzen._engine.backends import product_form
 from torchparzen._engine.backends.cuda import differences, layout, merging, operands, products
 from torchparzen._engine.backends.cuda.formulas import for_triton
 from torchparzen._engine.backends.cuda.launching import Call, as_constants, is_nvidia
+from torchparzen._engine.backends.cuda.product_moments import ASIDE_ROWS
 from torchparzen._engine.backends.cuda.records import Doubt, Doubted, Form, Outputs, Rows
 from torchparzen._engine.backends.cuda.sums import number_rows
 from torchparzen._engine.backends.cuda.tiles import PRESCALE
+from torchparzen._engine.backends.cuda.tilings import Tiling
 from torchparzen._engine.sweep import Sums, Sweep
 from torchparzen._kernels import Kernel
 
-# The error of a squared distance from float16 halves, in ulps of the sum of the squared norms.
-# Tensor cores truncate as they add, so it grows with the features in one product.
-HALVES_ERROR = {16: 4.0, 32: 5.5, 64: 7.0, 128: 12.0}
-BLOCKS_ERROR = 10.0  # of a sum of such products
+# The error of a squared distance from float16 halves, in ulps of the sum of the squared norms, by
+# the features in one product. Tensor cores truncate as they add, most beside one large feature: an
+# H100 then erred by up to 4.9, 7.9 and 13.0.
+HALVES_ERROR = {16: 5.5, 32: 8.5, 64: 14.0}
 # The mean squared norm, in bandwidths, up to which few points have a pair that may be doubtful.
 NARROW = 72.0
 
@@ -43,26 +45,22 @@ class Launches(NamedTuple):
 def tensor_core_trust(kernel: Kernel, dtype: torch.dtype, form: Form) -> product_form.Trust:
     trust = product_form.trust(kernel, dtype)
     if dtype == torch.float32:
-        ulps = HALVES_ERROR[form.block] if form.one_block else BLOCKS_ERROR
-        trust = trust._replace(error=ulps * torch.finfo(dtype).eps)
+        trust = trust._replace(error=HALVES_ERROR[form.block] * torch.finfo(dtype).eps)
     else:
         trust = trust._replace(error=2 * trust.error)
     return trust._replace(slack=trust.slack * PRESCALE.value**2) if form.prescaled else trust
 
 
 @cache
-def _doubt(kernel: Kernel, dtype: torch.dtype, form: Form) -> Doubt:
-    test = for_triton(product_form.is_doubtful)
-    return as_constants(Doubt(test, *tensor_core_trust(kernel, dtype, form)))
+def _doubt(kernel: Kernel, dtype: torch.dtype, form: Form, weighted: bool) -> Doubt:
+    test, trust = for_triton(product_form.is_doubtful), tensor_core_trust(kernel, dtype, form)
+    by_clearance = form.blocks != 1  # beside several products it costs little
+    return as_constants(Doubt(test, *trust, by_clearance, not (weighted or form.replay)))
 
 
-def _options(sweep: Sweep, tiling: layout.Tiling, careful: bool = False) -> dict[str, int]:
-    options, pairs = {"num_warps": tiling.warps, "num_stages": tiling.stages}, sweep.pairs
-    extras = (pairs.stretch, pairs.values, pairs.pair_log_weights, sweep.upstream, sweep.tree)
-    is_crowded = sweep.first or sweep.second or any(extra is not None for extra in extras)
-    if (is_crowded or careful) and is_nvidia():
-        options["maxnreg"] = 255  # left to itself, the assembler spills a few to save a few
-    return options
+def _options(tiling: Tiling) -> dict[str, int]:
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+    return options | {"maxnreg": tiling.registers} if is_nvidia() else options
 
 
 def _room(like: Tensor, parts: int, rows: Rows, form: Form) -> Tensor:
@@ -100,20 +98,20 @@ def _multiplying(
     sweep: Sweep, chosen: layout.Layout, programs: int, arguments: dict[str, Any]
 ) -> list[Call]:
     """Nearly every pair inside a compact kernel is doubtful, so it has only the careful launch."""
-    own, parts, tiling = sweep.sides[0], len(arguments["out"].sums), chosen.tiling
-    arguments |= {"doubt": _doubt(sweep.kernel, own.dtype, chosen.form), "doubted": None}
+    own, pairs, out = sweep.sides[0], sweep.pairs, arguments["out"]
+    (form, tiling), careful = chosen, layout.careful_layout(chosen)
+    weighted = pairs.log_weights is not None or pairs.pair_log_weights is not None
+    arguments |= {"doubt": _doubt(sweep.kernel, own.dtype, form, weighted), "doubted": None}
     calls = []
     if not sweep.kernel.compact:
         # With few live points there are more splits, but never more than there are programs.
-        counts = own.new_zeros(parts if sweep.live is None else programs, dtype=torch.int32)
-        points = counts.new_empty(programs * tiling.own)
-        arguments["doubted"] = Doubted(counts, points)
-        calls.append(
-            Call(products.sweep, programs, arguments | {"CAREFUL": False}, _options(sweep, tiling))
-        )
-    form, tiling = layout.careful_layout(chosen)
-    careful = arguments | {"form": as_constants(form), "CAREFUL": True}
-    return [*calls, Call(products.sweep, programs, careful, _options(sweep, tiling, careful=True))]
+        counts = own.new_zeros(len(out.sums) if sweep.live is None else programs, dtype=torch.int32)
+        arguments["doubted"] = Doubted(counts, counts.new_empty(programs * tiling.own))
+        if form.by_point and not form.blocks:
+            out = out._replace(aside=own.new_empty(programs * tiling.own * ASIDE_ROWS.value))
+        calls.append(Call(products.sweep, programs, arguments | {"out": out}, _options(tiling)))
+    arguments["form"] = as_constants(careful.form)
+    return [*calls, Call(products.sweep, programs, arguments, _options(careful.tiling))]
 
 
 def prepare(sweep: Sweep, by_product: bool, origin: Tensor | None = None) -> Launches:
@@ -130,7 +128,7 @@ def prepare(sweep: Sweep, by_product: bool, origin: Tensor | None = None) -> Lau
         inputs, packing = operands.packing_others(sweep, inputs, form)
         calls += packing
 
-    rows = number_rows(d + -d % form.block if form.by_point else d, sweep.columns, form)
+    rows = number_rows(d + -d % form.group if form.by_point else d, sweep.columns, form)
     tiles = batch * -(-count // tiling.own)
     splits = layout.count_splits(sweep, tiling, tiles, rows.extent)
     live = None if sweep.owns_samples else sweep.live
@@ -149,7 +147,7 @@ def prepare(sweep: Sweep, by_product: bool, origin: Tensor | None = None) -> Lau
     else:
         depth = sweep.tree.depth if sweep.tree else 0
         arguments |= {"tree": operands.boxes_of(sweep, form), "depth": depth}
-        calls.append(Call(differences.sweep, splits * tiles, arguments, _options(sweep, tiling)))
+        calls.append(Call(differences.sweep, splits * tiles, arguments, _options(tiling)))
     if parts is not merged:
         calls.append(
             _merging(parts, merged, live, sizes | {"form": as_constants(form, merging.READS)})

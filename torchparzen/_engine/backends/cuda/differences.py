@@ -27,7 +27,7 @@ from torchparzen._engine.backends.cuda.terms import add_terms, without_own_group
 from torchparzen._engine.backends.cuda.tiles import load_resident, load_tile
 from torchparzen._engine.backends.cuda.tree import visit
 
-SETTLING = tl.constexpr(64)  # other points between two looks at whether all rows have settled
+SETTLING = tl.constexpr(64)  # other points before the first look at whether all rows have settled
 
 
 @triton.jit
@@ -56,12 +56,12 @@ def sum_share(inputs: Inputs, out: Outputs, at: Place, form: Form) -> Running:
     kept, sums = load_resident(inputs, at, form), start_sums(out, at, form)
     start, stop = share_of_tiles(at, form)
     if form.settles:
-        unsettled = start < stop
+        unsettled, tiles = start < stop, tl.full((), SETTLING // form.others, tl.int64)
         while unsettled:
-            look = tl.minimum(start + SETTLING // form.others, stop)
+            look = tl.minimum(start + tiles, stop)
             sums = _add_tiles(sums, start, look, kept, inputs, out, at, form, False)
             faint = tl.max(tl.max((sums.shift <= kept.faint).to(tl.int32), 1), 0) > 0
-            start, unsettled = look, (look < stop) & faint
+            start, unsettled, tiles = look, (look < stop) & faint, tiles + tiles // 2
     return _add_tiles(sums, start, stop, kept, inputs, out, at, form, form.settles)
 
 

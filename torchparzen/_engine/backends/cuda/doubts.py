@@ -1,11 +1,12 @@
 """Find the pairs whose product is too inexact, and measure them again by differences."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from torchparzen._engine.backends.cuda.places import is_real, point_indices, start_of
+from torchparzen._engine.backends.cuda.halves import find_block
+from torchparzen._engine.backends.cuda.places import is_real, start_of
 from torchparzen._engine.backends.cuda.records import (
     Doubt,
     Doubted,
@@ -14,17 +15,29 @@ from torchparzen._engine.backends.cuda.records import (
     Inputs,
     Outputs,
     Place,
+    Running,
     Span,
     Tile,
 )
 from torchparzen._engine.backends.cuda.sums import add_to_row, find_rows, in_bandwidths
-from torchparzen._engine.backends.cuda.tiles import prescale
+from torchparzen._engine.backends.cuda.tiles import INF, prescale
 
-PIECE = tl.constexpr(16)  # features at a time
+FAR = tl.constexpr(1e30)  # a squared distance that stands for no pair at all
+
+
+class Signs(NamedTuple):
+    """What a launch that trusts its products notes of each row.
+
+    Testing every pair would double a Gaussian's instructions, so it keeps minima instead.
+    """
+
+    nearest: Any  # the least squared distance t
+    clearance: Any  # the least of t less the other point's part in the margin
+    doubtful: Any  # for other kernels, whether any pair was
 
 
 @triton.jit
-def is_doubtful(
+def _is_doubtful(
     t: tl.tensor, norms: tl.tensor, stretch: tl.tensor, doubt: Doubt, form: Form
 ) -> tl.tensor:
     # The added one covers low parts so small that float16 holds few of their bits.
@@ -34,12 +47,73 @@ def is_doubtful(
 
 
 @triton.jit
-def may_be_doubtful(nearest: tl.tensor, own_norm: tl.tensor, doubt: Doubt, form: Form) -> tl.tensor:
-    """Whether any pair of a row may be, from its least squared distance t alone.
+def find(
+    t: tl.tensor,
+    own_norms: tl.tensor,
+    other_norms: tl.tensor,
+    tile: Tile,
+    inputs: Inputs,
+    doubt: Doubt,
+    form: Form,
+) -> tl.tensor:
+    """A tile's doubtful pairs, among those that count."""
+    doubtful = _is_doubtful(t, own_norms + other_norms, tile.sample.stretch, doubt, form)
+    doubtful &= (other_norms != INF) & (own_norms != INF)
+    if inputs.own.groups is not None:
+        doubtful &= tile.own.groups != tile.other.groups
+    return doubtful
 
-    The other point's squared norm is at most 1.5 |a|² + 3 t.
-    """
-    return is_doubtful(nearest, 2.5 * own_norm + 3.0 * nearest, 1.0, doubt, form)
+
+@triton.jit
+def no_signs(form: Form) -> Signs:
+    far = tl.full((form.own, 1), FAR, form.dtype)
+    return Signs(far, far, tl.zeros((form.own, 1), tl.int32))
+
+
+@triton.jit
+def watch(
+    signs: Signs,
+    t: tl.tensor,
+    own_norms: tl.tensor,
+    other_norms: tl.tensor,
+    tile: Tile,
+    inputs: Inputs,
+    doubt: Doubt,
+    form: Form,
+) -> Signs:
+    nearest, clearance, doubtful = signs
+    if not form.prescaled:
+        found = find(t, own_norms, other_norms, tile, inputs, doubt, form)
+        doubtful |= tl.max(found.to(tl.int32), 1, keep_dims=True)
+    else:
+        if not doubt.by_shift:
+            nearest = tl.minimum(nearest, tl.min(t, 1, keep_dims=True))
+        if doubt.by_clearance:
+            margins = tl.minimum(other_norms, FAR) * (doubt.error * doubt.margin)
+            clearance = tl.minimum(clearance, tl.min(t - margins, 1, keep_dims=True))
+    return Signs(nearest, clearance, doubtful)
+
+
+@triton.jit
+def is_suspect(
+    signs: Signs, sums: Running, own_norms: tl.tensor, doubt: Doubt, form: Form
+) -> tl.tensor:
+    """Whether a row may have had a doubtful pair."""
+    nearest, clearance, doubtful = signs
+    if form.prescaled:
+        if doubt.by_shift:
+            nearest = tl.minimum(-sums.shift, FAR)
+        # The other point's squared norm is at most 1.5 |a|² + 3 t.
+        suspect = _is_doubtful(nearest, 2.5 * own_norms + 3.0 * nearest, 1.0, doubt, form)
+        if doubt.by_clearance:
+            # A pair that clears the margin can be doubtful only for all but coinciding.
+            margins = (own_norms + 1.0) * (doubt.error * doubt.margin)
+            suspect &= ~((clearance > margins - doubt.slack) & (nearest > 0.05 * doubt.slack))
+        # A minimum passes over the NaN of a point that is out of range, and a sum does not.
+        suspect |= sums.total != sums.total
+    else:
+        suspect = doubtful != 0
+    return suspect
 
 
 @triton.jit
@@ -79,18 +153,10 @@ def _take_one(pending: tl.tensor) -> Any:
 
 
 @triton.jit
-def _piece(low: tl.tensor) -> tl.tensor:
-    """Four features a thread, whatever the dtype and the tile.
-
-    That saves converting layouts, and a replay adds them in the forward sweep's order.
-    """
-    return tl.max_contiguous(low + tl.arange(0, PIECE), 4)[None, :]
-
-
-@triton.jit
 def _offsets(
     column: tl.tensor,
     features: tl.tensor,
+    own: Span,
     tile: Tile,
     inputs: Inputs,
     factors: Factors,
@@ -98,13 +164,21 @@ def _offsets(
     form: Form,
 ) -> tl.tensor:
     """From the other point in each column to its own point."""
-    d, other = at.d.to(tl.int64), tile.span
-    wanted = (column >= 0) & (features < d)
-    here = start_of(inputs.own.points, at.own, d * at.own.size) + point_indices(at.own) * d
-    there = start_of(factors.others_given, other, d * other.size) + (other.start + column) * d
-    scale = tl.load(start_of(inputs.scale, other, d) + features, features < d, 0.0)
-    gap = tl.load(here + features, wanted, 0.0) - tl.load(there + features, wanted, 0.0)
-    return gap * (prescale(scale) if form.prescaled else scale)
+    span = tile.span
+    other = Span(span.problem, span.size, span.extent, span.padded, span.start, column)
+    here = tl.load(find_block(factors.own.points, own, features, at.d, form), column >= 0, 0.0)
+    there = tl.load(find_block(factors.other.points, other, features, at.d, form), column >= 0, 0.0)
+    scale = tl.load(start_of(inputs.scale, span, at.d) + features, features < at.d, 0.0)
+    return (here - there) * (prescale(scale) if form.prescaled else scale)
+
+
+@triton.jit
+def _piece(low: tl.tensor, form: Form) -> tl.tensor:
+    """Four features a thread, whatever the dtype and the tile.
+
+    That saves converting layouts, and a replay adds them in the forward sweep's order.
+    """
+    return tl.max_contiguous(low + tl.arange(0, form.block), 4)[None, :]
 
 
 @triton.jit
@@ -112,6 +186,7 @@ def measure_again(
     t: tl.tensor,
     pending: tl.tensor,
     rounds: tl.tensor,
+    own: Span,
     tile: Tile,
     inputs: Inputs,
     factors: Factors,
@@ -121,8 +196,8 @@ def measure_again(
     for _ in range(rounds):
         column, taken = _take_one(pending)
         exact = tl.full((t.shape[0],), 0.0, t.dtype)
-        for low in range(0, at.d, PIECE):
-            u = _offsets(column, _piece(low), tile, inputs, factors, at, form)
+        for low in range(0, at.d, form.block):
+            u = _offsets(column, _piece(low, form), own, tile, inputs, factors, at, form)
             exact += tl.sum(u * u, 1)
         t, pending = tl.where(taken, exact[:, None] * tile.sample.stretch, t), pending & ~taken
     return t
@@ -133,6 +208,7 @@ def add_doubtful_moments(
     pulls: tl.tensor,
     pending: tl.tensor,
     rounds: tl.tensor,
+    own: Span,
     tile: Tile,
     inputs: Inputs,
     factors: Factors,
@@ -140,17 +216,20 @@ def add_doubtful_moments(
     at: Place,
     form: Form,
 ) -> None:
-    for _ in range(rounds):
-        column, taken = _take_one(pending)
-        pull = tl.sum(tl.where(taken, pulls, 0.0), 1)[:, None]
-        column = tl.where(pull != 0.0, column, -1)  # a far pair's offset may have overflowed
-        for low in range(0, at.d, PIECE):
-            piece = _piece(low)
-            u = _offsets(column, piece, tile, inputs, factors, at, form)
-            u = in_bandwidths(u, 1, form)
+    if rounds > 0:
+        for low in range(0, at.d, form.block):
+            piece, left = _piece(low, form), pending
+            first = tl.zeros((form.own, form.block), form.dtype)
+            second = first
+            for _ in range(rounds):
+                column, taken = _take_one(left)
+                pull = tl.sum(tl.where(taken, pulls, 0.0), 1)[:, None]
+                column = tl.where(pull != 0.0, column, -1)  # a far pair's offset may overflow
+                u = _offsets(column, piece, own, tile, inputs, factors, at, form)
+                first, second, left = first + pull * u, second + pull * u * u, left & ~taken
             if form.first:
-                add_to_row(out, piece, 1.0, pull * u, at, form)
+                add_to_row(out, piece, 1.0, in_bandwidths(first, 1, form), at, form)
             if form.second:
-                add_to_row(out, find_rows(at, form).second + piece, 1.0, pull * u * u, at, form)
-        pending = pending & ~taken
+                rows = find_rows(at, form).second + piece
+                add_to_row(out, rows, 1.0, in_bandwidths(second, 2, form), at, form)
         tl.debug_barrier()

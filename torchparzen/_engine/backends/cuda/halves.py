@@ -11,10 +11,10 @@ import triton.language as tl
 
 from torchparzen._engine.backends.cuda.packing import locate_run
 from torchparzen._engine.backends.cuda.places import is_real, point_indices, start_of, whole_tiles
-from torchparzen._engine.backends.cuda.records import Form, Halves, Operand, Span
+from torchparzen._engine.backends.cuda.records import Factors, Form, Halves, Operand, Place, Span
 from torchparzen._engine.backends.cuda.tiles import INF, packed_row, standardise
 
-READS = ("prescaled", "centred", "dtype", "block", "one_block")  # what `split` does of the form
+READS = ("prescaled", "centred", "dtype", "block", "blocks", "group")  # by `split`, of the form
 RUN = tl.constexpr(16)  # points that one program splits
 REACH = tl.constexpr(4096.0)  # the largest coordinate, for which its square fits float16 too
 SQUARE_UNIT = tl.constexpr(512.0)
@@ -32,11 +32,11 @@ def find_block(
     operand: Operand, span: Span, features: tl.tensor, d: tl.tensor, form: Form
 ) -> tl.tensor:
     """The addresses [points, features] in one of the arrays of `Halves`."""
-    width = form.block if form.one_block else whole_tiles(d, form.block).to(tl.int32)
+    width = form.group if form.blocks > 0 else whole_tiles(d, form.group).to(tl.int32)
     return (
         start_of(operand, span, span.padded * width)
         + span.start * width
-        + (span.lanes.to(tl.int64) * width + features)
+        + ((span.lanes.to(tl.int64) if form.careful else span.lanes) * width + features)
     )
 
 
@@ -49,6 +49,23 @@ def load_block(
     if low is not None:
         parts = parts + (tl.load(find_block(low, span, features, d, form)),)
     return parts
+
+
+@triton.jit
+def load_blocks(halves: Halves, span: Span, d: tl.tensor, form: Form) -> Any:
+    """The parts of each resident block of features."""
+    blocks: tl.tuple = ()
+    for k in tl.static_range(form.blocks):
+        features = k * form.block + tl.arange(0, form.block)[None, :]
+        blocks = blocks + (load_block(halves.high, halves.low, span, features, d, form),)
+    return blocks
+
+
+@triton.jit
+def other_rows(at: Place, start: tl.tensor, COUNT: tl.constexpr) -> Span:
+    """Some of the other points, with their lanes along axis 0."""
+    other, lanes = at.other, tl.arange(0, COUNT)[:, None]
+    return Span(other.problem, other.size, other.extent, other.padded, start, lanes)
 
 
 @triton.jit
@@ -76,6 +93,40 @@ def multiply(
             product = tl.dot(left[0], right[1], tl.dot(left[1], right[0]))
         product = tl.dot(left[0], right[0], product)
     return product
+
+
+@triton.jit
+def _block_dots(own: tl.tuple, others: tl.tuple, form: Form) -> tl.tensor:
+    """The parts are added in the same order whichever side is owned, so the bits are the same."""
+    transposed: tl.tuple = ()
+    for part in tl.static_range(len(others)):
+        transposed = transposed + (tl.trans(others[part]),)
+    return multiply(own, transposed, 1, form.owns_samples)
+
+
+@triton.jit
+def dots_of(
+    own_blocks: tl.tuple,
+    other_blocks: tl.tuple,
+    own: Span,
+    other: Span,
+    factors: Factors,
+    d: tl.tensor,
+    form: Form,
+) -> tl.tensor:
+    """Of a tile's pairs, from the resident blocks or else from memory."""
+    if form.blocks > 0:
+        dots = _block_dots(own_blocks[0], other_blocks[0], form)
+        for k in tl.static_range(1, form.blocks):
+            dots += _block_dots(own_blocks[k], other_blocks[k], form)
+    else:
+        dots = tl.zeros((form.own, form.others), form.dtype)
+        for low in range(0, d, form.block):
+            features = low + tl.arange(0, form.block)[None, :]
+            a = load_block(factors.own.high, factors.own.low, own, features, d, form)
+            b = load_block(factors.other.high, factors.other.low, other, features, d, form)
+            dots += _block_dots(a, b, form)
+    return dots
 
 
 @triton.jit
@@ -114,11 +165,13 @@ def split(
         return
     given = start_of(points, span, size.to(tl.int64) * d) + point_indices(span) * d
     norms = tl.full((RUN, form.block), 0.0, tl.float64)
-    for first in range(0, d, form.block):
+    for first in range(0, whole_tiles(d, form.group).to(tl.int32), form.block):
         features = first + tl.arange(0, form.block)[None, :]
         centre = tl.load(start_of(origin, span, d) + features, features < d, 0.0)
         factor = tl.load(start_of(scale, span, d) + features, features < d, 0.0)
-        x = standardise(tl.load(given + features, features < d, 0.0), centre, factor, form)
+        x = tl.load(given + features, features < d, 0.0)
+        tl.store(find_block(halves.points, span, features, d, form), x)
+        x = standardise(x, centre, factor, form)
         # A point out of range has only doubtful pairs, so zeros will do for its products.
         fits = tl.abs(x) < (1e37 if halves.low is None else REACH)
         x = tl.where(fits, x, 0.0)

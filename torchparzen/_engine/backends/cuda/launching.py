@@ -7,31 +7,63 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+_CONSTANTS: dict[int, Any] = {}  # the records that `as_constants` has made, by identity
+_COMPILED: dict[tuple[Any, ...], Any] = {}
+
 
 def is_nvidia() -> bool:
     """ROCm's tensors also call themselves CUDA tensors."""
     return torch.version.hip is None
 
 
+def _kind(argument: Any) -> Any:
+    """All that Triton may compile differently for."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() % 16 == 0
+    if isinstance(argument, tuple):
+        if id(argument) in _CONSTANTS:
+            return id(argument)
+        return tuple([x if x is None else _kind(x) for x in argument])
+    return float if isinstance(argument, float) else argument
+
+
 class Call(NamedTuple):
     kernel: Any
     programs: int
-    arguments: dict[str, Any]
+    arguments: dict[str, Any]  # a float among them is never a compile-time constant
     options: dict[str, int]
 
     def run(self, like: Tensor) -> dict[str, Any]:
         """Launch it on the device of a tensor, and return the arguments."""
         # Triton launches on the current device's current stream.
         with torch.cuda.device_of(like):
-            self.kernel[(self.programs,)](**self.arguments, **self.options)
+            if like.is_cuda:
+                self._run_compiled(like.device)
+            else:
+                self.kernel[(self.programs,)](**self.arguments, **self.options)
         return self.arguments
+
+    def _run_compiled(self, device: torch.device) -> None:
+        """Triton's own search for the compiled kernel takes longer than a small problem does."""
+        kernel, sizes = self.kernel, self.kernel.do_not_specialize
+        given = [self.arguments[name] for name in kernel.arg_names]
+        kinds = [
+            x >> 31 if name in sizes else _kind(x)
+            for name, x in zip(kernel.arg_names, given, strict=True)
+        ]
+        key = (id(kernel), device, *self.options.items(), *kinds)
+        if (compiled := _COMPILED.get(key)) is None:
+            _COMPILED[key] = kernel[(self.programs,)](*given, **self.options)
+        else:
+            compiled[self.programs, 1, 1](*given)
 
 
 @cache
 def as_constants(record: Any, read: tuple[str, ...] | None = None) -> Any:
     """A kernel that is to `read` only some fields is not compiled again when the others change."""
     kept = (x if name in (read or record._fields) else None for name, x in record._asdict().items())
-    return record._make(map(tl.constexpr, kept))
+    constants = record._make(map(tl.constexpr, kept))
+    return _CONSTANTS.setdefault(id(constants), constants)
 
 
 def require(

@@ -7,7 +7,7 @@ from torchparzen._engine.backends.cuda.places import live_points, live_splits, w
 from torchparzen._engine.backends.cuda.records import SIZES, Form
 from torchparzen._engine.backends.cuda.sums import offset_of, rows_of
 
-READS = ("first", "second", "carried", "dtype", "lowest", "own", "block", "by_point")  # of the form
+READS = ("first", "second", "carried", "dtype", "lowest", "own", "group", "by_point")  # of the form
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -25,7 +25,7 @@ def merge(
     RUN: tl.constexpr,
 ) -> None:
     """A program takes a run of one problem's elements, and `SPLITS` of the splits at a time."""
-    rows = rows_of(whole_tiles(d, form.block) if form.by_point else d, columns, form)
+    rows = rows_of(whole_tiles(d, form.group) if form.by_point else d, columns, form)
     runs = whole_tiles(own_count.to(tl.int64) * rows.extent, RUN) // RUN
     problem, batch = tl.program_id(0) // runs, tl.num_programs(0) // runs
     start, extent = tl.program_id(0) % runs * RUN, own_count

@@ -117,13 +117,13 @@ def _splitting(points: Operand, inputs: Inputs, form: Form, is_own: bool) -> tup
     batch, single = _batch_of(points, inputs.origin, inputs.scale), points.data.itemsize == 4
     dtype = torch.float16 if single else torch.float64
     squares = form.by_point and form.second and not is_own
+    shape = (batch, padded, _whole(d, form.group))
     parts = [
-        points.data.new_empty((batch, padded, _whole(d, form.block)), dtype=dtype)
-        if wanted
-        else None
+        points.data.new_empty(shape, dtype=dtype) if wanted else None
         for wanted in (True, single, squares, squares and single)
     ]
-    found = Halves._make(map(_operand, [*parts, points.data.new_empty(batch, padded)]))
+    copy, norms = points.data.new_empty(shape), points.data.new_empty(batch, padded)
+    found = Halves._make(map(_operand, [copy, *parts, norms]))
     arguments: dict[str, Any] = {"points": points, "halves": found, "origin": inputs.origin}
     arguments |= {"scale": inputs.scale, "live": inputs.live}
     arguments |= {"size": size, "d": d, "form": as_constants(form, halves.READS)}
@@ -137,7 +137,7 @@ def splitting(inputs: Inputs, form: Form) -> tuple[Factors, list[Call]]:
     """Both sides as the factors of products, and the launches that make them."""
     own, first = _splitting(inputs.own.points, inputs, form, True)
     other, second = _splitting(inputs.other.points, inputs, form, False)
-    return Factors(own, other, inputs.other.points), [first, second]
+    return Factors(own, other), [first, second]
 
 
 def boxes_of(sweep: Sweep, form: Form) -> Boxes | None:

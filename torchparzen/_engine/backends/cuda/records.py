@@ -40,7 +40,9 @@ class Form(NamedTuple):
     held_features: int  # how many stay in registers: all, or none if they are streamed from memory
     held_columns: int  # likewise of the values, padded with zeros
     block: int  # features in one product, or zero for differences
-    one_block: bool  # whether that is all of them
+    blocks: int  # how many of those are resident: all, or none
+    group: int  # features to a multiple of which factors and their moments are padded
+    careful: bool  # whether doubtful pairs are measured again
     by_point: bool  # a point's sums lie together in memory, as products find their moments
     # The operands are as `_engine.at_once` has them: points may not be finite, the scale is the
     # width itself, and the gain is not yet over the total.
@@ -93,6 +95,7 @@ class Inputs(NamedTuple):
 class Outputs(NamedTuple):
     sums: Any  # (splits, batch, rows, own points), or `by_point` with the last two axes swapped
     terms: Any
+    aside: Any = None  # each program's room for pulls
 
 
 class Boxes(NamedTuple):
@@ -109,6 +112,7 @@ class Boxes(NamedTuple):
 class Halves(NamedTuple):
     """One side's standardised points for tensor cores, in whole tiles and blocks of features."""
 
+    points: Operand  # as the caller has them, to measure doubtful pairs
     high: Operand  # this and `low` are float16 and add up to them; float64 has no low part
     low: Operand | None
     high_squares: Operand | None  # likewise of their squares, for second moments
@@ -119,7 +123,6 @@ class Halves(NamedTuple):
 class Factors(NamedTuple):
     own: Halves
     other: Halves
-    others_given: Operand  # the other points as the caller has them, to measure doubtful pairs
 
 
 class Doubted(NamedTuple):
@@ -130,12 +133,14 @@ class Doubted(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """`product_form.is_doubtful` and its `Trust`, as compile-time constants."""
+    """`product_form.is_doubtful`, its `Trust` and how to apply it, as compile-time constants."""
 
     test: Any
     error: Any
     margin: Any
     slack: Any
+    by_clearance: Any  # whether a row's least distance alone would raise too many doubts
+    by_shift: Any  # whether the shift shows that distance, as no pair has a weight
 
 
 class Span(NamedTuple):

@@ -48,7 +48,7 @@ def offset_of(
 
 @triton.jit
 def find_rows(at: Place, form: Form) -> Rows:
-    return rows_of(whole_tiles(at.d, form.block) if form.by_point else at.d, at.columns, form)
+    return rows_of(whole_tiles(at.d, form.group) if form.by_point else at.d, at.columns, form)
 
 
 @triton.jit

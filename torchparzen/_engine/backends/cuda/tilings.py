@@ -1,0 +1,96 @@
+"""The sizes of tiles, as they were timed on an H100, and smaller ones for lesser cards."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from torchparzen._engine.sweep import Sweep
+
+ROOMY_BYTES = 200 * 1024  # of shared memory, on cards whose tensor cores read factors from there
+
+
+class Tiling(NamedTuple):
+    own: int
+    others: int
+    warps: int
+    stages: int = 1  # tiles of other points that are in shared memory at once
+    # Of a thread. Under 129 or 169, more programs run at once. The assembler's own limit is lower
+    # than the last, and spills a few to save a few.
+    registers: int = 255
+
+    @property
+    def programs(self) -> int:
+        """Enough to keep the largest cards busy."""
+        return 16384 if self.warps <= 2 else 8192
+
+
+IN_PLACE = Tiling(8, 128, 4)  # few own points, and a thread for each other one
+
+
+@cache
+def shared_bytes(device: torch.device) -> int:
+    """The shared memory that one program may have."""
+    if device.type != "cuda":  # the interpreter
+        return 2**20
+    card = torch.cuda.get_device_properties(device)
+    return getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
+
+
+def _has_extras(sweep: Sweep) -> bool:
+    pairs = sweep.pairs
+    return pairs.stretch is not None or pairs.query_groups is not None or sweep.columns > 0
+
+
+def for_differences(sweep: Sweep, held_features: int, held_columns: int) -> Tiling:
+    """A thread holds own / (32 warps) points; the more registers each needs, the fewer."""
+    moments, samples = sweep.first + sweep.second, sweep.pairs.samples
+    held = samples.shape[2] * (2 if sweep.drift else 1) + held_columns
+    load = held * samples.element_size() // 4
+    if sweep.pairs.pair_log_weights is not None or sweep.terms or not held_features:
+        return Tiling(128, 8, 4)
+    is_plain = not (_has_extras(sweep) or sweep.tree or sweep.drift)
+    if samples.dtype == torch.float64 and load <= 8:
+        return Tiling(128, 8, 4)
+    if not moments:
+        if load <= 8 and is_plain and not sweep.upstream:
+            return Tiling(128, 16, 1, 1, 128 if load <= 3 else 255)
+        return Tiling(128, 16, 1 if load <= 4 else 2) if load <= 8 else Tiling(128, 8, 4)
+    if load <= 4:
+        return Tiling(128, 16, 2, 1, 168) if moments == 1 and is_plain else Tiling(128, 8, 2)
+    return Tiling(128, 4, 4)
+
+
+def _roomy_tiling(sweep: Sweep, block: int, blocks: int) -> Tiling:
+    is_plain = not _has_extras(sweep) and sweep.kernel.name == "gaussian"
+    if not (sweep.first or sweep.second):
+        if not is_plain or sweep.upstream or sweep.pairs.log_weights is not None:
+            return Tiling(128, 64, 8, 3)
+        if blocks == 1:
+            return Tiling(64, 128, 4, 3, 128) if block <= 32 else Tiling(128, 128, 8, 2, 128)
+        return Tiling(128, 128, 8, 2 if blocks else 3)
+    if not blocks:
+        return Tiling(128, 128 if is_plain and not sweep.second else 64, 8, 3)
+    if blocks == 1 and is_plain and not sweep.second:
+        return Tiling(64, 128, 4, 3, 168) if block == 16 else Tiling(64, 64, 4, 2, 168)
+    return Tiling(64, 32 if blocks > 1 and sweep.second else 64, 4, 2)
+
+
+def for_products(sweep: Sweep, block: int, blocks: int) -> Tiling:
+    """`blocks` of the own points' features are resident, or none."""
+    pairs, samples = sweep.pairs, sweep.pairs.samples
+    crowded = pairs.pair_log_weights is not None or sweep.terms or sweep.columns or sweep.drift
+    room = shared_bytes(samples.device)
+    if crowded or samples.dtype == torch.float64:
+        return Tiling(64, 16, 4, 1 + (room >= ROOMY_BYTES))
+    if room >= ROOMY_BYTES:
+        return _roomy_tiling(sweep, block, blocks)
+    if sweep.first or sweep.second:
+        return Tiling(64, 32 if blocks == 1 else 16, 4, 2 if room >= 96 * 1024 else 1)
+    return Tiling(64, 64, 4, 2 if room >= 96 * 1024 else 1)
+
+
+def careful(quick: Tiling, moments: bool) -> Tiling:
+    """Fewer other points in a tile, which leaves registers for doubtful pairs."""
+    others = min(quick.others, 32 if moments else 64)
+    return Tiling(quick.own, others, quick.warps, min(quick.stages, 2))
