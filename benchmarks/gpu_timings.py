@@ -1,5 +1,6 @@
 """The jobs that `benchmarks.gpu` times, each beside its peers and its target on an H100."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -82,6 +83,25 @@ def second_derivative(evaluate, x):
     score.square().sum().backward()
 
 
+def normal(x, samples):
+    return x, samples
+
+
+def the_samples(x, samples):
+    return samples, samples
+
+
+def clusters(x, samples):
+    """Near pairs far from the centre, which tensor cores cannot be trusted with."""
+    centres = 4 * torch.randn(300, x.shape[1], device=x.device)
+    return [rows + centres[torch.randint(300, (len(rows),))] for rows in (x, samples)]
+
+
+def sparse(x, samples):
+    """Nearly every query is many bandwidths from all samples."""
+    return 100 * x, 100 * samples
+
+
 LARGE = {
     "PyKeOps": peers.keops,
     "torch.compile": peers.compiled_torch,
@@ -99,12 +119,18 @@ class Job(NamedTuple):
     m: int
     n: int
     d: int
-    target: float  # milliseconds on an H100
+    target: float | None  # milliseconds on an H100
     step: Callable = value
     make: Callable = ours  # from the samples and a bandwidth to a function of the queries
     peers: dict = LARGE
     dtype: torch.dtype = torch.float32
     batch: tuple = ()
+    data: Callable = normal  # from standard normal queries and samples
+
+    def tensors(self, device, most=math.inf):
+        like = {"device": device, "dtype": self.dtype}
+        drawn = (torch.randn(*self.batch, min(k, most), self.d, **like) for k in (self.m, self.n))
+        return [x.clone().requires_grad_(self.step is not value) for x in self.data(*drawn)]
 
 
 def jobs():
@@ -119,6 +145,11 @@ def jobs():
     for d, target in [(3, 2), (64, 10)]:
         yield Job("tenth neighbour", wide, wide, d, target, make=neighbour, peers=SEARCHES)
     yield Job("cdf", n, n, 1, 11, make=cdf, peers=CDFS)
+    yield Job("queries that are samples", n, n, 64, None, data=the_samples)
+    yield Job("300 clusters", wide, wide, 64, None, data=clusters)
+    yield Job("300 clusters with gradients", wide, wide, 64, None, gradients, data=clusters)
+    yield Job("sparse samples", n, n, 3, None, data=sparse)
+    yield Job("every pair", 20_000, 20_000, 3, None)
     yield Job("every pair", 10**7, 100, 3, 0.8)
     yield Job("every pair", 100, 10**7, 3, 1.2)
     for size, d, target in [(100, 2, 0.14), (1000, 2, 0.14), (1000, 64, 0.25)]:
@@ -158,12 +189,17 @@ def report(device, rehearse):
     columns = ("Job", "Library", "Time", "Target", "Over ours", "Error")
     table("The Gaussian, in float32 unless stated", *columns)
     for job in jobs():
-        m, n = (min(size, 20) if rehearse else size for size in (job.m, job.n))
-        like = {"device": device, "dtype": job.dtype, "requires_grad": job.step is not value}
-        x, samples = (torch.randn(*job.batch, size, job.d, **like) for size in (m, n))
+        x, samples = job.tensors(device, 20 if rehearse else math.inf)
         case = f"{job.name}, {job.m:,} × {job.n:,}, d={job.d}"
         time, error = measure(job, job.make, x, samples)
-        row(case, "torchparzen", duration(time), duration(job.target / 1000), "", error)
+        row(
+            case,
+            "torchparzen",
+            duration(time),
+            duration(job.target / 1000) if job.target else "",
+            "",
+            error,
+        )
         for name in job.peers:
             if rehearse and name in COMPILING:
                 continue

@@ -98,7 +98,7 @@ def recompilations(capability):
     }
     groups["a small size"] = [Variant(small=True).launch(*size) for size in sizes[:4]]
     groups["the features"] = [Variant(d=d).launch() for d in (129, 784, 4096)]
-    for d, counts in [(3, (5, 16)), (3, (33, 64, 100)), (64, (1, 16, 100))]:
+    for d, counts in [(3, (5, 16)), (3, (33, 64, 100)), (64, (5, 16, 100))]:
         groups[f"the columns, {counts}"] = [Variant(d=d, columns=c).launch() for c in counts]
     for make, *given in JOBS:
         groups[f"a size of {make.__name__}"] = [make(*given, n) for n in (1, 16, 7001)]

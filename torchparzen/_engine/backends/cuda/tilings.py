@@ -48,7 +48,7 @@ def for_differences(sweep: Sweep, held_features: int, held_columns: int) -> Tili
     held = samples.shape[2] * (2 if sweep.drift else 1) + held_columns
     load = held * samples.element_size() // 4
     if sweep.pairs.pair_log_weights is not None or sweep.terms or not held_features:
-        return Tiling(128, 8, 4)
+        return Tiling(128, 4 if moments and held_features else 8, 4)
     is_plain = not (_has_extras(sweep) or sweep.tree or sweep.drift)
     if samples.dtype == torch.float64 and load <= 8:
         return Tiling(128, 8, 4)
@@ -73,7 +73,8 @@ def _roomy_tiling(sweep: Sweep, block: int, blocks: int) -> Tiling:
         return Tiling(128, 128 if is_plain and not sweep.second else 64, 8, 3)
     if blocks == 1 and is_plain and not sweep.second:
         return Tiling(64, 128, 4, 3, 168) if block == 16 else Tiling(64, 64, 4, 2, 168)
-    return Tiling(64, 32 if blocks > 1 and sweep.second else 64, 4, 2)
+    is_crowded = sweep.second and (blocks > 1 or sweep.pairs.stretch is not None)
+    return Tiling(64, 32 if is_crowded else 64, 4, 2)
 
 
 def for_products(sweep: Sweep, block: int, blocks: int) -> Tiling:
@@ -92,5 +93,5 @@ def for_products(sweep: Sweep, block: int, blocks: int) -> Tiling:
 
 def careful(quick: Tiling, moments: bool) -> Tiling:
     """Fewer other points in a tile, which leaves registers for doubtful pairs."""
-    others = min(quick.others, 32 if moments else 64)
+    others = max(16, min(quick.others // 2, 32)) if moments else min(quick.others, 64)
     return Tiling(quick.own, others, quick.warps, min(quick.stages, 2))
