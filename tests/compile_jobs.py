@@ -21,6 +21,18 @@ def gathering(d, dtype, n):
     return transfer.gathering(grid, torch.zeros(grid.shape).double(), points, moments=True)
 
 
+def spreading_level(d, dtype, n):
+    points = torch.zeros(n, d, dtype=dtype)
+    grid, ones = fit_grid(points, points[0] + 1, 2**20), torch.ones(n).double()
+    return transfer.spreading(grid, points, ones, sharpness=ones)
+
+
+def gathering_level(d, dtype, n):
+    points = torch.zeros(n, d, dtype=dtype)
+    grid, ones = fit_grid(points, points[0] + 1, 2**20), torch.ones(n).double()
+    return transfer.gathering(grid, torch.zeros(grid.shape).double(), points, True, ones)
+
+
 def _neighbours(d, dtype, n):
     points = torch.zeros(1 + n % 3, n, d + n % 5, dtype=dtype)
     return list(nearest.launches(points, points, 1 + n // 9, points[..., 0].long()))
@@ -80,6 +92,7 @@ JOBS = [
     (small_backward, 3, torch.float32),
     (small_backward, 9, torch.float64),
     *((make, d, torch.float32) for make in (spreading, gathering) for d in (1, 2, 3)),
+    *((make, d, torch.float32) for make in (spreading_level, gathering_level) for d in (1, 3)),
     (spreading, 2, torch.float64),
     (gathering, 2, torch.float64),
     *((half_lines, kernel, torch.float32) for kernel in ("gaussian", "exponential", "cosine")),

@@ -17,7 +17,7 @@ import torchparzen as tp
 from tests import oracle
 from torchparzen._engine import backends, dispatch
 from torchparzen._engine.grid import fit_grid
-from torchparzen._engine.methods import Offer, lattice, pruned
+from torchparzen._engine.methods import Offer, lattice, levels, pruned
 from torchparzen._estimate import estimate
 
 MODULES = {"torch": "dense", "numba": "cpu.backend", "triton": "cuda.backend"}
@@ -56,16 +56,25 @@ def forcing(method, must_run=True):
     """Take a method that the cost model would keep for larger problems, and check that it ran.
 
     It gives the sweeps that the method ran. Where no lattice fits, pruning takes its place.
+    Of "levels", each with more than a few samples takes a lattice if one fits.
     """
-    ran, runner = [], {"pruned": pruned.Pruned, "lattice": lattice.Lattice}[method]
+    runners = {"pruned": pruned.Pruned, "lattice": lattice.Lattice, "levels": levels.Levels}
+    ran, runner = [], runners[method]
     call = runner.__call__
+
+    def dear_unless_few(task, rows):
+        return levels.Part(rows, 1e15 * (len(rows) > 4), direct=len(rows) <= 4)
 
     def best_offer(task, methods):
         offered, pairs = {x.name: x for x in methods if x.serves(task.sweep)}, task.sweep.pairs
-        if method == "lattice" and method in offered and lattice._leaves_out_only_itself(task):
+        if method == "lattice" and method in offered and lattice.leaves_out_only_itself(task):
             grid = fit_grid(pairs.samples[0], pairs.width[0], 2**21)
             if grid is not None:
                 return Offer(offered[method], 1, lambda: lattice.Lattice(grid, task))
+        if method == "levels" and "lattice" in offered and lattice.leaves_out_only_itself(task):
+            with mock.patch.multiple(levels, _exact_part=dear_unless_few, MAX_NODES=3 * 10**6):
+                parts = levels.plan_parts(task)
+            return Offer(offered["lattice"], 1, lambda: levels.Levels(parts, task))
         start = partial(pruned.Pruned, task.backend.run, pairs, task.settings)
         return Offer(offered["pruned"], 1, start)
 
@@ -191,7 +200,7 @@ class Case(NamedTuple):
             if self.kernel in oracle.PROFILES
             else 0.3
         )
-        size /= 8 if self.method in ("pruned", "lattice") else 1
+        size /= 8 if self.method in ("pruned", "lattice", "levels") else 1
         tensors = {"samples": uniform(self.n, d) + 3}
         if self.scoring == "queries":
             tensors["x"] = 1.1 * uniform(self.m, d) + 3
@@ -228,7 +237,7 @@ class Case(NamedTuple):
         ran = routed or [call.args[0] for call in sweeps.call_args_list]
         replays = self.weighted or self.form == "per_sample" or self.kernel not in oracle.FLAT
         assert {sweep.owns_samples for sweep in ran} == {False, replays}
-        if self.method != "lattice":
+        if self.method not in ("lattice", "levels"):
             trees = {call.args[0].tree is not None for call in sweeps.call_args_list}
             assert trees == {self.method == "pruned"}
 
@@ -270,6 +279,9 @@ def _routed_cases():
     yield Case("gaussian", "diagonal", torch.float32, 2, 50, 90, weighted=True, method="lattice")
     yield Case("gaussian", "diagonal", torch.float64, 2, 9, 20, weighted=True, method="lattice")
     yield Case("gaussian", "diagonal", torch.float32, 3, 9, 17, method="lattice")
+    yield Case("gaussian", "per_sample", torch.float64, 1, 60, 90, weighted=True, method="levels")
+    yield Case("gaussian", "per_sample", torch.float32, 1, n=90, scoring="loo", method="levels")
+    yield Case("gaussian", "per_sample", torch.float32, 2, 9, 17, method="levels")
 
 
 def _small_cases():

@@ -53,6 +53,8 @@ class Reduction:
         pairs = Pairs(*operands)
         gathers = torch.is_grad_enabled() and not self.kernel.flat and pairs.values is None
         first, second = (gathers and x.requires_grad for x in (pairs.queries, pairs.width))
+        if pairs.stretch is not None and pairs.stretch.requires_grad:
+            second = False  # the replay for the stretch gives the width's gradient too
         if second and self.may_read and pairs.samples.requires_grad:
             (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
             if d >= TIED_FROM and m * n * d >= TIED_WORK:

@@ -11,6 +11,7 @@ from torchparzen._engine.backends import Backend
 from torchparzen._engine.methods import Method, Offer, Task, every_pair_cost
 from torchparzen._engine.methods.direct import DirectMethod
 from torchparzen._engine.methods.lattice import LatticeMethod
+from torchparzen._engine.methods.levels import LevelsMethod
 from torchparzen._engine.methods.pruned import PrunedMethod
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.settings import Settings
@@ -19,8 +20,9 @@ from torchparzen._engine.sweep import Runner, Sums, Sweep
 DIRECT = DirectMethod()
 PRUNED = PrunedMethod()
 LATTICE = LatticeMethod()
+LEVELS = LevelsMethod()
 EXACT: tuple[Method, ...] = (DIRECT, PRUNED)
-METHODS: tuple[Method, ...] = (*EXACT, LATTICE)
+METHODS: tuple[Method, ...] = (*EXACT, LATTICE, LEVELS)
 
 
 class Plan(NamedTuple):
@@ -73,7 +75,7 @@ def _plan(backend: Backend, settings: Settings, methods: Sequence[Method], sweep
     task = Task(sweep, backend, backend.costs, settings, lambda rest: exact(rest).start())
     if task.on_gpu and LATTICE in methods:
         # There even the largest grid is cheap, and its offer spares pruning a look at the data.
-        methods = (DIRECT, LATTICE, PRUNED)
+        methods = (DIRECT, LATTICE, PRUNED, LEVELS)
     return best_offer(task, methods)
 
 

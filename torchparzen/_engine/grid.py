@@ -19,10 +19,18 @@ class Precision(NamedTuple):
     def cell(self) -> int:
         return self.window // 2
 
+    def window_for(self, sharpness: Tensor | None) -> int:
+        """Points with a sharpness of their own have twice the usual window; see `Transfer`."""
+        return self.window if sharpness is None else 2 * self.window
+
     @property
     def reach(self) -> float:
         """Distance, in bandwidths, from a point to the nearest node outside its window."""
         return self.spacing * self.window / 2
+
+    def quadrature(self, d: int) -> float:
+        """What turns a sum over nodes of two windows' weights into the Gaussian's profile."""
+        return (self.spacing / math.sqrt(math.pi / 2)) ** d
 
     @property
     def aliasing(self) -> float:
@@ -58,6 +66,11 @@ class Grid(NamedTuple):
             column.clamp_(0, count - 1)
         return place.long().unbind(1)
 
+    def by_cell(self, masses: Tensor) -> Tensor:
+        for axis in range(len(self.shape)):
+            masses = masses.unflatten(axis, (-1, self.precision.cell)).sum(axis + 1)
+        return masses
+
     def least_served(self, masses: Tensor, total_weight: Tensor | float, noise: float) -> Tensor:
         """For each cell, the sum above which a query's error is within the tolerance.
 
@@ -69,12 +82,7 @@ class Grid(NamedTuple):
         precision, d = self.precision, len(self.shape)
         # Border cells hold no whole window; those behind them are near any dropped sample.
         border = 1 if self.complete else MARGIN
-        near = masses
-        for axis in range(d):
-            near = near.unflatten(axis, (-1, precision.cell)).sum(axis + 1)
-        near = functional.pad(near, (2 - border,) * 2 * d)
-        for axis in range(d):
-            near = near.unfold(axis, 5, 1).sum(-1)
+        near = sum_within(self.by_cell(masses), 2, border)
         weight_of_mass = (precision.spacing / math.sqrt(math.pi)) ** d
         cut = 2 * d * math.exp(-(precision.reach**2)) * weight_of_mass
         # A window's weights add up to 2^(d/2).
@@ -82,6 +90,14 @@ class Grid(NamedTuple):
         least = near.mul_(cut / precision.tolerance)
         least.add_(total_weight, alpha=far / precision.tolerance)
         return functional.pad(least, (border,) * 2 * d, value=math.inf)
+
+
+def sum_within(of_cells: Tensor, radius: int, border: int) -> Tensor:
+    """For each cell but those of a `border`, the sum over the cells up to `radius` away."""
+    near = functional.pad(of_cells, (radius - border,) * 2 * of_cells.ndim)
+    for axis in range(near.ndim):
+        near = near.unfold(axis, 2 * radius + 1, 1).sum(-1)
+    return near
 
 
 class Outline(NamedTuple):
@@ -106,7 +122,9 @@ class Outline(NamedTuple):
 class Transfer(Protocol):
     """Moves weight between points and nodes.
 
-    Points are (n, d). Weights and masses are float64, and may be negative.
+    Points are (n, d). A point weighs exp(-a‖v‖²) at a node v bandwidths away, where its
+    `sharpness` a is one unless given. That, weights and masses are float64. The last two may be
+    negative.
     """
 
     def error(self, dtype: torch.dtype) -> float:
@@ -115,17 +133,28 @@ class Transfer(Protocol):
     def noise(self, points: Tensor) -> float:
         """The most that spreading them errs at any node, as a share of all their weight."""
 
-    def spread(self, grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
+    def spread(
+        self, grid: Grid, points: Tensor, weights: Tensor | None, sharpness: Tensor | None = None
+    ) -> Tensor:
         """The mass at each node."""
 
-    def gather(self, grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Tensor:
-        """Rows of Σ mass·exp(-‖v‖²), then with `moments` the same times v and v²."""
+    def gather(
+        self,
+        grid: Grid,
+        masses: Tensor,
+        points: Tensor,
+        moments: bool,
+        sharpness: Tensor | None = None,
+    ) -> Tensor:
+        """Rows of Σ mass·exp(-a‖v‖²), then with `moments` the same times v and v²."""
 
 
-def fit_grid(samples: Tensor, width: Tensor, max_nodes: float, slack: float = 0) -> Grid | None:
+def fit_grid(
+    samples: Tensor, width: Tensor, max_nodes: float, slack: float = 0, margin: int = MARGIN
+) -> Grid | None:
     """A grid over all the (n, d) samples if it fits, else over most of them, else None.
 
-    It reaches beyond them on each side by the share `slack` of their range.
+    It reaches beyond them on each side by the share `slack` of their range, and `margin` cells.
     """
     precision = PRECISION[samples.dtype]
 
@@ -135,9 +164,9 @@ def fit_grid(samples: Tensor, width: Tensor, max_nodes: float, slack: float = 0)
             step, beyond = length * precision.spacing, slack * (stop - start)
             if not (step > 0 and (span := (stop - start + 2 * beyond) / step) <= max_nodes):
                 return None
-            origin.append(start - beyond - MARGIN * precision.cell * step)
+            origin.append(start - beyond - margin * precision.cell * step)
             per_length.append(1 / step)
-            shape.append((int(span / precision.cell) + 1 + 2 * MARGIN) * precision.cell)
+            shape.append((int(span / precision.cell) + 1 + 2 * margin) * precision.cell)
         if math.prod(shape) > max_nodes:
             return None
         both = torch.tensor([origin, per_length], dtype=torch.float64, device=samples.device)

@@ -46,7 +46,7 @@ class Lattice:
     def _gather(self, sweep: Sweep, masses: Tensor) -> Sums:
         points, moments = sweep.sides[0][0], sweep.first or sweep.second
         d = points.shape[1]
-        masses = masses * (self._grid.precision.spacing / math.sqrt(math.pi / 2)) ** d
+        masses = masses * self._grid.precision.quadrature(d)
         rows = self._transfer.gather(self._grid, masses, points, moments)[None]
         total = rows[..., 0].contiguous()
         # Differentiating the convolution gives u = 2v and u² = 4v² - 1 under the sum.
@@ -105,7 +105,7 @@ class Lattice:
         return sums
 
 
-def _leaves_out_only_itself(task: Task) -> bool:
+def leaves_out_only_itself(task: Task) -> bool:
     """Of all groupings, the lattice can take away only each row's own term."""
     pairs = task.sweep.pairs
     if pairs.query_groups is None or pairs.sample_groups is None:
@@ -130,13 +130,30 @@ def _cost(task: Task, nodes: int) -> float:
     return costs.lattice_setup + per_point * (m + n) + costs.node * nodes
 
 
+def worth_risking(task: Task, cost: float) -> bool:
+    """A lattice may serve no query that lies outside the samples; little must then be lost."""
+    if cost <= LARGEST_STAKE * task.every_pair_cost:
+        return True
+    queries, samples = task.probes
+    among = ((queries >= samples.amin(0)) & (queries <= samples.amax(0))).all(1).sum().item()
+    return 4 * among >= 3 * len(queries)
+
+
+def fits_a_lattice(sweep: Sweep) -> bool:
+    """But for its stretch."""
+    pairs = sweep.pairs
+    return (
+        sweep.kernel is GAUSSIAN
+        and pairs.samples.shape[2] <= MAX_FEATURES
+        and all(x is None for x in (pairs.values, pairs.pair_log_weights, sweep.drift))
+        and (sweep.upstream is None or sweep.owns_samples)
+    )
+
+
 def _affordable_grid(task: Task, limit: float, slack: float = 0) -> Grid | None:
-    pairs, stake = task.sweep.pairs, LARGEST_STAKE * task.every_pair_cost
-    if stake < min(limit, _cost(task, MAX_NODES)):
-        # It may serve no query that lies outside the samples; little must then be lost.
-        queries, samples = task.probes
-        among = ((queries >= samples.amin(0)) & (queries <= samples.amax(0))).all(1).sum().item()
-        limit = limit if 4 * among >= 3 * len(queries) else stake
+    pairs = task.sweep.pairs
+    if not worth_risking(task, min(limit, _cost(task, MAX_NODES))):
+        limit = LARGEST_STAKE * task.every_pair_cost
     nodes = min(MAX_NODES, (limit - _cost(task, 0)) / task.costs.node)
     return fit_grid(pairs.samples[0], pairs.width[0], nodes, slack) if nodes > 0 else None
 
@@ -176,18 +193,11 @@ class LatticeMethod:
     name = "lattice"
 
     def serves(self, sweep: Sweep) -> bool:
-        pairs = sweep.pairs
-        unserved = (pairs.stretch, pairs.values, pairs.pair_log_weights, sweep.drift)
-        return (
-            sweep.kernel is GAUSSIAN
-            and pairs.samples.shape[2] <= MAX_FEATURES
-            and all(x is None for x in unserved)
-            and (sweep.upstream is None or sweep.owns_samples)
-        )
+        return sweep.pairs.stretch is None and fits_a_lattice(sweep)
 
     def offer(self, task: Task, limit: float) -> Offer | None:
         limit = min(limit, LARGEST_SHARE * task.every_pair_cost)
-        if _cost(task, 0) >= limit or not _leaves_out_only_itself(task):
+        if _cost(task, 0) >= limit or not leaves_out_only_itself(task):
             return None
         if not task.may_read:
             return self._offer_from_memory(task, limit)

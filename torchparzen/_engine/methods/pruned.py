@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._engine.methods import Offer, Task
-from torchparzen._engine.ordering import Frame, Order
+from torchparzen._engine.ordering import Frame, Order, probe
 from torchparzen._engine.problem import Pairs, skipped_share, take
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import BITS_PER_NAT, LEAF, Runner, Sums, Sweep, Tree
@@ -88,12 +88,13 @@ def _visited_share(task: Task) -> float:
     """Estimate, from a few of the points, what share of the pairs a pruned sweep visits."""
     kernel, pairs, (queries, samples) = task.sweep.kernel, task.sweep.pairs, task.probes
     (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
-    width = pairs.width[0] * (1 if pairs.stretch is None else pairs.stretch.mean())
     ranked = samples.sort(0).values
     spread = ranked[len(ranked) * 9 // 10] - ranked[len(ranked) // 10]
     tile_reach = spread * ((LEAF / n) ** (1 / d) + (LEAF / m) ** (1 / d))
     gaps = (queries.T[:, :, None] - samples.T[:, None]).abs_().sub_(tile_reach[:, None, None])
-    t = gaps.clamp_min_(0).div_(width[:, None, None]).square_().sum(0)
+    t = gaps.clamp_min_(0).div_(pairs.width[0, :, None, None]).square_().sum(0)
+    if pairs.stretch is not None:
+        t /= probe(pairs.stretch[0], len(samples)).square()
     logs = kernel.log_profile(4 * t / d if kernel.box else t)
     depth = math.log(_skippable_share(pairs, task.settings) / len(samples))
     share = (logs > logs.amax(1, keepdim=True) + depth).float().mean().item()

@@ -83,6 +83,12 @@ class Listed:
         sums.fill((slice(None), self._rows), exact)
         return sums
 
+    def overwrite(self, sweep: Sweep, sums: Sums) -> Sums:
+        """As `mend`, for sums that have a shift for each query."""
+        if len(self._rows):
+            sums.fill((slice(None), self._rows), self._sum(sweep))
+        return sums
+
     def without(self, gain: Tensor) -> Tensor:
         return gain.index_fill(0, self._rows, 0)
 

@@ -18,12 +18,14 @@ NODES_IN_COPIES = 2**26  # limits the tasks that each spread onto a grid of thei
 NODES_PER_LAUNCH = 4 * 10**9  # Python sees Ctrl-C only between launches
 
 
-def _lanes(grid: Grid) -> int:
-    return 1 << (grid.precision.window - 1).bit_length()
+def _lanes(grid: Grid, sharpness: Tensor | None) -> int:
+    return 1 << (grid.precision.window_for(sharpness) - 1).bit_length()
 
 
-def _in_pieces(grid: Grid, points: Tensor) -> bool:
-    return points.shape[1] == 1 and len(points) >= POINTS_PER_NODE * grid.nodes
+def _in_pieces(grid: Grid, points: Tensor, sharpness: Tensor | None) -> bool:
+    return (
+        sharpness is None and points.shape[1] == 1 and len(points) >= POINTS_PER_NODE * grid.nodes
+    )
 
 
 def _tasks(points: Tensor) -> int:
@@ -36,25 +38,28 @@ def _run(
     points: Tensor,
     weights: Tensor | None = None,
     out: Tensor | None = None,
+    sharpness: Tensor | None = None,
 ) -> None:
     """Gather from the masses (1, size) into `out`, or else spread onto each copy of them."""
     d, columns = points.shape[1], 1 if out is None else out.shape[1]
-    lanes = pieces.POWERS[points.dtype] if _in_pieces(grid, points) else _lanes(grid)
-    constants = {"dtype": points.dtype, "lanes": lanes, "d": d, "window": grid.precision.window}
+    in_pieces, window = _in_pieces(grid, points, sharpness), grid.precision.window_for(sharpness)
+    lanes = pieces.POWERS[points.dtype] if in_pieces else _lanes(grid, sharpness)
+    constants = {"dtype": points.dtype, "lanes": lanes, "d": d, "window": window}
     constants |= {"columns": columns, "moments": columns > 1}
     fields: dict[str, Any] = {"masses": masses, "copies": len(masses), "size": masses.shape[1]}
     fields |= {"origin": grid.origin, "per_length": grid.per_length}
     fields["shape"] = torch.tensor(grid.shape, device=masses.device)
-    if _in_pieces(grid, points):
+    if in_pieces:
         task: Any = pieces.spread if out is None else pieces.gather
         job = routine(pieces.PieceJob, task=task, **constants)
     else:
         task = windows.spread if out is None else windows.gather
-        job = routine(windows.WindowJob, task=task, spacing=grid.precision.spacing, **constants)
+        constants |= {"spacing": grid.precision.spacing, "varied": sharpness is not None}
+        job = routine(windows.WindowJob, task=task, **constants)
     fields["ramp"] = torch.arange(lanes, dtype=masses.dtype, device=masses.device)
 
     step, tasks = (
-        NODES_PER_LAUNCH // _lanes(grid) ** d,
+        NODES_PER_LAUNCH // _lanes(grid, sharpness) ** d,
         len(masses) if out is None else _tasks(points),
     )
     for start in range(0, len(points), step):
@@ -62,6 +67,8 @@ def _run(
         fields.update(points=points[part], length=len(points[part]))
         fields.update(weights=None if weights is None else weights[part])
         fields.update(out=None if out is None else out[part])
+        if sharpness is not None:
+            fields.update(sharpness=sharpness[part])
         launch(job, fields, tasks, max(1, fields["length"] * (lanes**d + 128) // tasks))
 
 
@@ -72,6 +79,10 @@ def _visiting_order(grid: Grid, points: Tensor) -> Tensor | None:
     for cells, count in zip(others, grid.cell_shape[1:], strict=True):
         index = cells.add(index, alpha=count)
     return index.int().argsort(stable=True)
+
+
+def _in_order(order: Tensor | None, *tensors: Tensor | None) -> Any:
+    return [x if x is None or order is None else x.index_select(0, order) for x in tensors]
 
 
 def _spread_in_pieces(grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
@@ -103,19 +114,28 @@ class WindowTransfer:
     def noise(self, points: Tensor) -> float:
         return 0.0
 
-    def spread(self, grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
-        if _in_pieces(grid, points):
+    def spread(
+        self, grid: Grid, points: Tensor, weights: Tensor | None, sharpness: Tensor | None = None
+    ) -> Tensor:
+        if _in_pieces(grid, points, sharpness):
             return _spread_in_pieces(grid, points, weights)
-        if (order := _visiting_order(grid, points)) is not None:
-            points, weights = points[order], None if weights is None else weights[order]
+        order = _visiting_order(grid, points)
+        points, weights, sharpness = _in_order(order, points, weights, sharpness)
         count = min(_tasks(points), max(1, NODES_IN_COPIES // grid.nodes))
-        copies = grid.origin.new_zeros(count, grid.nodes + _lanes(grid))
-        _run(grid, copies, points, weights=weights)
+        copies = grid.origin.new_zeros(count, grid.nodes + _lanes(grid, sharpness))
+        _run(grid, copies, points, weights=weights, sharpness=sharpness)
         return copies[:, : grid.nodes].sum(0).view(grid.shape)
 
-    def gather(self, grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Tensor:
+    def gather(
+        self,
+        grid: Grid,
+        masses: Tensor,
+        points: Tensor,
+        moments: bool,
+        sharpness: Tensor | None = None,
+    ) -> Tensor:
         out = points.new_empty(len(points), 1 + 2 * points.shape[1] * moments)
-        if _in_pieces(grid, points):
+        if _in_pieces(grid, points, sharpness):
             _run(
                 grid,
                 _polynomials(grid, masses, points.dtype, out.shape[1]).view(1, -1),
@@ -123,7 +143,8 @@ class WindowTransfer:
                 out=out,
             )
             return out
-        padded = functional.pad(masses.reshape(1, -1), (0, _lanes(grid)))
+        padded = functional.pad(masses.reshape(1, -1), (0, _lanes(grid, sharpness)))
         order = _visiting_order(grid, points)
-        _run(grid, padded, points if order is None else points[order], out=out)
+        points, sharpness = _in_order(order, points, sharpness)
+        _run(grid, padded, points, out=out, sharpness=sharpness)
         return out if order is None else torch.empty_like(out).index_copy_(0, order, out)

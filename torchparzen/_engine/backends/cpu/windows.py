@@ -42,6 +42,8 @@ class WindowJob(TransferJob):
     """The masses are those of the nodes, padded because the lanes may reach past a window."""
 
     spacing: float = constant()
+    varied: bool = constant()  # whether each point has a sharpness
+    sharpness: Any = array("length", dtype=DOUBLE)
     outer: Any = rows(4, DOUBLE)  # weights and offsets along the two outer axes
 
 
@@ -73,7 +75,8 @@ def _window(job: WindowJob, point: int, axis: int) -> tuple[Any, Any]:
     """The weights along one axis, and the offsets from node to point in bandwidths."""
     position, ramp = _place(job, point, axis), rows_like(job.outer, job.ramp)[0]
     offsets = (position - int(position) + (job.window // 2 - 1) - ramp) * job.spacing
-    return exp2(offsets * offsets * -BITS_PER_NAT), offsets
+    rate = job.sharpness[point] * -BITS_PER_NAT if job.varied else -BITS_PER_NAT
+    return exp2(offsets * offsets * rate), offsets
 
 
 @compiled

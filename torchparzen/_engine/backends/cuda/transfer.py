@@ -17,20 +17,28 @@ def _fine_bits(count: int) -> int:
     return COARSE_BITS - count.bit_length()
 
 
-def _call(kernel: object, grid: Grid, points: Tensor, **arguments: object) -> Call:
-    (count, d), (spacing, width, _) = points.shape, grid.precision
+def _call(
+    kernel: object, grid: Grid, points: Tensor, sharpness: Tensor | None, **arguments: object
+) -> Call:
+    (count, d), spacing = points.shape, grid.precision.spacing
+    width = grid.precision.window_for(sharpness)
     require(grid.origin, (d,), torch.float64, points.device)
     require(grid.per_length, (len(grid.shape),), torch.float64, points.device)
     padded = 1 << (width - 1).bit_length()
     tile = POINTS_IN_TILE[points.dtype][d > 1]
-    arguments |= {"points": points.contiguous(), "count": count}
+    if sharpness is not None:
+        require(sharpness, (count,), torch.float64, points.device)
+        sharpness, tile = sharpness.contiguous(), max(1, tile // 2 ** min(d, 2))
+    arguments |= {"points": points.contiguous(), "sharpness": sharpness, "count": count}
     arguments |= {"origin": grid.origin.contiguous(), "per_length": grid.per_length.contiguous()}
     arguments |= zip(("planes", "rows", "columns"), (1, 1, *grid.shape)[-3:], strict=True)
     arguments["form"] = as_constants(windows.Window(d, width, padded, spacing, tile))
     return Call(kernel, -(-count // tile), arguments, {"num_warps": 4})
 
 
-def spreading(grid: Grid, points: Tensor, weights: Tensor | None) -> Call:
+def spreading(
+    grid: Grid, points: Tensor, weights: Tensor | None, sharpness: Tensor | None = None
+) -> Call:
     count, copies = len(points), max(1, min(MOST_COPIES, NODES_IN_COPIES // grid.nodes))
     fine_unit = 2.0 ** _fine_bits(count)
     if weights is None:
@@ -42,14 +50,16 @@ def spreading(grid: Grid, points: Tensor, weights: Tensor | None) -> Call:
     coarse = points.new_zeros((copies, *grid.shape), dtype=torch.int64)
     fine = torch.zeros_like(coarse) if points.dtype == torch.float64 else None
     sums = {"coarse": coarse, "fine": fine, "unit": unit, "fine_unit": fine_unit}
-    return _call(windows.spread, grid, points, weights=weights, copies=copies, **sums)
+    return _call(windows.spread, grid, points, sharpness, weights=weights, copies=copies, **sums)
 
 
-def gathering(grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Call:
+def gathering(
+    grid: Grid, masses: Tensor, points: Tensor, moments: bool, sharpness: Tensor | None = None
+) -> Call:
     require(masses, grid.shape, torch.float64, points.device)
     out = points.new_empty(len(points), 1 + 2 * points.shape[1] * moments)
     masses = masses.to(points.dtype).contiguous()
-    return _call(windows.gather, grid, points, masses=masses, out=out, MOMENTS=moments)
+    return _call(windows.gather, grid, points, sharpness, masses=masses, out=out, MOMENTS=moments)
 
 
 class AtomicTransfer:
@@ -63,12 +73,21 @@ class AtomicTransfer:
         bits = COARSE_BITS - 1 + _fine_bits(count) * (points.dtype == torch.float64)
         return count * 2.0**-bits
 
-    def spread(self, grid: Grid, points: Tensor, weights: Tensor | None) -> Tensor:
-        found = spreading(grid, points, weights).run(points)
+    def spread(
+        self, grid: Grid, points: Tensor, weights: Tensor | None, sharpness: Tensor | None = None
+    ) -> Tensor:
+        found = spreading(grid, points, weights, sharpness).run(points)
         masses = found["coarse"].sum(0) / found["unit"]
         if found["fine"] is not None:
             masses += found["fine"].sum(0) / found["unit"] / found["fine_unit"]
         return masses
 
-    def gather(self, grid: Grid, masses: Tensor, points: Tensor, moments: bool) -> Tensor:
-        return gathering(grid, masses, points, moments).run(points)["out"]
+    def gather(
+        self,
+        grid: Grid,
+        masses: Tensor,
+        points: Tensor,
+        moments: bool,
+        sharpness: Tensor | None = None,
+    ) -> Tensor:
+        return gathering(grid, masses, points, moments, sharpness).run(points)["out"]

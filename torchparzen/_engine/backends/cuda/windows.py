@@ -63,11 +63,20 @@ def _place(
 
 
 @triton.jit
-def _weigh(fraction: tl.tensor, step: tl.tensor, form: Window) -> Any:
+def _rate(sharpness: tl.tensor, real: tl.tensor, dtype: tl.constexpr, form: Window) -> tl.tensor:
+    """Each point's weights are two to the power of this times v²."""
+    rate = -tl.full((), BITS, dtype)
+    if sharpness is not None:
+        rate = rate * tl.load(sharpness + _own(form.padded, form)[None, :], real, 1.0).to(dtype)
+    return rate
+
+
+@triton.jit
+def _weigh(fraction: tl.tensor, step: tl.tensor, rate: tl.tensor, form: Window) -> Any:
     """Along one axis, the weight and the offset v of the node `step` from a window's first."""
     dtype: tl.constexpr = fraction.dtype
     v = (fraction + (form.width // 2 - 1 - step)) * tl.full((), form.spacing, dtype)
-    return tl.exp2(v * v * -tl.full((), BITS, dtype)), v
+    return tl.exp2(v * v * rate), v
 
 
 @triton.jit
@@ -88,6 +97,7 @@ def _nodes(first: tl.tensor, columns: tl.tensor, form: Window) -> tl.tensor:
 @triton.jit(do_not_specialize=[*VARYING, "copies"])
 def spread(
     points: tl.tensor,
+    sharpness: tl.tensor,  # float64, or None
     weights: tl.tensor,  # float64, or None
     unit: tl.tensor,  # float64: the integer for a weight of one
     fine_unit: tl.tensor,  # a power of two: the integer in `fine` for one in `coarse`
@@ -106,15 +116,16 @@ def spread(
         points, count, origin, per_length, (planes, rows, columns), form
     )
     row, column, exists = _plane(form)
+    rate = _rate(sharpness, real, fractions[0].dtype, form)
     scale = tl.where(real, tl.load(unit), 0.0)
     if weights is not None:
         scale = scale * tl.load(weights + _own(form.padded, form)[None, :], real, 0.0)
-    shares = _weigh(fractions[form.d - 1], column, form)[0] * scale.to(fractions[0].dtype)
+    shares = _weigh(fractions[form.d - 1], column, rate, form)[0] * scale.to(fractions[0].dtype)
     if form.d > 1:
-        shares = shares * _weigh(fractions[form.d - 2], row, form)[0]
+        shares = shares * _weigh(fractions[form.d - 2], row, rate, form)[0]
     node = tl.program_id(0) % copies * (planes * rows * columns) + _nodes(first, columns, form)
     for plane in range(form.width if form.d == 3 else 1):
-        mass = shares * _weigh(fractions[0], plane, form)[0] if form.d == 3 else shares
+        mass = shares * _weigh(fractions[0], plane, rate, form)[0] if form.d == 3 else shares
         whole, at = mass.to(tl.int64), node + plane * rows * columns
         # Atomics set the pace, and the corners of a window round to nothing.
         tl.atomic_add(coarse + at, whole, exists & (tl.abs(mass) >= 1), sem="relaxed")
@@ -135,6 +146,7 @@ def _store_sum(
 @triton.jit(do_not_specialize=VARYING)
 def gather(
     points: tl.tensor,
+    sharpness: tl.tensor,  # float64, or None
     masses: tl.tensor,  # (planes, rows, columns)
     origin: tl.tensor,
     per_length: tl.tensor,
@@ -150,12 +162,13 @@ def gather(
         points, count, origin, per_length, (planes, rows, columns), form
     )
     row, column, exists = _plane(form)
+    rate = _rate(sharpness, real, fractions[0].dtype, form)
     node = _nodes(first, columns, form)
     if form.d == 3:
         terms = tl.zeros(node.shape, fractions[0].dtype)
         by_plane, by_plane_twice = terms, terms
         for plane in range(form.width):
-            weight, depth = _weigh(fractions[0], plane, form)
+            weight, depth = _weigh(fractions[0], plane, rate, form)
             mass = tl.load(masses + (node + plane * rows * columns), exists, 0.0)
             terms = tl.fma(mass, weight, terms)
             if MOMENTS:
@@ -163,9 +176,9 @@ def gather(
                 by_plane_twice = tl.fma(mass, weight * depth * depth, by_plane_twice)
     else:
         terms = tl.load(masses + node, exists, 0.0)
-    across, u = _weigh(fractions[form.d - 1], column, form)
+    across, u = _weigh(fractions[form.d - 1], column, rate, form)
     if form.d > 1:
-        down, v = _weigh(fractions[form.d - 2], row, form)
+        down, v = _weigh(fractions[form.d - 2], row, rate, form)
         terms = terms * down
 
     own, across = _own(1, form), tl.where(real, across, 0.0)
