@@ -13,6 +13,7 @@ SECTIONS = {
     "fused": engine.fused_costs,
     "shared": engine.shared_samples,
     "million": evaluation.million_points,
+    "factors": evaluation.per_sample_factors,
     "auto": evaluation.auto_against_direct,
     "learning": learning.learning_time,
     "real": learning.real_data,

@@ -167,6 +167,37 @@ def million_points():
         row(*cells)
 
 
+def _adaptive_step(samples, scale, factors):
+    scale, factors = (x.detach().requires_grad_() for x in (scale, factors))
+    bandwidth = tp.Bandwidth(scale=scale, per_sample=factors)
+    tp.loo_log_density(samples, bandwidth).sum().backward()
+
+
+def per_sample_factors():
+    columns = ("Route", "Leave-one-out", "With gradients", 'Speed-up over "direct"')
+    table("Log-normal rows with factors that span 1:100", "Case", *columns)
+    for n, d, at_random in [
+        (300_000, 1, False),
+        (300_000, 2, False),
+        (300_000, 2, True),
+        (10**6, 2, False),
+        (300_000, 3, False),
+    ]:
+        samples, scale = torch.randn(n, d).exp(), torch.tensor(scott(n, d))
+        by_place = samples.prod(1).pow(1 / d).clamp(0.1, 10)
+        factors = 10 ** (2 * torch.rand(n) - 1) if at_random else by_place
+        bandwidth = tp.Bandwidth(scale=scale, per_sample=factors)
+        ours = seconds(partial(tp.loo_log_density, samples, bandwidth))
+        every_pair = seconds(partial(direct, samples[:2000], samples, bandwidth)) * n / 2000
+        row(
+            f"{n:,} × {d}, factors {'at random' if at_random else 'by place'}",
+            tp.plan(samples, samples, bandwidth).method,
+            duration(ours),
+            duration(seconds(partial(_adaptive_step, samples, scale, factors))),
+            ratio(every_pair / ours),
+        )
+
+
 def auto_against_direct():
     from plotnine.data import diamonds
 

@@ -53,6 +53,8 @@ def usual_variants():
         Variant(d=2, live=True, first=True),
         *(Variant(d=d, **options) for d in (16, 64, 128, 784) for options in ({}, {"first": True})),
         Variant(d=128, replay="samples", **FULL),
+        Variant("student", 64, first=True),
+        Variant("student", 2, pruned=True),
         Variant("cosine", 64, replay="samples", **FULL),
         Variant("exponential", 2, pruned=True, replay="samples", **FULL),
         Variant("hypercube", 2, DOUBLE, pruned=True),
@@ -98,6 +100,7 @@ def recompilations(capability):
     }
     groups["a small size"] = [Variant(small=True).launch(*size) for size in sizes[:4]]
     groups["the features"] = [Variant(d=d).launch() for d in (129, 784, 4096)]
+    groups["the student's features"] = [Variant("student", d).launch() for d in (129, 784)]
     for d, counts in [(3, (5, 16)), (3, (33, 64, 100)), (64, (1, 16, 100))]:
         groups[f"the columns, {counts}"] = [Variant(d=d, columns=c).launch() for c in counts]
     for make, *given in JOBS:

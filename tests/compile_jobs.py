@@ -96,6 +96,7 @@ JOBS = [
     (spreading, 2, torch.float64),
     (gathering, 2, torch.float64),
     *((half_lines, kernel, torch.float32) for kernel in ("gaussian", "exponential", "cosine")),
+    (half_lines, "student", torch.float32),
     (few_half_lines, "gaussian", torch.float32),
     (boxes, "gaussian", torch.float64),
     (boxes, "gaussian", torch.float32),

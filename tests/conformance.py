@@ -251,16 +251,18 @@ def _direct_cases():
         yield Case(kernel, "diagonal", dtype, scoring="loo")
         yield Case(kernel, "per_sample", dtype, scoring="groups", weighted=True)
         yield Case(kernel, "diagonal", dtype, d=17, m=66, n=70)
-    for kernel in ("gaussian", "exponential", "epanechnikov"):
+    for kernel in ("gaussian", "exponential", "student", "epanechnikov"):
         yield Case(kernel, "per_sample", torch.float32, d=70, n=70, scoring="groups", weighted=True)
     for d in (1, 2, 3, 13, 300):
         yield Case("gaussian", "diagonal", torch.float32, d=d, m=65, n=70)
+    yield Case("student", "diagonal", torch.float32, d=300, m=65, n=70)
     yield Case("gaussian", "scalar", torch.float32, m=3, n=10_007, weighted=True)
     yield Case("gaussian", "scalar", torch.float32, m=1, n=1)
 
 
 def _routed_cases():
     sizes = {"d": 2, "m": 150, "n": 600}
+    yield Case("student", "per_sample", torch.float32, 2, 70, 300, method="pruned")
     for kernel in ("gaussian", "exponential", "hypercube", "epanechnikov"):
         yield Case(kernel, "diagonal", torch.float32, **sizes, method="pruned")
         yield Case(
@@ -294,6 +296,7 @@ def _small_cases():
     yield Case("hypercube", "per_sample", torch.float32, **sizes, weighted=True)
     yield Case("exponential", "per_sample", torch.float32, **sizes, scoring="groups")
     sizes["method"] = "at once"
+    yield Case("student", "diagonal", torch.float32, d=6, **sizes | {"n": 20}, weighted=True)
     yield Case("gaussian", "scalar", torch.float32, d=2, **sizes)
     yield Case("gaussian", "diagonal", torch.float64, d=3, **sizes, batch=(2,), weighted=True)
     yield Case("gaussian", "diagonal", torch.float32, d=35, **sizes | {"n": 13}, weighted=True)
@@ -340,6 +343,7 @@ def hard_inputs():
             {"x": x * 1e22, "samples": samples * 1e22, "scale": one * 1e22},
         )
         yield f"wide weights, d={d}", "gaussian", {"x": x, "samples": samples, **wide}
+        yield f"long tail, d={d}", "student", {"x": 1000 * x, "samples": samples, "scale": one}
         outlier = torch.cat([samples, torch.full((1, d), 1e9)])
         yield f"one outlier, d={d}", "gaussian", {"x": x, "samples": outlier, "scale": one}
         yield (

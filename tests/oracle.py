@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 import torch
+from scipy import special
 
 PROFILES = {
     "tophat": lambda r: 1 + 0 * r,
@@ -16,7 +17,7 @@ PROFILES = {
     "tricube": lambda r: (1 - r**3) ** 3,
     "cosine": lambda r: torch.cos(math.pi / 2 * r),
 }
-KERNELS = ["gaussian", "exponential", "hypercube", *PROFILES]
+KERNELS = ["gaussian", "exponential", "student", "hypercube", *PROFILES]
 FLAT = ["hypercube", "tophat"]
 SMOOTH = [kernel for kernel in KERNELS if kernel not in FLAT]
 
@@ -29,6 +30,8 @@ def log_peak(kernel, d):
         return -d / 2 * math.log(2 * math.pi) * (kernel == "gaussian")
     if kernel == "exponential":
         return -log_sphere - math.lgamma(d)
+    if kernel == "student":  # its radial integral is a beta function
+        return -log_sphere - math.log(5) * d / 2 + math.log(2) - special.betaln(d / 2, 2.5)
     nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(min(d + 30, 600)))
     r = (nodes + 1) / 2
     return -log_sphere - (weights / 2 * r ** (d - 1) * PROFILES[kernel](r)).sum().log().item()
@@ -52,6 +55,8 @@ def log_kernels(x, samples, kernel="gaussian", scale=None, scale_tril=None, per_
         logs = -t / 2
     elif kernel == "exponential":
         logs = -r
+    elif kernel == "student":
+        logs = -(5 + d) / 2 * torch.log1p(t / 5)
     elif kernel == "hypercube":
         logs = (0 * t).where(u.abs().amax(-1) <= 0.5, -math.inf)
     else:

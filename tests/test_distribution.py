@@ -48,8 +48,9 @@ def line(kernel, domain, width):
 )
 def test_one_dimension_is_consistent(kernel, domain, width):
     parzen = line(kernel, domain, width)
-    low, high = DOMAINS[domain].get("bounds", (-6, 7))
-    x = midpoints(low, min(high, 7), 40_000 if high > 1 else 5000)
+    far = 40 if kernel == "student" else 7
+    low, high = DOMAINS[domain].get("bounds", (1 - far, far))
+    x = midpoints(low, min(high, far), 40_000 if high > 1 else 5000)
     mass = parzen.log_prob(x).exp() * (x[1] - x[0])
     mean = mass @ x
     close = {"atol": 2e-3 if kernel in oracle.FLAT else 2e-5, "rtol": 0}

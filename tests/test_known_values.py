@@ -64,7 +64,11 @@ def test_the_gradient_at_zero_distance(on, kernel):
     x = torch.zeros(4, requires_grad=True)
     samples = torch.tensor([[0.0, 0, 0, 0], [1, 0, 0, 0]])
     (slope,) = torch.autograd.grad(tp.log_density(x, samples, 1, kernel=kernel, **on), x)
-    expected = {"gaussian": 0.3775407, "exponential": 1 / (1 + math.e)}.get(kernel, 0)
+    expected = {
+        "gaussian": 0.3775407,
+        "exponential": 1 / (1 + math.e),
+        "student": 1.5 / (1 + 1.2**4.5),
+    }.get(kernel, 0)
     assert slope.tolist() == approx([expected, 0, 0, 0], abs=1e-6)
 
 

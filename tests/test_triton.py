@@ -21,8 +21,12 @@ from torchparzen._engine.sweep import Sweep
 from torchparzen._kernels import KERNELS
 
 pytest.importorskip("triton")
+import triton
+import triton.language as tl
+
 from benchmarks.assembly import Variant
 from torchparzen._engine.backends.cuda import backend, layout
+from torchparzen._engine.backends.cuda.formulas import for_triton
 from torchparzen._engine.backends.cuda.launching import Call
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -76,7 +80,7 @@ def tensor_core_dots(own, other, width):
     return torch.from_numpy(dots)
 
 
-@pytest.mark.parametrize("kernel", ["gaussian", "exponential", "triweight"])
+@pytest.mark.parametrize("kernel", ["gaussian", "exponential", "student", "triweight"])
 @pytest.mark.parametrize("d", [16, 32, 64, 128, 784, 4096])
 def test_pairs_that_tensor_cores_are_trusted_with_keep_the_promise(kernel, d):
     trusted = 0
@@ -99,7 +103,7 @@ def test_pairs_that_tensor_cores_are_trusted_with_keep_the_promise(kernel, d):
                 points[:20].double(), points[20:].double(), kernel, torch.tensor(1.0)
             )
             exact -= oracle.log_peak(kernel, d)
-            found = KERNELS[kernel].log_profile(t.double().clamp_min(0))
+            found = KERNELS[kernel].log_profile(t.double().clamp_min(0), d)
             assert (
                 (found == exact)
                 | ((found - exact).abs() <= oracle.allowance(exact, torch.float32, 0))
@@ -182,3 +186,18 @@ def test_the_host_work_of_a_small_call(d, bandwidth, launches, budget, monkeypat
             tp.log_density(x, samples, bandwidth, backend="triton")
     assert len(launched) == launches
     assert len(work.names) + 2 * launches <= budget, work.names
+
+
+@triton.jit
+def _values_of(t, out, d, formula: tl.constexpr):
+    value, _ = formula(tl.load(t + tl.arange(0, 256)), d)
+    tl.store(out + tl.arange(0, 256), value)
+
+
+def test_the_student_formula_keeps_the_bits_of_a_small_distance():
+    """By itself, as the interpreter takes minutes for a sweep with so many features."""
+    t = torch.logspace(-9, 3, 256, device=DEVICE)
+    found = torch.empty_like(t)
+    _values_of[(1,)](t, found, 4096, for_triton(KERNELS["student"].formula))
+    expected = -4101 / 2 * torch.log1p(t.double() / 5)
+    torch.testing.assert_close(found.double(), expected, rtol=5e-7, atol=0)

@@ -21,6 +21,7 @@ from torchparzen._engine.backends.cuda.launching import Call
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 INF = math.inf
 LAWS = {"gaussian": stats.norm, "exponential": stats.laplace, "hypercube": stats.uniform(-0.5)}
+LAWS["student"] = stats.t(5)
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 

@@ -1,9 +1,9 @@
 """The kernels, each stated once: profile, mass, variance, sampler and tail.
 
-A kernel's *formula* maps the squared distance ``t``, in bandwidths, to a value and
-its slope ``-2 d(value)/dt``. The value is the profile of a compact kernel and the log
-profile of an unbounded one. Numba and Triton compile these same functions, so they
-may use only arithmetic, `root` and `inverse_root`.
+A kernel's *formula* maps the squared distance ``t``, in bandwidths, and the number of features
+``d`` to a value and its slope ``-2 ∂value/∂t``. The value is the profile of a compact kernel and
+the log profile of an unbounded one. Numba and Triton compile these same functions, with ``d``
+known only at run time, so they may use only arithmetic, `root`, `inverse_root` and `log1p`.
 """
 
 import math
@@ -15,7 +15,7 @@ import torch
 from numpy.polynomial import Polynomial
 from torch import Tensor
 
-Formula = Callable[[Any], tuple[Any, Any]]
+Formula = Callable[[Any, Any], tuple[Any, Any]]
 
 
 def root(t: Tensor) -> Tensor:
@@ -28,43 +28,53 @@ def inverse_root(t: Tensor) -> Tensor:
     return t.rsqrt().where(t != 0, 0)
 
 
-def _gaussian(t: Any) -> tuple[Any, Any]:
+def log1p(t: Tensor) -> Tensor:
+    """log(1 + t), with small relative error: a formula may multiply it by thousands."""
+    return t.log1p()
+
+
+def _gaussian(t: Any, d: Any) -> tuple[Any, Any]:
     return -0.5 * t, 1.0
 
 
-def _exponential(t: Any) -> tuple[Any, Any]:
+def _exponential(t: Any, d: Any) -> tuple[Any, Any]:
     return -root(t), inverse_root(t)
 
 
-def _flat(t: Any) -> tuple[Any, Any]:
+def _student(t: Any, d: Any) -> tuple[Any, Any]:
+    power = 5.0 + d
+    return log1p(0.2 * t) * (-0.5 * power), power / (5.0 + t)
+
+
+def _flat(t: Any, d: Any) -> tuple[Any, Any]:
     return 1.0, 0.0
 
 
-def _linear(t: Any) -> tuple[Any, Any]:
+def _linear(t: Any, d: Any) -> tuple[Any, Any]:
     return 1.0 - root(t), inverse_root(t)
 
 
-def _epanechnikov(t: Any) -> tuple[Any, Any]:
+def _epanechnikov(t: Any, d: Any) -> tuple[Any, Any]:
     return 1.0 - t, 2.0
 
 
-def _biweight(t: Any) -> tuple[Any, Any]:
+def _biweight(t: Any, d: Any) -> tuple[Any, Any]:
     gap = 1.0 - t
     return gap * gap, 4.0 * gap
 
 
-def _triweight(t: Any) -> tuple[Any, Any]:
+def _triweight(t: Any, d: Any) -> tuple[Any, Any]:
     gap = 1.0 - t
     return gap * gap * gap, 6.0 * gap * gap
 
 
-def _tricube(t: Any) -> tuple[Any, Any]:
+def _tricube(t: Any, d: Any) -> tuple[Any, Any]:
     r = root(t)
     gap = 1.0 - r * t
     return gap * gap * gap, 9.0 * r * gap * gap
 
 
-def _cosine(t: Any) -> tuple[Any, Any]:
+def _cosine(t: Any, d: Any) -> tuple[Any, Any]:
     # Taylor series of cos(πr/2) / (1 - t), good to 1e-12: no root, and smooth at zero.
     series = 6.321469473201112e-09 - 6.513361059074086e-11 * t
     series = 2.473727636465199e-05 + t * (-4.64766008408616e-07 + t * series)
@@ -97,6 +107,7 @@ class Kernel(ABC):
     flat = False  # constant on its support, so positions have no gradient
     box = False  # the support is the unit cube, not the unit ball
     separable = False  # a product of one-dimensional kernels
+    keeps_marginals = False  # under any bandwidth matrix, a marginal has the same kernel
 
     def __init__(self, name: str, formula: Formula) -> None:
         self.name = name
@@ -128,17 +139,17 @@ class Kernel(ABC):
         return tail.where(upper, 1 - tail)
 
     def reach(self, depth: Tensor) -> Tensor:
-        """Distance beyond which the log profile is below minus `depth`."""
+        """Distance beyond which the profile, and the one-dimensional mass, are under e^-depth."""
         return torch.ones_like(depth)
 
-    def log_profile(self, t: Tensor) -> Tensor:
+    def log_profile(self, t: Tensor, d: int) -> Tensor:
         """Log of the profile at squared distance `t`, with finite gradients."""
         if not self.compact:
-            return self.formula(t)[0]
+            return self.formula(t, d)[0]
         inside = t < support_edge(t.dtype)
         if self.flat:
             return torch.where(inside, t.nan_to_num() * 0, -math.inf)
-        return self.formula(t.where(inside, 0))[0].log().where(inside, -math.inf)
+        return self.formula(t.where(inside, 0), d)[0].log().where(inside, -math.inf)
 
 
 def _at_radius(radius: Tensor, out: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -146,8 +157,15 @@ def _at_radius(radius: Tensor, out: Tensor, generator: torch.Generator | None) -
     return direction * (radius / direction.norm(dim=-1).clamp_min(1e-30)).unsqueeze(-1)
 
 
+def _polynomial(x: Tensor, ascending: tuple[float, ...]) -> Tensor:
+    value = torch.zeros_like(x)
+    for coefficient in reversed(ascending):
+        value = value * x + coefficient
+    return value
+
+
 class Gaussian(Kernel):
-    separable = True
+    separable = keeps_marginals = True
 
     def log_mass(self, d: int) -> float:
         return d / 2 * math.log(2 * math.pi)
@@ -186,6 +204,49 @@ class Exponential(Kernel):
         return depth
 
 
+class Student(Kernel):
+    """Student's t. Its profile is below (r / √degrees)^-(degrees + d), and tends to that."""
+
+    keeps_marginals = True
+    degrees = 5  # of freedom; the formula, the tail and the transform hold for this number alone
+    highest_frequency = 20.0  # beyond which the Fourier transform is under 1e-16
+    # Of the tail's closed form in powers of θ², without the θ⁵ in front. Lower powers cancel.
+    _series = tuple(
+        (-1) ** (k // 2) * (4**k - 8 * 2**k) / (12 * math.factorial(k)) for k in range(5, 35, 2)
+    )
+
+    def log_mass(self, d: int) -> float:
+        half = self.degrees / 2
+        return (
+            d / 2 * math.log(self.degrees * math.pi) + math.lgamma(half) - math.lgamma(half + d / 2)
+        )
+
+    def variance(self, d: int) -> float:
+        return self.degrees / (self.degrees - 2)
+
+    def draw(self, out: Tensor, generator: torch.Generator | None) -> Tensor:
+        normal = out.new_empty(len(out), self.degrees).normal_(generator=generator)
+        return out.normal_(generator=generator) * normal.square_().mean(1, keepdim=True).rsqrt_()
+
+    def tail(self, u: Tensor, integrated: bool = False) -> Tensor:
+        angle = torch.atan2(u.new_full((), math.sqrt(self.degrees)), u)
+        square = angle * angle
+        closed = angle - torch.sin(2 * angle) * (2 / 3) + torch.sin(4 * angle) / 12
+        series = _polynomial(square, self._series) * (square * square * angle)
+        mass = closed.where(angle > 1, series) / math.pi
+        if not integrated:
+            return mass
+        return angle.sin() ** 4 * (1.25 * math.exp(-self.log_mass(1))) - u * mass
+
+    def reach(self, depth: Tensor) -> Tensor:
+        return (depth / self.degrees).exp() * math.sqrt(self.degrees)
+
+    def fourier_transform(self, frequency: Tensor) -> Tensor:
+        """In one dimension, at frequencies that are not negative."""
+        z = frequency.clamp_max(2 * self.highest_frequency) * math.sqrt(self.degrees)
+        return (1 + z * (1 + z / 3)) * torch.exp(-z)
+
+
 class Compact(Kernel):
     """A kernel whose tail is a polynomial in the distance from the edge of its support."""
 
@@ -197,11 +258,7 @@ class Compact(Kernel):
         """Of that polynomial, by ascending power."""
 
     def tail(self, u: Tensor, integrated: bool = False) -> Tensor:
-        gap = (self.edge - u).clamp_min(0)
-        mass = torch.zeros_like(u)
-        for coefficient in reversed(self.tail_coefficients(integrated)):
-            mass = mass * gap + coefficient
-        return mass
+        return _polynomial((self.edge - u).clamp_min(0), self.tail_coefficients(integrated))
 
 
 class Hypercube(Compact):
@@ -275,7 +332,7 @@ class Cosine(Ball):
     def _radius(self, out: Tensor, generator: torch.Generator | None) -> Tensor:
         radius = super()._radius(out, generator)
         level = torch.empty_like(radius).uniform_(generator=generator) * (1 - radius**2)
-        rejected = (level > self.formula(radius**2)[0]).nonzero()[:, 0]
+        rejected = (level > self.formula(radius**2, out.shape[1])[0]).nonzero()[:, 0]
         if len(rejected):
             radius[rejected] = self._radius(out[: len(rejected)], generator)
         return radius
@@ -292,6 +349,7 @@ KERNELS: dict[str, Kernel] = {
     for kernel in (
         Gaussian("gaussian", _gaussian),
         Exponential("exponential", _exponential),
+        Student("student", _student),
         Hypercube("hypercube", _flat),
         Ball("tophat", _flat, power=1, exponent=0),
         Ball("linear", _linear, power=1, exponent=1),

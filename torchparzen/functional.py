@@ -47,8 +47,8 @@ def log_density(
     bandwidth : str, float, array of shape (d,) or Bandwidth
         A length in the data's units, one for each feature, or the name of a rule.
     kernel : str
-        "gaussian", "exponential", "hypercube", "tophat", "linear", "epanechnikov",
-        "biweight", "triweight", "tricube" or "cosine".
+        "gaussian", "student", "exponential", "hypercube", "tophat", "linear",
+        "epanechnikov", "biweight", "triweight", "tricube" or "cosine".
     weights, log_weights : array of shape (*batch, n), optional
         Relative weights of the samples, or their logarithms.
     bounds : (low, high), optional

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from torchparzen._compat import may_differentiate, readable
+from torchparzen._distribution.series import Series
 from torchparzen._engine import Boxes, sum_masses
 from torchparzen._estimate.domain import Axis
 from torchparzen._estimate.estimate import Estimate
+from torchparzen._kernels import Student
 from torchparzen._tensors import broadcast_batches, require_memory
 
 DEPTH = 40.0  # nats below a kernel's peak at which its images are left out
+LEAST_SHARE = 1e-12  # of a power law's mass or variance that they may hold
 
 
 def axes_of(estimate: Estimate) -> tuple[Axis, ...]:
@@ -25,21 +28,37 @@ def sample_scales(estimate: Estimate) -> Tensor:
     return scale if factors is None else scale * factors[..., None]
 
 
-def rings_needed(estimate: Estimate, feature: int) -> int:
-    """How many copies of a bounded feature's interval, on each side, hold any mass."""
+def _rings(estimate: Estimate, feature: int, order: int) -> int:
     length = axes_of(estimate)[feature].length
-    if length == math.inf:
-        return 1
     scale = sample_scales(estimate).detach()[..., feature].max()
     if not readable(scale):
         raise NotImplementedError(
             "Between two bounds, probabilities and moments must read the bandwidth, so it cannot "
             "be mapped or compiled; give the distribution a batch of bandwidths instead."
         )
-    rings = int(estimate.kernel.reach(scale.new_tensor(DEPTH)) * scale / length) + 2
-    samples = estimate.data.samples
+    kernel, depth = estimate.kernel, DEPTH
+    if isinstance(kernel, Student):
+        share = max(torch.finfo(scale.dtype).eps, LEAST_SHARE)
+        depth = -math.log(share) * kernel.degrees / (kernel.degrees - order)
+    return int(kernel.reach(scale.new_tensor(depth)) * scale / length) + 2
+
+
+def rings_needed(estimate: Estimate, feature: int, order: int = 0) -> int:
+    """How many copies of a feature's interval, on each side, add to a moment of this order."""
+    if axes_of(estimate)[feature].length == math.inf:
+        return 1
+    rings, samples = _rings(estimate, feature, order), estimate.data.samples
     require_memory(32 * rings * samples.numel(), samples, "A bandwidth this wide beside the bounds")
     return rings
+
+
+def series_for(estimate: Estimate, feature: int, order: int = 0) -> Series | None:
+    """What takes the place of a feature's images, if anything does."""
+    kernel, axis = estimate.kernel, axes_of(estimate)[feature]
+    if not isinstance(kernel, Student) or axis.length == math.inf:
+        return None
+    centres, scales = estimate.data.samples[..., feature], sample_scales(estimate)[..., feature]
+    return Series.if_cheaper(kernel, axis, centres, scales, _rings(estimate, feature, order))
 
 
 def _with_images(axis: Axis, rings: int, low: Tensor, high: Tensor) -> Tensor:
@@ -68,6 +87,12 @@ def _mixture(estimate: Estimate, counts: tuple[int, ...] | None, rows: Tensor) -
     return sum_masses(boxes, estimate.settings).clamp(0, 1).masked_fill(missing, math.nan)
 
 
+def _by_series(series: Series, shares: Tensor | None, start: Tensor, stop: Tensor) -> Tensor:
+    missing = start.isnan() | stop.isnan()
+    mass = series.mass(start.masked_fill(missing, 0), stop.masked_fill(missing, 0), shares)
+    return mass.to(start.dtype).clamp(0, 1).masked_fill(missing, math.nan)
+
+
 def box_probability(estimate: Estimate, low: Tensor, high: Tensor) -> Tensor:
     """For corners (*batch, m, d). Along a periodic feature a box may run across the cut."""
     features = []
@@ -83,6 +108,8 @@ def box_probability(estimate: Estimate, low: Tensor, high: Tensor) -> Tensor:
             stop = start + length
         else:
             start, stop = start.clamp(axis.low, axis.high), stop.clamp(axis.low, axis.high)
+        if low.shape[-1] == 1 and (series := series_for(estimate, k)):
+            return _by_series(series, estimate.data.shares(), start, stop)
         features.append(_with_images(axis, rings_needed(estimate, k), start, stop))
     counts = tuple(intervals.shape[-2] for intervals in features)
     return _mixture(estimate, counts, torch.cat(features, -2).flatten(-2))
@@ -112,6 +139,10 @@ def _bracket(estimate: Estimate, tail: Tensor) -> tuple[Tensor, Tensor]:
     ends = [sign * data.samples + margin for sign in (-1, 1)]
     endless = torch.where(reach.isinf(), reach, 0)
     low, high = -ends[0].amax(-2, keepdim=True) - endless, ends[1].amax(-2, keepdim=True) + endless
+    # With long tails, the reach of the furthest level is far too loose for the others.
+    loose = sample_scales(estimate).amax(-2, keepdim=True) * reach
+    low = low.fmax(data.samples.amin(-2, keepdim=True) - loose)
+    high = high.fmin(data.samples.amax(-2, keepdim=True) + loose)
     if axis.periodic:
         return torch.full_like(low, axis.low), torch.full_like(high, axis.high)
     return low.clamp_min(axis.low), high.clamp_max(axis.high)

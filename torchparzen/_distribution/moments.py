@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
-from torchparzen._distribution.intervals import axes_of, rings_needed, sample_scales
+from torchparzen._distribution.intervals import axes_of, rings_needed, sample_scales, series_for
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.scatter import scatter, weighted_sum
 from torchparzen._estimate.shards import WHOLE
@@ -19,18 +19,20 @@ Moment = Literal["mean", "variance", "covariance"]
 def _folded(
     estimate: Estimate, feature: int, centres: Tensor, scale: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """What folding adds to the first two moments of each kernel about its centre.
+    """Each kernel's mean and variance along one feature.
 
-    Folding is piecewise linear, so each edge that a draw crosses adds a kink or a jump,
-    whose expectation is the kernel's tail or that tail's integral.
+    Folding is piecewise linear, so each edge that a draw crosses adds a kink or a jump to the first
+    two moments about the centre, whose expectation is the kernel's tail or that tail's integral.
     """
+    if series := series_for(estimate, feature, order=2):
+        return series.moments()
     axis, kernel = axes_of(estimate)[feature], estimate.kernel
     first = second = torch.zeros_like(centres * scale)
     for side, near, far in ((1, axis.high, axis.low), (-1, axis.low, axis.high)):
         if math.isinf(near):
             continue
         ahead = side * (near - centres)
-        for edge in range(1 if math.isinf(far) else rings_needed(estimate, feature)):
+        for edge in range(1 if math.isinf(far) else rings_needed(estimate, feature, order=2)):
             u = (ahead + (edge * axis.length if edge else 0)) / scale
             overshoot = scale * kernel.tail(u, integrated=True)
             if axis.periodic:
@@ -42,7 +44,8 @@ def _folded(
                 slope, value = (1, ahead) if edge % 2 == 0 else (-1, ahead - axis.length)
                 first = first - 2 * side * slope * overshoot
                 second = second - 4 * slope * value * overshoot
-    return first, second
+    variance = kernel.variance(estimate.data.samples.shape[-1]) * scale.square()
+    return centres + first, variance + second - first**2
 
 
 def kernel_moments(estimate: Estimate) -> tuple[Tensor, Tensor]:
@@ -50,12 +53,11 @@ def kernel_moments(estimate: Estimate) -> tuple[Tensor, Tensor]:
     samples = estimate.data.samples
     wide, d = widest_float(samples.device), samples.shape[-1]
     means, scales = samples.to(wide), sample_scales(estimate).to(wide)
-    variances = estimate.kernel.variance(d) * scales.square()
     if estimate.data.domain is None:
-        return means, variances
+        return means, estimate.kernel.variance(d) * scales.square()
     folded = [_folded(estimate, k, means[..., k], scales[..., k]) for k in range(d)]
-    first, second = (torch.stack(part, -1) for part in zip(*folded, strict=True))
-    return means + first, variances + second - first**2
+    means, variances = (torch.stack(part, -1) for part in zip(*folded, strict=True))
+    return means, variances
 
 
 def kernel_covariance(bandwidth: Bandwidth, variances: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from torchparzen._distribution.shapes import over_points
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.reading import Options, read_estimate
 from torchparzen._inputs import ArrayLike, align, as_tensor, require
-from torchparzen._kernels import GAUSSIAN
+from torchparzen._kernels import GAUSSIAN, Student
 from torchparzen._tensors import broadcast_batches
 
 Features = int | str | Sequence[int | str]
@@ -198,10 +198,10 @@ class Parzen(Distribution):
     def _draws(self, count: int, generator: torch.Generator | None) -> Tensor:
         return sampling.draw(self._estimate, self.batch_shape, count, generator)
 
-    def _require_product(self, what: str, gaussian_suffices: bool = False) -> None:
-        """Raise unless each kernel is a product over features, or a Gaussian if that will do."""
+    def _require_product(self, what: str, unless: bool = False) -> None:
+        """Raise unless each kernel is a product over features, or there is another closed form."""
         kernel = self._form.kernel
-        if self._features == 1 or (gaussian_suffices and kernel is GAUSSIAN):
+        if self._features == 1 or unless:
             return
         if not kernel.separable or self._form.bandwidth.is_matrix:
             form = " and a full bandwidth matrix" if kernel.separable else ""
@@ -213,9 +213,8 @@ class Parzen(Distribution):
 
     def _moment(self, which: Moment, event: Sequence[int]) -> Tensor:
         if self._form.data.domain is not None:
-            self._require_product(
-                "A moment of a bounded estimate", gaussian_suffices=which != "covariance"
-            )
+            by_marginals = self._form.kernel.keeps_marginals and which != "covariance"
+            self._require_product("A moment of a bounded estimate", unless=by_marginals)
         value = self._wide_moment(which).to(self._form.data.samples.dtype)
         return (value if event else value[..., 0]).expand((*self.batch_shape, *event))
 
@@ -301,7 +300,7 @@ class Parzen(Distribution):
 
     def marginal(self, features: Features) -> "Parzen":
         """The distribution of some features. A single index gives an empty event shape."""
-        self._require_product("A marginal", gaussian_suffices=True)
+        self._require_product("A marginal", unless=self._form.kernel.keeps_marginals)
         estimate = self._estimate.select(self._indices(features))
         data = replace(estimate.data, is_scalar=not _is_several(features))
         return Parzen._of(replace(estimate, data=data), self.batch_shape, self._validate_args)
@@ -316,9 +315,14 @@ class Parzen(Distribution):
         rest = [k for k in range(self._features) if k not in given]
         if not rest:
             raise ValueError(f"features={features!r} leaves no feature to describe; use log_prob.")
-        self._require_product(
-            "A conditional", gaussian_suffices=not (domain and domain.select(given))
-        )
+        if isinstance(kernel := self._form.kernel, Student):
+            raise NotImplementedError(
+                "A conditional of the student kernel is another kernel, with more degrees of "
+                "freedom. Its log density is log_prob less that of marginal(features); for the "
+                "rest use the gaussian kernel."
+            )
+        is_open = not (domain and domain.select(given))
+        self._require_product("A conditional", unless=kernel is GAUSSIAN and is_open)
         marginal = replace(self._estimate.data.select(given), is_scalar=not _is_several(features))
         values = marginal.accept(values, "values")
         conditional = Conditional.of(self._estimate.to(values.dtype), given, rest, values)

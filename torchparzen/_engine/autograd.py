@@ -16,7 +16,7 @@ from torchparzen._compat import forward_mode_depth, may_differentiate, transform
 from torchparzen._engine import derivatives
 from torchparzen._engine.backends import dense
 from torchparzen._engine.batches import Tensors, over_mapped_batch
-from torchparzen._engine.derivatives import OF_QUERIES, ByName, Forward
+from torchparzen._engine.derivatives import OF_QUERIES, TIED_FROM, ByName, Forward
 from torchparzen._engine.problem import PAIR_AXES, TOTAL_AXES, Pairs, Totals
 from torchparzen._engine.rowwise import Pull, Push, RowMap, Steps
 from torchparzen._engine.sweep import Runner, Sums, Sweep
@@ -26,8 +26,7 @@ NAMES = Pairs._fields
 SUM_AXES = ("m", "m", "md", "md", "mc", "mn")
 # A derivative's inputs are the operands, the forward sweep's sums, then what each step appends.
 APPENDED = len(NAMES) + len(SUM_AXES)
-# Features, and pairs times features, from which the width's gradient comes from the points'.
-TIED_FROM, TIED_WORK = 10, 2**24
+TIED_WORK = 2**24  # pairs times features from which the width's gradient comes from the points'
 
 
 @dataclass(eq=False)

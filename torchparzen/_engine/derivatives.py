@@ -20,6 +20,7 @@ ByName = dict[str, Tensor]
 
 POSITIONS = frozenset({"queries", "samples", "width", "stretch"})
 OF_QUERIES = frozenset({"queries", "width"})  # whose gradients the forward sweep can gather
+TIED_FROM = 10  # features from which the width's gradient may come from the points'
 LARGEST_CANCELLATION = 500  # that the width's gradient may suffer in `_width_from_positions`
 
 
@@ -137,6 +138,7 @@ def gradient(
         and sums.second is None
         and sums.first is not None
         and forward.may_read
+        and width.shape[1] >= TIED_FROM
         and "samples" in found
     )
     if "queries" in wanted or from_positions:

@@ -12,13 +12,14 @@ from torchparzen._engine.settings import Settings
 from torchparzen._kernels import Kernel
 
 AXES = ("md", "nd", "nc", "nc")
-FAR = 1e6  # bandwidths; stands for infinity, whose gradients would be NaN
+# Bandwidths beyond which every tail underflows. It stands for infinity, whose gradients are NaN.
+FAR = {torch.float32: 2e9, torch.float64: 1e66}
 
 
 def _in_bandwidths(limit: Tensor, samples: Tensor, scale: Tensor) -> Tensor:
     endless = limit.isinf()
     u = (limit.masked_fill(endless, 0)[..., None] - samples) / scale
-    return u.where(~endless[..., None], limit.sign()[..., None] * FAR)
+    return u.where(~endless[..., None], limit.sign()[..., None] * FAR[u.dtype])
 
 
 def _interval_mass(kernel: Kernel, ends: Tensor, samples: Tensor, scale: Tensor) -> Tensor:

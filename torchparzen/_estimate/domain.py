@@ -82,6 +82,11 @@ class Domain:
     def is_periodic(self) -> bool:
         return any(axis.periodic for axis in self.axes)
 
+    @property
+    def closed_count(self) -> int:
+        """How many features lie between two bounds, and so have endless images."""
+        return sum(axis.length < math.inf for axis in self.axes)
+
     def select(self, features: list[int]) -> "Domain | None":
         axes = tuple(self.axes[feature] for feature in features)
         return None if all(axis.is_open for axis in axes) else Domain(axes)

@@ -12,7 +12,7 @@ from torchparzen._compat import readable
 from torchparzen._engine import Pairs, Settings, Totals, lowest_shift, skipped_share
 from torchparzen._estimate.domain import Domain
 from torchparzen._estimate.whitening import median_row, whitened_sum
-from torchparzen._kernels import GAUSSIAN, Kernel
+from torchparzen._kernels import GAUSSIAN, Kernel, Student
 from torchparzen._tensors import constants, require_memory, widest_float
 
 FLAT_FROM = 3  # a Gaussian this many intervals wide folds to a constant, to within 1e-19
@@ -42,17 +42,18 @@ def _find_images(
     rings: list[int],
     round_: bool,
     prune: bool,
+    request: str,
 ) -> _Images:
     """The images, other than the queries themselves, that have the domain within their reach.
 
     Distance is Euclidean if `round_`, else the largest along any axis. Without `prune`, every
-    image in the `rings` is returned.
+    image in the `rings` is returned. The `request` names the job if there is no room for it.
     """
 
     def along(k: int, source: _Images) -> _Images:
         axis, x, centre = domain.axes[k], source.points, origin[..., k]
-        copies, request = axis.copies(rings[k]), "Folding this bandwidth at these bounds"
-        require_memory(4 * source.room.numel() * len(copies), x, request)
+        require_memory(8 * source.room.numel() * rings[k], x, request)
+        copies = axis.copies(rings[k])
         moved = axis.images(x[..., k].contiguous(), copies, centre).movedim(0, -2)
         outside, count = moved.detach(), x.shape[-2]  # (..., copies, count)
         low, high = ((edge - centre[..., None]).to(x) for edge in (axis.low, axis.high))
@@ -113,6 +114,44 @@ def _extent(kernel: Kernel, pairs: Pairs, shear: Tensor | None) -> Tensor:
     return scale / 2 if kernel.box else scale
 
 
+def _reach_of_light_tails(
+    kernel: Kernel, pairs: Pairs, base: Tensor, in_lengths: Tensor
+) -> tuple[Tensor, Tensor]:
+    """How far each query's images matter beside its own log sum, and beside a sample's nearest.
+
+    An image is dropped if it would be negligible even with all the weight at the bound.
+    """
+    crowding = (1 + in_lengths).log().sum(-1, keepdim=True)
+    depth = crowding - math.log(skipped_share(base.dtype))
+    weight = _log_total(pairs.log_weights, pairs.samples.shape[-2])
+    reach = kernel.reach((depth + weight - base).where(base > -math.inf, depth))
+    return reach, kernel.reach(depth)
+
+
+def _reach_of_power_law(
+    kernel: Student, pairs: Pairs, base: Tensor, in_lengths: Tensor, domain: Domain
+) -> Tensor:
+    """The distance beyond which all of a query's images together are negligible.
+
+    The terms at a distance r add up to under c r^-p. With b features between two bounds, the
+    number N(r) of images within r grows no faster than r^b. So those beyond r add up to under
+    c r^-p N(r) p / (p - b).
+    """
+    (n, d), logs = pairs.samples.shape[-2:], pairs.log_weights
+    power, closed = kernel.degrees + d, domain.closed_count
+    if pairs.stretch is not None and logs is not None:
+        logs = logs + power * (pairs.stretch / pairs.stretch.amax(-1, keepdim=True)).log()
+    depth = (_log_total(logs, n) - base).where(base > -math.inf, 0)
+    alone = ((depth - math.log(skipped_share(base.dtype))) / power).exp() * kernel.degrees**0.5
+    nearest = constants([1.0 + len(axis.copies(1)) for axis in domain.axes], base)
+    log_count = (nearest + 2 * alone[..., None] * in_lengths[..., None, :]).log().sum(-1)
+    return alone * ((log_count + math.log(power / (power - closed))) / (power - closed)).exp()
+
+
+def _log_total(log_weights: Tensor | None, count: int) -> Tensor | float:
+    return math.log(count) if log_weights is None else log_weights.detach().logsumexp(-1, True)
+
+
 def folded_sum(
     kernel: Kernel, pairs: Pairs, shear: Tensor | None, settings: Settings, domain: Domain
 ) -> Totals:
@@ -121,33 +160,40 @@ def folded_sum(
     base = at_queries.log_sum.detach()
     if base.numel() == 0:
         return at_queries
-    (n, d), scale = pairs.samples.shape[-2:], _extent(kernel, pairs, shear)
+    d, scale = pairs.samples.shape[-1], _extent(kernel, pairs, shear)
     in_lengths = scale / constants([axis.length for axis in domain.axes], scale)
 
-    # An image is dropped if it would be negligible even with all the weight at the bound.
-    crowding = (1 + in_lengths).log().sum(-1, keepdim=True)
-    depth = crowding - math.log(skipped_share(base.dtype))
-    weight = (
-        math.log(n) if pairs.log_weights is None else pairs.log_weights.detach().logsumexp(-1, True)
-    )
-    reach = kernel.reach((depth + weight - base).where(base > -math.inf, depth))
-    # A product kernel's images are also negligible beside the same sample's nearest one.
-    span = kernel.reach(depth) if kernel.separable and shear is None else reach
+    if isinstance(kernel, Student):
+        span = reach = _reach_of_power_law(kernel, pairs, base, in_lengths, domain)
+    else:
+        reach, beside_nearest = _reach_of_light_tails(kernel, pairs, base, in_lengths)
+        # A product kernel's images are also negligible beside the same sample's nearest one.
+        span = beside_nearest if kernel.separable and shear is None else reach
     rings_needed = span.amax(-1, keepdim=True) * in_lengths
 
     exact = readable(rings_needed, reach)
     if exact:
         counts = rings_needed.nan_to_num(0, 0).reshape(-1, d).amax(0)
         rings = [int(count) + 1 for count in counts.tolist()]
+    elif isinstance(kernel, Student) and domain.closed_count:
+        raise NotImplementedError(
+            "Between two bounds the student kernel's tails need a number of images that depends "
+            "on the data, so it cannot be mapped or compiled; call it eagerly, or use another "
+            "kernel."
+        )
     else:
-        rings = [2 if sum(axis.length < math.inf for axis in domain.axes) <= 2 else 1] * d
+        rings = [2 if domain.closed_count <= 2 else 1] * d
     round_ = shear is None and not kernel.box
     # Centred first, as an image may need more digits than its query has.
     origin = median_row(pairs.samples, pairs.log_weights)
     every_row = torch.arange(base.shape[-1], device=base.device)
     queries = _Images(pairs.queries - origin, reach.square(), every_row)
     wide_origin = origin.to(widest_float(base.device))
-    points, _, rows = _find_images(domain, queries, wide_origin, scale, rings, round_, prune=exact)
+    tails = "the student kernel's long tails" if isinstance(kernel, Student) else "this bandwidth"
+    request = f"Folding {tails} at these bounds"
+    points, _, rows = _find_images(
+        domain, queries, wide_origin, scale, rings, round_, exact, request
+    )
     groups = pairs.query_groups
     images = pairs._replace(
         queries=points,

@@ -47,15 +47,16 @@ def _with_weights(log_terms: Tensor, pairs: Pairs) -> Tensor:
     return log_terms
 
 
-def _in_bits(kernel: Kernel, t: Tensor) -> Tensor:
+def _in_bits(kernel: Kernel, t: Tensor, d: int) -> Tensor:
     if kernel is GAUSSIAN:  # its formula is linear, so the change of base can go into the constant
-        return t * kernel.formula(BITS_PER_NAT)[0]
-    return kernel.log_profile(t) * BITS_PER_NAT
+        return t * kernel.formula(BITS_PER_NAT, d)[0]
+    return kernel.log_profile(t, d) * BITS_PER_NAT
 
 
 def totals(kernel: Kernel, pairs: Pairs) -> Totals:
     """The whole reduction at once. Autograd gives its derivatives of every order."""
-    logs = _with_weights(_in_bits(kernel, _squared_distances(kernel, pairs)[1]), pairs)
+    t, d = _squared_distances(kernel, pairs)[1], pairs.samples.shape[-1]
+    logs = _with_weights(_in_bits(kernel, t, d), pairs)
     top = logs.detach().amax(-1)
     shift = top.clamp_min(lowest_shift(logs.dtype)).unsqueeze(-1)
     # Denormal results would make the exponential many times slower.
@@ -78,12 +79,12 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 def _shifted_terms(sweep: Sweep, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The shift, each pair's p, and its c but for the stretch."""
-    kernel = sweep.kernel
-    value, slope = kernel.formula(t.clamp_max(1) if kernel.compact else t)
+    kernel, d = sweep.kernel, sweep.pairs.samples.shape[2]
+    value, slope = kernel.formula(t.clamp_max(1) if kernel.compact else t, d)
     if kernel.compact:
         logs = torch.zeros_like(t).masked_fill_(t >= support_edge(t.dtype), -math.inf)
     else:
-        logs, value = _in_bits(kernel, t), 1.0
+        logs, value = _in_bits(kernel, t, d), 1.0
     logs = _with_weights(logs, sweep.pairs)
     if sweep.upstream is None:
         shift = logs.amax(-1).clamp_min_(lowest_shift(t.dtype))

@@ -84,6 +84,12 @@ class Pruned:
         return self._samples.rows[take(find(self._ordered(sweep)), 1, _inverse(self._queries.rows))]
 
 
+def _widest_nearby(samples: Tensor, stretch: Tensor) -> Tensor:
+    """A tile reaches as far as its widest kernel. Here a few neighbours stand for the tile."""
+    distances = torch.cdist(samples, samples, p=math.inf)
+    return stretch[distances.topk(min(4, len(samples)), largest=False).indices].amax(1)
+
+
 def _visited_share(task: Task) -> float:
     """Estimate, from a few of the points, what share of the pairs a pruned sweep visits."""
     kernel, pairs, (queries, samples) = task.sweep.kernel, task.sweep.pairs, task.probes
@@ -94,8 +100,8 @@ def _visited_share(task: Task) -> float:
     gaps = (queries.T[:, :, None] - samples.T[:, None]).abs_().sub_(tile_reach[:, None, None])
     t = gaps.clamp_min_(0).div_(pairs.width[0, :, None, None]).square_().sum(0)
     if pairs.stretch is not None:
-        t /= probe(pairs.stretch[0], len(samples)).square()
-    logs = kernel.log_profile(4 * t / d if kernel.box else t)
+        t /= _widest_nearby(samples / pairs.width, probe(pairs.stretch[0], len(samples))).square()
+    logs = kernel.log_profile(4 * t / d if kernel.box else t, d)
     depth = math.log(_skippable_share(pairs, task.settings) / len(samples))
     share = (logs > logs.amax(1, keepdim=True) + depth).float().mean().item()
     # Boxes are looser than this takes them to be, the more so the more features.

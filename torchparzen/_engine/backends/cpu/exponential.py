@@ -1,4 +1,4 @@
-"""The exponential on `Lanes`, by a polynomial."""
+"""The exponential and the logarithm on `Lanes`, by polynomials."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
+from torchparzen import _kernels
 from torchparzen._engine.backends.cpu.lanes import call, constant, define_unary, has, pick
 
 
@@ -18,16 +19,20 @@ def floored_exp2(value: Any) -> Any:
     """The same but faster, with a tiny number in place of zero."""
 
 
+def _polynomial(builder: Any, x: Any, descending: list[float]) -> Any:
+    value = constant(x.type, descending[0])
+    for coefficient in descending[1:]:
+        value = call(builder, "fmuladd", value, x, constant(x.type, coefficient))
+    return value
+
+
 def _exp2_of_fraction(builder: Any, fraction: Any, lowest: float) -> Any:
     """A polynomial for fractions from `lowest` to one above it."""
     degree = 4 if isinstance(fraction.type.element, ir.FloatType) else 7
     # Fitting (2^f - 1) / f keeps the value at zero exactly one.
     nodes = (np.polynomial.chebyshev.chebpts1(2 * degree + 2) + 1) / 2 + lowest
     fit = np.polyfit(nodes, np.expm1(nodes * math.log(2)) / nodes, degree, w=abs(nodes))
-    power = constant(fraction.type, float(fit[0]))
-    for coefficient in [*fit[1:].tolist(), 1.0]:
-        power = call(builder, "fmuladd", power, fraction, constant(fraction.type, coefficient))
-    return power
+    return _polynomial(builder, fraction, [*fit.tolist(), 1.0])
 
 
 def _exp2_anywhere(builder: Any, x: Any, single: bool) -> Any:
@@ -83,5 +88,31 @@ def _emit(builder: Any, x: Any, floored: bool) -> Any:
     return builder.select(wanted, _exp2_anywhere(builder, x, single), constant(x.type, 0.0))
 
 
+def _log1p(builder: Any, x: Any) -> Any:
+    """Of lanes that are not negative. One plus x is split as 2^e (1 + f), with 1 + f under √2."""
+    single = isinstance(x.type.element, ir.FloatType)
+    bits, mantissa, degree = (32, 23, 8) if single else (64, 52, 17)
+    integers, one = ir.VectorType(ir.IntType(bits), x.type.count), constant(x.type, 1.0)
+    whole, places = builder.fadd(x, one), constant(integers, mantissa)
+    pattern, lowest = (builder.bitcast(y, integers) for y in (whole, constant(x.type, 0.5**0.5)))
+    exponent = builder.lshr(builder.sub(pattern, lowest), places)
+    rest = builder.bitcast(builder.sub(pattern, builder.shl(exponent, places)), x.type)
+    # Adding one has rounded a small x, which is f itself.
+    is_small = builder.icmp_unsigned("==", exponent, constant(integers, 0))
+    f = builder.select(is_small, x, builder.fsub(rest, one))
+
+    domain = (0.5**0.5 - 1, 2**0.5 - 1)
+    fit = np.polynomial.Chebyshev.interpolate(lambda y: np.log1p(y) / y, degree, domain)
+    ratio = _polynomial(builder, f, fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist())
+    # Through int32, as only AVX-512 converts wider integers.
+    narrow = (
+        exponent if single else builder.trunc(exponent, ir.VectorType(ir.IntType(32), x.type.count))
+    )
+    doublings = builder.fmul(builder.sitofp(narrow, x.type), constant(x.type, math.log(2)))
+    is_finite = builder.fcmp_ordered("<", x, constant(x.type, math.inf))
+    return builder.select(is_finite, call(builder, "fmuladd", ratio, f, doublings), x)
+
+
+define_unary(_kernels.log1p, _log1p)
 define_unary(exp2, lambda builder, x: _emit(builder, x, floored=False))
 define_unary(floored_exp2, lambda builder, x: _emit(builder, x, floored=True))

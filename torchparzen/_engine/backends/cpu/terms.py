@@ -71,8 +71,8 @@ def log_term(job: SweepJob, t: Any, bias: Any) -> Any:
     if job.compact:
         return where(t < job.edge, bias, -INF)
     if job.gaussian:  # its formula is linear, so the change of base can go into the constant
-        return t * job.formula(BITS_PER_NAT)[0] + bias
-    return job.formula(t)[0] * BITS_PER_NAT + bias
+        return t * job.formula(BITS_PER_NAT, job.d)[0] + bias
+    return job.formula(t, job.d)[0] * BITS_PER_NAT + bias
 
 
 @compiled
@@ -122,7 +122,7 @@ def weigh(job: SweepJob, start: int, count: int, weighted: bool) -> Any:
     for j in range(count):
         row, t = start + j, job.tile[j]
         weight = weight_of(job, start, j, weighted)
-        value, slope = job.formula(minimum(t, 1.0) if job.compact else t)
+        value, slope = job.formula(minimum(t, 1.0) if job.compact else t, job.d)
         if job.has_values:
             job.weights[j] = weight * value if job.compact else weight
         if job.replay:
@@ -149,7 +149,7 @@ def weigh(job: SweepJob, start: int, count: int, weighted: bool) -> Any:
 def prepare_stream(job: SweepJob) -> None:
     steepness, job.is_round = numbers(job.steepness), True
     for k in range(job.features):
-        steepness[k] = job.scale[k] * job.scale[k] * job.formula(BITS_PER_NAT)[0]
+        steepness[k] = job.scale[k] * job.scale[k] * job.formula(BITS_PER_NAT, job.d)[0]
         job.is_round &= steepness[k] == steepness[0]
 
 

@@ -18,9 +18,16 @@ def inverse_root(t: tl.tensor) -> tl.tensor:
     return tl.where(t > 0.0, tl.rsqrt(tl.where(t > 0.0, t, 1.0)), 0.0)
 
 
+@triton.jit
+def log1p(t: tl.tensor) -> tl.tensor:
+    """What rounding takes from a small t, as one is added, is given back to the logarithm."""
+    whole = 1.0 + t
+    return tl.log(whole) + tl.where(whole < 2.0, t - (whole - 1.0), 0.0)
+
+
 @cache
 def for_triton(function: Any) -> Any:
     """The same source, with Triton's meaning for the few global names that it may use."""
-    names = {"tl": tl, "Any": tl, "root": root, "inverse_root": inverse_root}
+    names = {"tl": tl, "Any": tl, "root": root, "inverse_root": inverse_root, "log1p": log1p}
     namespace = {"__name__": function.__module__, **names}
     return triton.jit(FunctionType(function.__code__, namespace, function.__name__))

@@ -30,7 +30,7 @@ def without_own_group(t: tl.tensor, tile: Tile, inputs: Inputs) -> tl.tensor:
 
 
 @triton.jit
-def log_terms(t: tl.tensor, bias: tl.tensor, form: Form) -> tl.tensor:
+def log_terms(t: tl.tensor, bias: tl.tensor, d: tl.tensor, form: Form) -> tl.tensor:
     """The part of each pair's term that is kept as a logarithm, in bits.
 
     A replay reuses the forward sweep's shift, so it must round these in exactly the same way.
@@ -41,23 +41,23 @@ def log_terms(t: tl.tensor, bias: tl.tensor, form: Form) -> tl.tensor:
     elif form.compact:
         logs = tl.where(t < tl.full((), form.edge, t.dtype), bias, -INF)
     else:
-        value, _ = form.formula(t)
+        value, _ = form.formula(t, d)
         logs = tl.fma(value, tl.full((), BITS, t.dtype), bias)
     return logs
 
 
 @triton.jit
-def weigh(t: tl.tensor, logs: tl.tensor, shift: tl.tensor, form: Form) -> Any:
+def weigh(t: tl.tensor, logs: tl.tensor, shift: tl.tensor, d: tl.tensor, form: Form) -> Any:
     """Each pair's p, and its c but for the stretch."""
     if form.shifted:
         weight = tl.exp2(logs - shift)
     else:
         weight = tl.where(logs > -INF, 1.0, 0.0).to(t.dtype)
     if form.compact:
-        value, slope = form.formula(tl.minimum(t, 1.0))
+        value, slope = form.formula(tl.minimum(t, 1.0), d)
         terms = weight * value
     else:
-        _, slope = form.formula(t)
+        _, slope = form.formula(t, d)
         terms = weight
     return terms, weight * slope
 
@@ -81,7 +81,7 @@ def add_terms(
     SETTLED: tl.constexpr,
 ) -> Any:
     """Add a tile to every sum but the moments, and return the sums and the `Pulls` for those."""
-    logs = log_terms(t, tile.bias, form)
+    logs = log_terms(t, tile.bias, at.d, form)
     shift, decay, carried = sums.shift, tl.full((), 1.0, t.dtype), sums.carried
     if form.shifted and not (form.replay or SETTLED):
         shift = tl.maximum(shift, tl.max(logs, form.axis, keep_dims=True))
@@ -89,7 +89,7 @@ def add_terms(
             shift = tl.where(shift > kept.faint, 0.0, shift)
         decay = tl.exp2(sums.shift - shift)
     terms, pull = weigh(
-        t, logs, 0.0 if SETTLED else tile.query.shift if form.replay else shift, form
+        t, logs, 0.0 if SETTLED else tile.query.shift if form.replay else shift, at.d, form
     )
     if form.carried:
         carried = carry(carried, decay, terms, tile, inputs, out, at, form)

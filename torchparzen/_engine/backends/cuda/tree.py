@@ -32,7 +32,7 @@ def _highest_logs(
         above = coordinate(tl.load(tree.high + node * at.d + k), k, inputs, at, form)
         gap = tl.maximum(tl.maximum(below - own.points[k], own.points[k] - above), 0.0)
         t = add_square(t, gap, kept.scales[k], stretch, form)
-    return log_terms(t - bias if form.prescaled else t * stretch, bias, form)
+    return log_terms(t - bias if form.prescaled else t * stretch, bias, at.d, form)
 
 
 @triton.jit
