@@ -17,27 +17,28 @@ from torchparzen._kernels import Compact, Kernel, Student
 
 
 class Tail(NamedTuple):
-    """A compact kernel's tail is a polynomial. Another's is a factor on a profile or power."""
+    """A compact kernel's tail is a polynomial. Another's is a factor times how it falls.
+
+    That is the profile, or for the student kernel 1 / (degrees + u²)².
+    """
 
     edge: Any  # zero if there is none
+    degrees: Any  # likewise
     pivot: Any  # the distance, in bandwidths, that `_fitted` maps to zero
-    power: Any  # of 1 / (u + pivot), if the tail falls as one; else zero
     formula: Any
     coefficients: Any  # ascending; for the factor, a constant or `_fitted`
     degree: Any
 
 
-def _fitted(
-    function: Callable[[Tensor], Tensor], pivot: float, power: int, degree: int
-) -> tuple[float, ...]:
-    """P, for which a function of u is P(q) / (u + pivot)^power, with q = (u - pivot) / (u + pivot).
+def _fitted(function: Callable[[Tensor], Tensor], pivot: float, degree: int) -> tuple[float, ...]:
+    """P, for which a function of u is P(q) / (u + pivot), with q = (u - pivot) / (u + pivot).
 
     Triton has no erfc or arctangent that every card and its interpreter share, and subtracting
     from one would lose the tail.
     """
     q = chebyshev.chebpts1(256)
     shifted = 2 * pivot / (1 - q)
-    exact = function(torch.from_numpy(shifted - pivot)).numpy() * shifted**power
+    exact = function(torch.from_numpy(shifted - pivot)).numpy() * shifted
     return tuple(chebyshev.cheb2poly(chebyshev.chebfit(q, exact, degree)).tolist())
 
 
@@ -48,16 +49,20 @@ def _mills_ratio(u: Tensor) -> Tensor:
 
 @cache
 def tail_of(kernel: Kernel, dtype: torch.dtype) -> Tail:
-    edge, pivot, power, single = 0.0, 4.0, 0, dtype == torch.float32
+    edge, degrees, pivot, single = 0.0, 0, 4.0, dtype == torch.float32
     if isinstance(kernel, Compact):
         edge, coefficients = kernel.edge, kernel.tail_coefficients()
     elif isinstance(kernel, Student):
-        pivot, power = 2.0, kernel.degrees
-        coefficients = _fitted(kernel.tail, pivot, power, 19 if single else 43)
+        degrees, pivot = kernel.degrees, 2.0
+        coefficients = _fitted(
+            lambda u: kernel.tail(u) * (degrees + u * u) ** 2, pivot, 13 if single else 31
+        )
     else:
-        mills = _fitted(_mills_ratio, pivot, 1, 9 if single else 23)
+        mills = _fitted(_mills_ratio, pivot, 9 if single else 23)
         coefficients = {"gaussian": mills, "exponential": (0.5,)}[kernel.name]
-    return Tail(edge, pivot, power, for_triton(kernel.formula), coefficients, len(coefficients) - 1)
+    return Tail(
+        edge, degrees, pivot, for_triton(kernel.formula), coefficients, len(coefficients) - 1
+    )
 
 
 @triton.jit
@@ -83,10 +88,9 @@ def mass_beyond(distance: tl.tensor, scale: tl.tensor, tail: Tail) -> tl.tensor:
         else:
             ratio = 1.0 / (u + tail.pivot)
             factor = ratio * _polynomial(1.0 - ratio * (2.0 * tail.pivot), tail)
-        if tail.power > 0:
-            mass = factor
-            for _ in tl.static_range(tail.power - 1):
-                mass *= ratio
+        if tail.degrees > 0:
+            fall = 1.0 / (u * u + tail.degrees)
+            mass = factor * fall * fall
         else:
             log_profile, _ = tail.formula(u * u, 1)
             mass = factor * tl.exp2(log_profile * BITS)
