@@ -53,7 +53,7 @@ def usual_variants():
         Variant(d=2, live=True, first=True),
         *(Variant(d=d, **options) for d in (16, 64, 128, 784) for options in ({}, {"first": True})),
         Variant(d=128, replay="samples", **FULL),
-        Variant("student", 64, first=True),
+        Variant("student", 64),
         Variant("student", 2, pruned=True),
         Variant("cosine", 64, replay="samples", **FULL),
         Variant("exponential", 2, pruned=True, replay="samples", **FULL),
