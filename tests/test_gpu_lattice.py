@@ -13,6 +13,7 @@ from tests import oracle
 from tests.test_lean_calls import Work
 from torchparzen._engine import backends, dispatch, plans
 from torchparzen._engine.methods import lattice
+from torchparzen._estimate import estimate
 
 pytest.importorskip("triton")
 from torchparzen._engine.backends.cuda import backend
@@ -78,6 +79,7 @@ def seen(monkeypatch):
         del work.names[before:]
         return sums
 
+    monkeypatch.setattr(estimate, "log_density_at_once", lambda *_: None)
     monkeypatch.setattr(dispatch.Route, "__call__", counted_route)
     monkeypatch.setattr(Call, "run", counted_launch)
     monkeypatch.setattr(lattice, "fit_grid", counted_fit)

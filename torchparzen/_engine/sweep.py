@@ -201,6 +201,9 @@ class Sweep(NamedTuple):
         for both in (self.groups, self.values if self.upstream else (None, None)):
             if (both[0] is None) != (both[1] is None):
                 raise ValueError("Groups, and a replay's values, must be given for both sides.")
+        live = self.live
+        if live is not None and (live.ndim, live.dtype, live.device) != (0, torch.int64, device):
+            raise ValueError(f"live is {live.dtype} on {live.device}, not one int64 on {device}.")
         if self.tree is not None:
             _check_tree(self, self.tree)
 
