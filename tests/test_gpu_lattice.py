@@ -219,7 +219,7 @@ def test_a_module_prunes_what_a_lattice_would_not_serve(seen, bandwidth, reach, 
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="counts the branches that CPU tensors take")
-@pytest.mark.parametrize(("job", "budget"), [("function", 53), ("module", 46), ("training", 87)])
+@pytest.mark.parametrize(("job", "budget"), [("function", 53), ("module", 50), ("training", 89)])
 def test_the_host_work_of_the_lattice(seen, job, budget):
     """Of the engine, with the exact sum of a few queries. On a card it rivals the kernels' time."""
     x, samples = points(21, 2), points(30, 2)

@@ -20,7 +20,6 @@ PRODUCT_FROM = 16  # features from which tensor cores beat differences
 NARROW_FROM = 7  # and from which they do if the data are narrow enough for few pairs to be doubted
 NARROW_PAIRS = 2**30  # from which that is worth finding out
 BLOCKS = (16, 32, 64)  # features in one product
-RESIDENT_BYTES = 512  # of an own point's features, up to which they stay beside the tensor cores
 HELD_COLUMNS = (1, 4, 16, 32)  # each is compiled apart; the last leaves registers for 8 features
 HELD_IN_PLACE = 4  # features from which it streams them: every thread holds all its own points
 SPLIT_ELEMENTS = 2**25  # the most memory that partial sums may take
@@ -69,7 +68,7 @@ def may_use_products(sweep: Sweep) -> bool:
 def _blocks(sweep: Sweep) -> tuple[int, int, int]:
     """The `block`, `blocks` and `group` of a `Form`."""
     d, size = sweep.pairs.samples.shape[2], sweep.pairs.samples.element_size()
-    if d * size > RESIDENT_BYTES:
+    if d * size > tilings.resident_bytes(sweep.pairs.samples.device):
         block = BLOCKS[-1] * 4 // size
         return block, 0, block if sweep.second or not sweep.first else 2 * block
     block = next((block for block in BLOCKS if block >= d), BLOCKS[-1])

@@ -37,6 +37,11 @@ def shared_bytes(device: torch.device) -> int:
     return getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
 
 
+def resident_bytes(device: torch.device) -> int:
+    """Of an own point's features, up to which they stay beside the tensor cores."""
+    return 512 if shared_bytes(device) >= ROOMY_BYTES else 256
+
+
 def _has_extras(sweep: Sweep) -> bool:
     pairs = sweep.pairs
     return pairs.stretch is not None or pairs.query_groups is not None or sweep.columns > 0
@@ -81,14 +86,15 @@ def for_products(sweep: Sweep, block: int, blocks: int) -> Tiling:
     """`blocks` of the own points' features are resident, or none."""
     pairs, samples = sweep.pairs, sweep.pairs.samples
     crowded = pairs.pair_log_weights is not None or sweep.terms or sweep.columns or sweep.drift
-    room = shared_bytes(samples.device)
-    if crowded or samples.dtype == torch.float64:
-        return Tiling(64, 16, 4, 1 + (room >= ROOMY_BYTES))
+    room, moments = shared_bytes(samples.device), sweep.first or sweep.second
     if room >= ROOMY_BYTES:
-        return _roomy_tiling(sweep, block, blocks)
-    if sweep.first or sweep.second:
-        return Tiling(64, 32 if blocks == 1 else 16, 4, 2 if room >= 96 * 1024 else 1)
-    return Tiling(64, 64, 4, 2 if room >= 96 * 1024 else 1)
+        is_narrow = crowded or samples.dtype == torch.float64
+        return Tiling(64, 16, 4, 2) if is_narrow else _roomy_tiling(sweep, block, blocks)
+    # Here factors pass through registers, of which more warps have more.
+    warps = 8 if crowded or sweep.second or blocks != 1 else 4
+    if crowded or samples.dtype == torch.float64:
+        return Tiling(64, 16, warps)
+    return Tiling(64, 32 if moments else 64, warps, 2 if room >= 96 * 1024 else 1)
 
 
 def careful(quick: Tiling, moments: bool) -> Tiling:
