@@ -171,8 +171,8 @@ def learn_bandwidth(
     samples: ArrayLike,
     held_out: ArrayLike | None = None,
     *,
-    structure: str = "diagonal",
-    adaptive: bool = False,
+    structure: str = "auto",
+    adaptive: bool | None = None,
     groups: ArrayLike | None = None,
     robust: bool = True,
     progress: bool = True,
@@ -187,7 +187,7 @@ def learn_bandwidth(
 ) -> BandwidthFit:
     """`torchparzen.learn_bandwidth` on all shards. Every process gets the same bandwidth.
 
-    With ``adaptive=True`` the per-sample factors are those of this process's shard.
+    Any per-sample factors are those of this process's shard.
     """
     choices = {"structure": structure, "adaptive": adaptive, "robust": robust}
     options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)

@@ -1,8 +1,8 @@
 """Rules of thumb for the bandwidth."""
 
 import math
+from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,9 +15,9 @@ RULES = ("scott", "silverman", "sheather-jones", "root-n")
 STRUCTURES = ("scalar", "diagonal", "full", "covariance")
 
 
-def require_structure(structure: str) -> None:
-    if structure not in STRUCTURES:
-        raise ValueError(f"structure={structure!r} is unknown; choose one of {STRUCTURES}.")
+def require_structure(structure: str, also: tuple[str, ...] = ()) -> None:
+    if structure not in (known := also + STRUCTURES):
+        raise ValueError(f"structure={structure!r} is unknown; choose one of {known}.")
 
 
 def reference_bandwidth(
@@ -52,9 +52,16 @@ def root_n_bandwidth(h0: ArrayLike, size: Tensor | float, samples: Tensor) -> Ba
 
 
 def sheather_jones_bandwidth(
-    offsets: Tensor, weights: Tensor | None, spread: Spread, kernel: Kernel
+    values: Tensor,
+    weights: Tensor | None,
+    spread: Spread,
+    kernel: Kernel,
+    unround: Callable[[Tensor, Tensor], tuple[Tensor, float]],
 ) -> Bandwidth:
-    """For one feature's values (*batch, n), measured from any one of them."""
+    """For one feature's values (*batch, n).
+
+    `unround` spreads one problem's values over their rounding cells, and gives the cells' width.
+    """
     if spread.deviation.requires_grad:
         raise ValueError(
             "The rule 'sheather-jones' has no gradient; pass "
@@ -62,8 +69,19 @@ def sheather_jones_bandwidth(
         )
     from torchparzen._bandwidth.sheather_jones import solve  # SciPy is slow to import
 
-    points = offsets / spread.deviation
-    operands = (points, torch.ones_like(points) if weights is None else weights)
-    found = np.vectorize(solve, signature="(n),(n)->()")(*(x.cpu().numpy() for x in operands))
-    scale = spread.deviation * torch.as_tensor(found)[..., None].to(spread.deviation)
+    def solve_one(values: Tensor, weights: Tensor, deviation: float) -> float:
+        def solved(points: Tensor) -> float:
+            standard = (points.double() - points[weights.argmax()]) / deviation
+            return deviation * solve(standard.numpy(), weights.double().numpy())
+
+        found, (moved, step) = solved(values), unround(values, weights)
+        # Below the step, the rule has taken the grid for detail of the density.
+        return found if found > step else solved(moved)
+
+    weights = torch.ones_like(values) if weights is None else weights
+    values, weights = (
+        x.cpu().reshape(-1, x.shape[-1]) for x in torch.broadcast_tensors(values, weights)
+    )
+    found = list(map(solve_one, values, weights, spread.deviation.flatten().tolist()))
+    scale = spread.deviation.new_tensor(found).view(spread.deviation.shape)
     return Bandwidth.unchecked(scale / math.sqrt(kernel.variance(1)))

@@ -203,12 +203,20 @@ def _checked_tril(matrix: Tensor) -> Tensor:
     return require(matrix, valid, "scale_tril", rule).tril()
 
 
-BandwidthLike = str | Bandwidth | ArrayLike
+class HoldsBandwidth:
+    """A result, such as a fit, that may be passed in place of its bandwidth."""
+
+    bandwidth: Bandwidth
+
+
+BandwidthLike = str | Bandwidth | HoldsBandwidth | ArrayLike
 
 
 def as_bandwidth(value: Bandwidth | ArrayLike) -> Bandwidth:
     if isinstance(value, Bandwidth):
         return value
+    if isinstance(value, HoldsBandwidth):
+        return value.bandwidth
     if value is None or isinstance(value, bool) or hasattr(value, "bandwidth"):
         hint = (
             "pass its .bandwidth"

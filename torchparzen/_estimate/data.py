@@ -85,18 +85,21 @@ class Data:
         columns = self.columns and tuple(self.columns[k] for k in features)
         return replace(self, samples=self.samples[..., features], domain=domain, columns=columns)
 
-    def unwrapped(self) -> Tensor:
-        """The samples, with each periodic feature cut open opposite its circular mean."""
+    def unwrapped(self, points: Tensor | None = None) -> Tensor:
+        """The samples, or other points, with each periodic feature cut open opposite the
+        samples' circular mean."""
+        points = self.samples if points is None else points
         if self.domain is None or not self.domain.is_periodic:
-            return self.samples
+            return points
         weights, columns = self.shares(), []
-        for axis, column in zip(self.domain.axes, self.samples.unbind(-1), strict=True):
+        for k, axis in enumerate(self.domain.axes):
+            column = points[..., k]
             if axis.periodic:
-                angle = column.detach() * (2 * math.pi / axis.length)
+                angle = self.samples.detach()[..., k] * (2 * math.pi / axis.length)
                 ends = torch.stack([angle.sin(), angle.cos()], -2)
                 ends = ends if weights is None else ends * weights.detach()[..., None, :]
                 sine, cosine = self.shards.total(ends.sum(-1, keepdim=True)).unbind(-2)
-                turns = ((angle - sine.atan2(cosine)) / (2 * math.pi)).round()
+                turns = (column.detach() / axis.length - sine.atan2(cosine) / (2 * math.pi)).round()
                 column = column - turns.to(column) * axis.length
             columns.append(column)
         return torch.stack(torch.broadcast_tensors(*columns), -1)

@@ -14,7 +14,7 @@ from torchparzen._estimate.data import Data
 from torchparzen._estimate.folding import narrowest
 from torchparzen._estimate.groups import log_weight_outside, row_labels
 from torchparzen._estimate.queries import at_any_value, made_finite, over_any_shape
-from torchparzen._estimate.summing import operands, sum_kernels
+from torchparzen._estimate.summing import Labels, operands, sum_kernels
 from torchparzen._estimate.whitening import median_row, whiten
 from torchparzen._inputs import ArrayLike, all_finite
 from torchparzen._kernels import Kernel
@@ -83,7 +83,14 @@ class Estimate:
             if found is not None:
                 return found
         told = replace(self, settings=replace(self.settings, distinct_groups=groups is None))
-        return self._normalise(told._sum(self.data.samples, labels).log_sum, log_weight)
+        return self._normalise(told._sum(self.data.samples, (labels, labels)).log_sum, log_weight)
+
+    def leave_out_at(self, x: Tensor, rows: Tensor, groups: ArrayLike | None = None) -> Tensor:
+        """`leave_out` for only the samples `rows` (m,), each as if it lay at its row of `x`."""
+        labels = row_labels(self.data, groups)
+        log_weight = log_weight_outside(self.data, labels, groups is None, self.settings.may_sync)
+        log_weight = log_weight[..., rows] if isinstance(log_weight, Tensor) else log_weight
+        return self._normalise(self._sum(x, (labels[..., rows], labels)).log_sum, log_weight)
 
     def local_mean(self, values: Tensor, x: Tensor) -> Tensor:
         """The kernel-weighted mean of finite values (*batch, n, c) at queries (*batch, m, d)::
@@ -99,12 +106,11 @@ class Estimate:
         assert means is not None
         return (means + centre).where((finite & (log_sum > -math.inf))[..., None], math.nan)
 
-    def _sum(self, x: Tensor, labels: Tensor | None = None, values: Tensor | None = None) -> Totals:
-        """The numerator of the formula. With `labels`, the queries are the samples, and each
-        skips those with its own label."""
+    def _sum(self, x: Tensor, labels: Labels | None = None, values: Tensor | None = None) -> Totals:
+        """The numerator of the formula. With `labels`, each query skips its own group."""
         batch = self.batch_shape
         if batch or x.ndim > 2 or labels is not None:
-            groups = () if labels is None else labels.shape[:-1]
+            groups = () if labels is None else labels[1].shape[:-1]
             batch = broadcast_batches(samples=batch, x=x.shape[:-2], groups=groups)
             # A result, and the two sums it is made of.
             require_memory(3 * math.prod(batch) * x.shape[-2], x, "Broadcasting these batches")

@@ -38,7 +38,7 @@ def scatter(points: Tensor, shares: Tensor | None, shards: Shards, correlated: b
     """Of points (..., n, d), with `shares` (..., n) that sum to one over all shards."""
     wide = widest_float(points.device)
     # One centre serves all weightings. Measured from an actual value, a constant is exactly zero.
-    centre = _heaviest_row(points, None, shards).to(wide)
+    centre = heaviest_row(points, None, shards).to(wide)
     suits_var = shares is None and not correlated and shards.size == 1
     if suits_var and (not _in_runs(points) or points.numel() <= FEW) and points.numel():
         return Scatter((points - centre).var(-2, correction=0), None)
@@ -53,7 +53,7 @@ def scatter(points: Tensor, shares: Tensor | None, shards: Shards, correlated: b
         variance = found.variance.detach()
         if not cancels(variance, variance + mean.detach().square(), points.dtype).any():
             return found
-    centre = _heaviest_row(points, shares, shards).to(wide)
+    centre = heaviest_row(points, shares, shards).to(wide)
     return about(centre + about(centre)[0].detach()[..., None, :])[1]
 
 
@@ -61,7 +61,7 @@ def _in_runs(points: Tensor) -> bool:
     return points.is_cpu and not torch.compiler.is_compiling()
 
 
-def _heaviest_row(points: Tensor, shares: Tensor | None, shards: Shards) -> Tensor:
+def heaviest_row(points: Tensor, shares: Tensor | None, shards: Shards) -> Tensor:
     """For each column, as (..., 1, d), a value that has weight. All processes get the same."""
     row = points.detach()[..., :1, :]
     if shares is not None and points.shape[-2]:

@@ -1,5 +1,6 @@
 """Measure the data for a rule of thumb, and apply the rule."""
 
+import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.parametrisation import is_matrix
@@ -13,9 +14,14 @@ from torchparzen._bandwidth.rules import (
 from torchparzen._bandwidth.spread import Spread, spread_of
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
-from torchparzen._estimate.scatter import scatter
+from torchparzen._estimate.rounding import describe_column, spread_over_cells, without_noise
+from torchparzen._estimate.scatter import heaviest_row, scatter
+from torchparzen._estimate.shards import WHOLE
 from torchparzen._inputs import ArrayLike, require_positive
 from torchparzen._kernels import Kernel
+
+# A column whose deviation is within this share of its size is a constant with float noise.
+NOISE = {torch.float32: 1.5 * 2.0**-23, torch.float64: 4 * 2.0**-52}
 
 
 def _effective_size(data: Data, shares: Tensor | None) -> Tensor | float:
@@ -25,9 +31,22 @@ def _effective_size(data: Data, shares: Tensor | None) -> Tensor | float:
 
 
 def measure_spread(data: Data, correlated: bool) -> Spread:
-    shares = data.shares()
-    variance, covariance = scatter(data.unwrapped(), shares, data.shards, correlated)
+    points, shares = data.unwrapped(), data.shares()
+    variance, covariance = scatter(points, shares, data.shards, correlated)
+    size = heaviest_row(points, shares, data.shards)[..., 0, :].to(variance.dtype)
+    is_noise = variance <= (size * NOISE[points.dtype]).square()
+    variance = variance.masked_fill(is_noise, 0)
+    if covariance is not None:
+        covariance = covariance.masked_fill(is_noise[..., None] | is_noise[..., None, :], 0)
     return spread_of(variance, covariance, _effective_size(data, shares))
+
+
+def _unrounded(values: Tensor, weights: Tensor) -> tuple[Tensor, float]:
+    """One feature's values (n,) spread over their rounding cells, and the cells' width."""
+    present = without_noise(values[weights > 0], WHOLE)
+    step = describe_column(present, present.std().item(), WHOLE).step
+    moved = spread_over_cells(present[:, None], [step], WHOLE)[:, 0]
+    return values.masked_scatter(weights > 0, moved), step
 
 
 def apply_rule(
@@ -44,11 +63,9 @@ def apply_rule(
                 "The rule 'sheather-jones' needs one feature in one process, but samples has "
                 f"shape {tuple(samples.shape)}; use 'scott' or learn_bandwidth."
             )
-        offsets, spread = (
-            data.unwrapped()[..., 0] - samples[..., :1, 0],
-            measure_spread(data, False),
-        )
-        return sheather_jones_bandwidth(offsets, data.shares(), spread, kernel).to(samples.dtype)
+        values, spread = data.unwrapped()[..., 0], measure_spread(data, False)
+        found = sheather_jones_bandwidth(values, data.shares(), spread, kernel, _unrounded)
+        return found.to(samples.dtype)
     spread = measure_spread(data, correlated=is_matrix(structure))
     bandwidth = reference_bandwidth(spread, kernel, structure, rule).to(samples.dtype)
     require_positive(bandwidth.scale, f"The {rule} bandwidth")

@@ -18,6 +18,8 @@ from torchparzen._estimate.folding import folded_sum
 from torchparzen._estimate.whitening import split_tril, whitened_sum
 from torchparzen._kernels import Kernel
 
+Labels = tuple[Tensor, Tensor]  # the groups of the queries, and of the samples
+
 
 def sum_kernels(
     data: Data,
@@ -25,7 +27,7 @@ def sum_kernels(
     kernel: Kernel,
     settings: Settings,
     x: Tensor,
-    labels: Tensor | None,
+    labels: Labels | None,
     values: Tensor | None,
 ) -> Totals:
     """log Σ_i w_i k(L_i⁻¹ (x - x_i)) / s_i^d, and the means of `values` under those terms."""
@@ -54,11 +56,12 @@ def _sum_over_shards(
     kernel: Kernel,
     settings: Settings,
     x: Tensor,
-    labels: Tensor | None,
+    labels: Labels | None,
     values: Tensor | None,
 ) -> Totals:
+    of_queries, of_samples = labels or (None, None)
     if data.shards.size == 1:
-        pairs, shear = operands(data.samples, logs, bandwidth, x, labels, labels, values)
+        pairs, shear = operands(data.samples, logs, bandwidth, x, of_queries, of_samples, values)
         return _sum_here(kernel, pairs, shear, settings, data.domain)
     assert values is None, "shards pass on log sums only"
 
@@ -72,8 +75,8 @@ def _sum_over_shards(
         pairs, shear = operands(samples, log_weights, window, x, query_labels, labels)
         return _sum_here(kernel, pairs, shear, settings, data.domain).log_sum
 
-    own = (x, labels, data.shards.spread(bandwidth.factor))
-    shard = (data.samples, logs, bandwidth.per_sample, labels)
+    own = (x, of_queries, data.shards.spread(bandwidth.factor))
+    shard = (data.samples, logs, bandwidth.per_sample, of_samples)
     return Totals(data.shards.log_sum(sum_shard, own, shard), None)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.rules import require_structure
-from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._bandwidth.value import Bandwidth, HoldsBandwidth
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.reading import Options, read_setup
@@ -26,20 +26,22 @@ QUIET_WORK = 10**8  # nor does one whose passes have fewer pairs times features
 
 
 @dataclass(frozen=True, eq=False)
-class BandwidthFit:
-    """What `learn_bandwidth` found.
+class BandwidthFit(HoldsBandwidth):
+    """What `learn_bandwidth` found. It can be passed wherever a bandwidth can.
 
     Attributes
     ----------
     bandwidth : Bandwidth
     log_likelihood : Tensor of shape (*batch,)
-        The mean held-out log density at `bandwidth`, over the rows that were scored.
+        The mean held-out log density at `bandwidth`. Rounded rows are scored across their
+        rounding cells, and a gross outlier's score has a floor.
     history : Tensor of shape (steps, *batch)
         That mean after each improvement.
     converged : bool
         Whether every problem of the batch reached a maximum.
     notes : tuple of str
-        What was done about ties, copies, outliers and constant or collinear columns.
+        What "auto" chose, and what was done about ties, copies, outliers, rows in series and
+        constant or collinear columns.
     """
 
     bandwidth: Bandwidth
@@ -79,8 +81,14 @@ def learning(progress: bool, problems: int, samples: Tensor) -> Iterator[Any]:
         yield bar.update
 
 
-def _stacked(tensors: list[Any], batch: tuple[int, ...]) -> Any:
-    return None if tensors[0] is None else torch.stack(tensors).reshape(batch + tensors[0].shape)
+def _stacked(bandwidths: list[Bandwidth], batch: tuple[int, ...], n: int) -> Bandwidth:
+    """All take a matrix if one has, and factors if one has."""
+    is_matrix, per_sample = any(x.is_matrix for x in bandwidths), None
+    factor = torch.stack([x.scale_tril if is_matrix else x.factor for x in bandwidths])
+    if any(x.per_sample is not None for x in bandwidths):
+        each = [factor.new_ones(n) if x.per_sample is None else x.per_sample for x in bandwidths]
+        per_sample = torch.stack(each).reshape(*batch, n)
+    return Bandwidth.unchecked(factor.reshape(batch + factor.shape[1:]), is_matrix, per_sample)
 
 
 def _problem(batch: tuple[int, ...], index: tuple[int, ...], rows: Tensor) -> Tensor:
@@ -92,12 +100,12 @@ def learn(
     held_out: ArrayLike | None,
     groups: ArrayLike | None,
     structure: str,
-    adaptive: bool,
+    adaptive: bool | None,
     robust: bool,
     progress: bool,
 ) -> BandwidthFit:
     """Fit each problem of the batch."""
-    require_structure(structure)
+    require_structure(structure, also=("auto",))
     if held_out is not None and groups is not None:
         raise ValueError("Give held_out or groups, not both.")
     samples, shapes = setup.data.samples, {"samples": setup.data.batch_shape}
@@ -131,11 +139,7 @@ def learn(
         history = torch.tensor(padded, dtype=samples.dtype, device=samples.device).T.reshape(
             steps, *batch
         )
-        factor, per_sample = (
-            _stacked([getattr(x.bandwidth, name) for x in outcomes], batch)
-            for name in ("factor", "per_sample")
-        )
-    bandwidth = Bandwidth.unchecked(factor, outcomes[0].bandwidth.is_matrix, per_sample)
+        bandwidth = _stacked([x.bandwidth for x in outcomes], batch, samples.shape[-2])
     converged = all(outcome.converged for outcome in outcomes)
     if not converged:
         hint = "" if robust else " With ties or repeated rows, use robust=True."
@@ -154,8 +158,8 @@ def learn_bandwidth(
     samples: ArrayLike,
     held_out: ArrayLike | None = None,
     *,
-    structure: str = "diagonal",
-    adaptive: bool = False,
+    structure: str = "auto",
+    adaptive: bool | None = None,
     groups: ArrayLike | None = None,
     robust: bool = True,
     progress: bool = True,
@@ -175,15 +179,18 @@ def learn_bandwidth(
         Each problem of a batch gets a bandwidth of its own.
     held_out : array of shape (*batch, m, d), optional
         The rows to score. By default each sample is scored from the others.
-    structure : {"scalar", "diagonal", "full", "covariance"}
-        One length, one for each feature, any matrix, or a multiple of the data's covariance.
-    adaptive : bool
-        Widen each sample's window by Abramson's factor, the inverse root of the density.
+    structure : {"auto", "scalar", "diagonal", "full", "covariance"}
+        "auto" learns a length for each feature, and adds correlations and per-sample factors
+        if they gain significantly. The others are one length, one for each feature, any matrix,
+        and a multiple of the data's covariance.
+    adaptive : bool, optional
+        Whether windows are wider where samples are sparse. By default "auto" decides, and a
+        named structure has no factors. With True a named structure gets Abramson's.
     groups : integer array of shape (*batch, n), optional
         Score each sample from the samples outside its group.
     robust : bool
-        Guard against rounded values, repeated rows and gross outliers. False gives the
-        plain maximiser.
+        Guard against rounded values, repeated rows, gross outliers and rows in series.
+        False gives the plain maximiser, for which "auto" is "diagonal".
     progress : bool
         Show a progress bar once a fit has run for two seconds.
     kernel, weights, log_weights, bounds, periodic, method, backend

@@ -1,4 +1,4 @@
-"""Two ways up an objective. Each leaves the best parameters in it, and says if it converged."""
+"""Ways up an objective. Each leaves the best parameters in it, and says if it converged."""
 
 import math
 from collections import deque
@@ -40,9 +40,10 @@ def _direction(gradient: np.ndarray, memory: Memory, free: np.ndarray) -> np.nda
     return direction
 
 
-def ascend(objective: Objective) -> bool:
+def ascend(objective: Objective, enough: float = 0.0) -> bool:
     """L-BFGS within the family's limits, on the gradient from autograd.
 
+    It stops early once two steps running have together gained less than `enough`.
     SciPy's wakes BLAS threads that halve the kernels' speed, and stumbles on -inf.
     """
     data, (low, high) = objective.likelihood.setup.data, objective.family.limits()
@@ -53,7 +54,7 @@ def ascend(objective: Objective) -> bool:
     features_each = data.samples.shape[-1] / objective.family.lengths().sum()
 
     point, memory, stride = objective.best, Memory(maxlen=20), 2 / features_each
-    value, gradient = objective.value_and_gradient(point)
+    (value, gradient), last_gain = objective.value_and_gradient(point), math.inf
     if not math.isfinite(value):
         return False
     for _ in range(MAX_STEPS):
@@ -85,9 +86,10 @@ def ascend(objective: Objective) -> bool:
         else:  # the way curves upward, so forget the curvature and take longer steps
             memory.clear()
             stride *= 4
-        if found - value < small_gain and slope < 1e-2:
+        gain = found - value
+        if (gain < small_gain and slope < 1e-2) or gain + last_gain < enough:
             return _stayed_in_range(objective)
-        point, value, gradient = trial, found, new_gradient
+        point, value, gradient, last_gain = trial, found, new_gradient, gain
     return False
 
 
@@ -117,11 +119,7 @@ def search(objective: Objective, each_parameter: bool) -> bool:
 
     moves = [lengths]
     if each_parameter and 1 < lengths.sum() <= MAX_SEARCHED:
-        free = (
-            np.tril(np.ones_like(objective.family.start.cpu())).ravel()
-            if objective.family.structure == "full"
-            else lengths
-        )
+        free = objective.family.searched()
         moves += list(np.diag(free)[free > 0])
     for step in (1 / 8, 1 / 16, 1 / 32, 1 / 128, 1 / 512):
         for _ in range(int(LOG_RANGE * 8)):
@@ -133,3 +131,14 @@ def search(objective: Objective, each_parameter: bool) -> bool:
             ]:
                 break
     return _stayed_in_range(objective)
+
+
+def maximise(objective: Objective, enough: float = 0.0) -> bool:
+    """In the way that suits the kernel."""
+    kernel = objective.likelihood.setup.kernel
+    if not kernel.compact:
+        return ascend(objective, enough)
+    converged = search(objective, each_parameter=kernel.flat)
+    if converged and not kernel.flat:
+        ascend(objective, enough)
+    return converged

@@ -1,8 +1,8 @@
-"""The held-out log-likelihood of one problem, as a function of unconstrained parameters."""
+"""The held-out log-likelihood as a function of unconstrained parameters."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -10,112 +10,98 @@ from torch import Tensor
 
 from torchparzen._bandwidth.parametrisation import bandwidth_factor, is_matrix, zero_parameters
 from torchparzen._bandwidth.value import Bandwidth
-from torchparzen._estimate.estimate import Setup
-from torchparzen._estimate.shards import WHOLE, Shards
-from torchparzen._tensors import widest_float
+from torchparzen._learning.likelihood import Likelihood
 
 LOG_RANGE = 25.0  # a bandwidth that moves this many e-folds from its start has no optimum
 
 
-@dataclass(frozen=True)
-class Likelihood:
-    """The weighted mean log density of held-out rows, or of each sample from other groups."""
+class Family(Protocol):
+    """The bandwidths that a fit may choose from, by a flat vector of parameters."""
 
-    setup: Setup
-    held_out: Tensor | None
-    labels: Tensor | None
-    shares: Tensor  # of each scored row in the mean; zero for an outlier
-    on_evaluation: Callable[[], object]
+    def lengths(self) -> np.ndarray:
+        """One for each parameter that is the log of a length, and zero for the others."""
 
-    def __call__(self, bandwidth: Bandwidth) -> Tensor:
-        self.on_evaluation()
-        data = self.setup.data
-        estimate = self.setup.estimate(bandwidth.to(data.samples.dtype))
-        scores = (
-            estimate.leave_out(self.labels)
-            if self.held_out is None
-            else estimate.log_density(self.held_out)
-        )
-        return data.shards.total((scores.where(self.shares > 0, 0) * self.shares).sum())
+    def searched(self) -> np.ndarray:
+        """One for each parameter that is worth searching on its own where there is no gradient."""
+
+    def limits(self) -> tuple[np.ndarray, np.ndarray]: ...
+
+    def bandwidth(self, parameters: Tensor) -> Bandwidth: ...
+
+    def scores(self, likelihood: Likelihood, parameters: Tensor) -> Tensor:
+        """The log density of each scored row."""
+
+    def penalty(self, parameters: Tensor) -> Tensor | float: ...
 
 
 @dataclass(frozen=True)
-class Family:
-    """The bandwidths that a fit may choose from. Tensors are in the widest dtype."""
+class Structured:
+    """The family of a named structure. Tensors are in the widest dtype."""
 
     structure: str
     start: Tensor  # the scale or the matrix at parameters of zero
-    floor: Tensor  # (d,), the least length along each feature
-    ceiling: Tensor  # (d,), the greatest; finite only between two bounds
-    stiffness: float = 0.0  # how strongly a full matrix is held to the shape of the start
+    ceiling: Tensor  # (d,), the greatest length along each feature; finite between two bounds
+    stiffness: float = 0.0  # how strongly it is held to the shape of the start
+    padding: Tensor | None = None  # (d,), lengths that keep a full matrix from collapsing
     per_sample: Tensor | None = None
-    shards: Shards = WHOLE  # where the per-sample factors are
 
-    def zero(self) -> np.ndarray:
-        return zero_parameters(self.structure, self.start).cpu().numpy().astype(float).ravel()
-
-    def shaped(self, flat: np.ndarray) -> Tensor:
-        zero = zero_parameters(self.structure, self.start)
-        return zero.new_tensor(flat).view(zero.shape)
+    def _shaped(self, parameters: Tensor) -> Tensor:
+        return parameters.view(zero_parameters(self.structure, self.start).shape)
 
     def lengths(self) -> np.ndarray:
-        """One for the parameters that scale the bandwidth, zero for those that shear it."""
-        return np.eye(len(self.start)).ravel() if self.structure == "full" else self.zero() + 1
+        d = len(self.start)
+        if self.structure == "full":
+            return np.eye(d).ravel()
+        return np.ones(d if self.structure == "diagonal" else 1)
+
+    def searched(self) -> np.ndarray:
+        return np.tri(len(self.start)).ravel() if self.structure == "full" else self.lengths()
 
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         scale = Bandwidth.unchecked(self.start, is_matrix(self.structure)).scale
-        low, high = ((limit / scale).log().cpu().numpy() for limit in (self.floor, self.ceiling))
-        if is_matrix(self.structure):
-            low = np.full_like(low, -np.inf)  # a matrix meets its floor in `bandwidth`
-        if self.structure in ("scalar", "covariance"):
-            # Among many columns, a few that are nearly constant show steps far too coarse.
-            low, high = np.sort(low)[[-1 - len(low) // 11]], high.max(keepdims=True)
-        low = low.clip(min=-LOG_RANGE)
-        high = high.clip(low, LOG_RANGE)
-        if self.structure != "full":
-            return low, high
-        lengths = np.eye(len(low), dtype=bool)
-        return np.where(lengths, low, -np.inf).ravel(), np.where(lengths, high, np.inf).ravel()
+        room = (self.ceiling / scale).log().cpu().numpy().clip(-LOG_RANGE, LOG_RANGE)
+        is_length = self.lengths() > 0
+        low, high = np.where(is_length, -LOG_RANGE, -np.inf), np.full(len(is_length), np.inf)
+        high[is_length] = room if is_length.sum() > 1 else room.max()
+        return low, high
 
     def bandwidth(self, parameters: Tensor) -> Bandwidth:
-        factor, per_sample = (
-            bandwidth_factor(self.structure, self.start, parameters),
-            self.per_sample,
-        )
-        if is_matrix(self.structure) and self.floor.any():
-            # Any direction of a full matrix could collapse; a fixed shape needs only topping up.
-            added = self.floor.square()
-            if self.structure == "covariance":
-                added = (added - factor.square().sum(1)).clamp_min(0)
-            unit = (factor.detach().square().sum(1) + added.detach()).sqrt()[:, None]
+        factor = bandwidth_factor(self.structure, self.start, self._shaped(parameters))
+        if self.padding is not None:
+            added = self.padding.square()
+            unit = (factor.detach().square().sum(1) + added).sqrt()[:, None]
             padded = (factor / unit) @ (factor / unit).T + (added / unit[:, 0] ** 2 + 1e-13).diag()
             factor = unit * torch.linalg.cholesky(padded)
-        bandwidth = Bandwidth.unchecked(factor, is_matrix(self.structure))
-        if per_sample is not None:
-            bandwidth.per_sample = per_sample.maximum(
-                self.shards.spread((self.floor / bandwidth.scale).max())
-            )
-        return bandwidth
+        return Bandwidth.unchecked(factor, is_matrix(self.structure), self.per_sample)
+
+    def scores(self, likelihood: Likelihood, parameters: Tensor) -> Tensor:
+        return likelihood.scores(self.bandwidth(parameters))
 
     def penalty(self, parameters: Tensor) -> Tensor | float:
         if not self.stiffness:
             return 0.0
-        lengths = parameters.diagonal()
-        return self.stiffness * (
-            parameters.tril(-1).square().sum() + (lengths - lengths.mean()).square().sum()
-        )
+        lengths, shear = parameters, parameters[:0]
+        if self.structure == "full":
+            lengths, shear = self._shaped(parameters).diagonal(), self._shaped(parameters).tril(-1)
+        return self.stiffness * (shear.square().sum() + (lengths - lengths.mean()).square().sum())
 
 
 class Objective:
     """Evaluates parameters, and remembers the best of them."""
 
-    def __init__(self, likelihood: Likelihood, family: Family) -> None:
+    def __init__(
+        self, likelihood: Likelihood, family: Family, start: np.ndarray | None = None
+    ) -> None:
         self.likelihood, self.family = likelihood, family
-        self.best, self.best_value = np.clip(family.zero(), *family.limits()), -math.inf
+        self.best = np.clip(0 * family.lengths() if start is None else start, *family.limits())
+        self.best_value = -math.inf
         self.history: list[float] = []  # the log-likelihood of each new best
 
+    def _tensor(self, flat: np.ndarray) -> Tensor:
+        return self.likelihood.scored.shares.new_tensor(flat)
+
     def _evaluate(self, flat: np.ndarray, parameters: Tensor) -> Tensor:
-        likelihood = self.likelihood(self.family.bandwidth(parameters))
+        likelihood = self.likelihood.mean(self.family.scores(self.likelihood, parameters))
         value = likelihood - self.family.penalty(parameters)
         if value.item() > self.best_value:
             self.best, self.best_value = flat.copy(), value.item()
@@ -123,20 +109,16 @@ class Objective:
         return value
 
     def value(self, flat: np.ndarray) -> float:
-        return self._evaluate(flat, self.family.shaped(flat)).item()
+        return self._evaluate(flat, self._tensor(flat)).item()
 
     def value_and_gradient(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
-        parameters = self.family.shaped(flat).requires_grad_()
+        parameters = self._tensor(flat).requires_grad_()
         value = self._evaluate(flat, parameters)
         (gradient,) = torch.autograd.grad(value, parameters)
-        return value.item(), gradient.cpu().numpy().astype(float).ravel()
+        return value.item(), gradient.cpu().numpy().astype(float)
+
+    def best_parameters(self) -> Tensor:
+        return self._tensor(self.best)
 
     def result(self) -> Bandwidth:
-        return self.family.bandwidth(self.family.shaped(self.best))
-
-
-def shares_of(log_weights: Tensor | None, scored: Tensor, shards: Shards) -> Tensor:
-    shares = scored.to(widest_float(scored.device))
-    if log_weights is not None:
-        shares = shares * log_weights.to(shares).exp()
-    return shares / shards.total(shares.sum())
+        return self.family.bandwidth(self.best_parameters())

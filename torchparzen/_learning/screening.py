@@ -1,4 +1,4 @@
-"""Apply the safeguards: decide which rows and columns a fit uses, and which rows it scores."""
+"""Decide which rows and columns a fit uses, and find how the columns were rounded."""
 
 import math
 from dataclasses import replace
@@ -10,9 +10,9 @@ from torch import Tensor
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import group_weights
+from torchparzen._estimate.rounding import Column, describe_column, without_noise
 from torchparzen._estimate.selection import measure_spread
-from torchparzen._learning import safeguards
-from torchparzen._learning.safeguards import Column, Copies
+from torchparzen._learning.copies import Copies, are_true_copies, fingerprints
 from torchparzen._tensors import widest_float
 
 
@@ -22,7 +22,6 @@ class Rows(NamedTuple):
     points: Data  # with no weights
     log_weights: Tensor | None  # relative, so that they hold for any choice of the rows
     is_held_out: Tensor
-    is_outlier: Tensor
     places: Tensor  # each row's place before any was set aside
     labels: Tensor | None
 
@@ -46,7 +45,7 @@ class Rows(NamedTuple):
 class Screened(NamedTuple):
     rows: Rows
     varying: list[int]  # the columns that there is something to learn from
-    steps: list[float]  # their rounding steps
+    columns: list[Column] | None  # what they are like; None for the plain likelihood
 
 
 def listed(columns: list[int]) -> str:
@@ -58,12 +57,20 @@ def varying_columns(data: Data) -> list[int]:
     return (greatest > -minus_least).nonzero()[:, 0].tolist()
 
 
+def _denoised(data: Data) -> Data:
+    columns = [without_noise(values, data.shards) for values in data.samples.T.contiguous()]
+    return replace(data, samples=torch.stack(columns, 1))
+
+
 def describe_columns(data: Data) -> list[Column]:
+    """Of data whose columns all vary."""
+    return _described(_denoised(data))
+
+
+def _described(data: Data) -> list[Column]:
     deviations = measure_spread(data, correlated=False).deviation.tolist()
     columns = zip(data.samples.T.contiguous(), deviations, strict=True)
-    return [
-        safeguards.describe_column(values, deviation, data.shards) for values, deviation in columns
-    ]
+    return [describe_column(values, deviation, data.shards) for values, deviation in columns]
 
 
 def _pool(data: Data, held_out: Tensor | None, labels: Tensor | None) -> Rows:
@@ -75,7 +82,7 @@ def _pool(data: Data, held_out: Tensor | None, labels: Tensor | None) -> Rows:
         samples = torch.cat([samples, held_out])
     places = torch.arange(len(samples), device=samples.device)
     points = replace(data, samples=samples, weights=None)
-    rows = Rows(points, logs, places >= n, places < 0, places, labels)
+    rows = Rows(points, logs, places >= n, places, labels)
     return rows if logs is None else rows.where(logs > -math.inf)
 
 
@@ -85,7 +92,7 @@ def _with_shared_weights(rows: Rows) -> Rows:
     if logs is None:
         return rows
     keys, counted = (
-        safeguards.fingerprints(data.samples),
+        fingerprints(data.samples),
         (~rows.is_held_out).to(widest_float(logs.device)),
     )
     weights = logs.to(counted).exp() * counted
@@ -105,14 +112,15 @@ def _merge_copies(rows: Rows, varying: list[int], template: Setup) -> tuple[Rows
         keep = copies.earlier % repetitions == 0
         rows = _with_shared_weights(rows).where(keep)
         copies = Copies._make(x[keep] // repetitions for x in copies)
-    columns = describe_columns(rows.bare(varying))
-    if safeguards.are_true_copies(replace(template, data=rows.bare(varying)), columns, copies):
+    columns = _described(rows.bare(varying))
+    if are_true_copies(replace(template, data=rows.bare(varying)), columns, copies):
         rows = _with_shared_weights(rows).where(copies.earlier == 0)
-        columns = describe_columns(rows.bare(varying))
+        columns = _described(rows.bare(varying))
     return rows, columns
 
 
 def _guard(rows: Rows, varying: list[int], template: Setup, notes: list[str]) -> Screened:
+    rows = rows._replace(points=_denoised(rows.points))
     before, held_before = rows.points.count, rows.total(rows.is_held_out)
     rows, columns = _merge_copies(rows, varying, template)
     if rows.points.count < before:
@@ -127,22 +135,7 @@ def _guard(rows: Rows, varying: list[int], template: Setup, notes: list[str]) ->
         ):
             notes.append("groups: only one was left, so rows were left out singly")
             rows = rows._replace(labels=None)
-
-    outliers = safeguards.find_outliers(replace(template, data=rows.bare(varying)), columns)
-    if held_before and not rows.total(rows.is_held_out & ~outliers):
-        outliers &= ~rows.is_held_out  # if all are far from the samples, that is what was asked
-    # An outlier may be all that makes a column vary, or may have inflated its step.
-    if rows.total(outliers) and (
-        informative := varying_columns((inliers := rows.where(~outliers)).points)
-    ):
-        notes.append(
-            f"outliers: {rows.total(outliers)} of the rows were not scored; no sample leaves the "
-            "density"
-        )
-        rows, varying = rows._replace(is_outlier=outliers), informative
-        if any(column.step for column in columns):
-            columns = describe_columns(inliers.bare(varying))
-    return Screened(rows, varying, [column.step for column in columns][: len(varying)])
+    return Screened(rows, varying, columns)
 
 
 def screen(
@@ -151,11 +144,7 @@ def screen(
     rows = _pool(whole.data, held_out, labels)
     d, constant = whole.data.samples.shape[1], measure_spread(rows.weighted(), False).constant
     varying = list(range(d)) if constant is None else (~constant).nonzero()[:, 0].tolist()
-    found = (
-        _guard(rows, varying, whole, notes)
-        if robust
-        else Screened(rows, varying, [0.0] * len(varying))
-    )
+    found = _guard(rows, varying, whole, notes) if robust else Screened(rows, varying, None)
     if left_out := sorted(set(range(d)) - set(found.varying)):
         notes.append(f"constant: {listed(left_out)} took no part in the fit")
     return found

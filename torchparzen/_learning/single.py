@@ -8,25 +8,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth.parametrisation import is_matrix
-from torchparzen._bandwidth.rules import reference_bandwidth
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
-from torchparzen._estimate.selection import measure_spread
-from torchparzen._kernels import GAUSSIAN
-from torchparzen._learning.maximise import ascend, search
-from torchparzen._learning.objective import Family, Likelihood, Objective, shares_of
-from torchparzen._learning.screening import Rows, listed, screen, varying_columns
+from torchparzen._learning.blend import BlendFit
+from torchparzen._learning.likelihood import Likelihood, thinned
+from torchparzen._learning.problem import Problem, pose
+from torchparzen._learning.screening import Screened, listed, screen
+from torchparzen._learning.structured import adapt, fit_structure
 
-ROWS_PER_PARAMETER = 20  # with fewer, a full matrix overfits and is held to the data's shape
-LARGEST_FACTOR = 100.0  # of one sample's bandwidth over the typical one, or under it
+ALL_SCORED = 2**14  # rows, beyond which a fit that the lattice cannot serve scores only some
+MOST_IMAGES = 256  # of a query under bounds, beyond which wide windows take too long to fold
 
 
 @dataclass(frozen=True)
 class Request:
     structure: str
-    adaptive: bool
+    adaptive: bool | None
     robust: bool
     on_evaluation: Callable[[], object]
     least_steps: list[float] | None = None  # rounding steps known from data beyond these rows
@@ -39,91 +37,59 @@ class Outcome(NamedTuple):
     notes: list[str]
 
 
-def _likelihood(rows: Rows, template: Setup, request: Request) -> Likelihood:
-    """Held-out rows are scored if there are any; else the samples, each from the others."""
-    setup = replace(template, data=rows.where(~rows.is_held_out).weighted())
-    if rows.total(scored := rows.is_held_out & ~rows.is_outlier):
-        shares = shares_of(None, scored[scored], setup.data.shards)
-        return Likelihood(setup, rows.points.samples[scored], None, shares, request.on_evaluation)
-    shares = shares_of(setup.data.log_weights, ~rows.is_outlier, setup.data.shards)
-    return Likelihood(setup, None, rows.labels, shares, request.on_evaluation)
+def _images(data: Data) -> int:
+    """About how many images a query has under a window as wide as the data."""
+    axes = () if data.domain is None else data.domain.axes
+    return math.prod(1 if axis.is_open else 2 if axis.length == math.inf else 5 for axis in axes)
 
 
-def _family(inliers: Data, steps: list[float], request: Request, notes: list[str]) -> Family:
-    """The family for the Gaussian kernel, starting from Scott's rule."""
-    structure, d = request.structure, len(steps)
-    spread = measure_spread(inliers, correlated=is_matrix(structure))
-    scott = reference_bandwidth(spread, GAUSSIAN, structure)
-    # Half a step is about the least width that hides the grid.
-    floor, stiffness = scott.factor.new_tensor(steps) / 2, 0.0
-    lengths = (
-        [math.inf] * d if inliers.domain is None else [axis.length for axis in inliers.domain.axes]
+def _affordable(problem: Problem, is_auto: bool) -> Likelihood:
+    """The whole likelihood where that is quick, or is what a named structure was asked for."""
+    likelihood = problem.likelihood
+    on_lattice = len(problem.ceiling) <= 3 and likelihood.labels is None
+    is_whole = not problem.is_rearranged and (on_lattice or not is_auto)
+    return likelihood if is_whole else thinned(likelihood, ALL_SCORED)
+
+
+def _enrich(problem: Problem, plain: Outcome, adaptive: bool | None, whole: Data) -> Outcome:
+    """The blend's fit if it is significantly better than `plain`, or if factors were asked for."""
+    data, d = problem.likelihood.setup.data, len(problem.ceiling)
+    if not adaptive and _images(data) > MOST_IMAGES:
+        return plain._replace(notes=["auto: with so many bounds, only lengths were learned"])
+    if not adaptive and (data.count < 8 or (d == 1 and adaptive is not None)):
+        return plain
+    most = max(2048 if d <= 3 else 4096, 12 * math.isqrt(data.count))
+    assert problem.spread is not None
+    fit = BlendFit(
+        thinned(problem.likelihood, most), problem.unrounded, problem.spread, adaptive is not False
     )
-    if spread.shrinkage is not None and spread.shrinkage > 0:
-        notes.append("collinear columns: correlations were shrunk toward zero")
-        if structure == "full" and request.robust:
-            floor = floor.maximum(scott.scale * spread.shrinkage.sqrt() / 2)
-    size = float(spread.size)
-    if (
-        structure == "full"
-        and request.robust
-        and d > 1
-        and size < ROWS_PER_PARAMETER * d * (d + 1) / 2
-    ):
-        notes.append("few rows for a full matrix: it was held close to the shape of the covariance")
-        stiffness = 2 * d / size
-    return Family(structure, scott.factor, floor, floor.new_tensor(lengths), stiffness)
+    objective, converged = fit.run(problem.ceiling)
+    if not adaptive and not (converged and fit.gains_on(plain.bandwidth, objective)):
+        return plain
+    samples = None if whole.count == data.count else problem.unwrapped(whole.samples)
+    parts = ["correlations"] * (d > 1) + ["per-sample factors"] * (adaptive is not False)
+    notes = [] if adaptive else [f"auto: {' and '.join(parts)} gained significantly"]
+
+    final = _affordable(problem, is_auto=True)
+    shift = final.mean(final.scores(objective.result())).item() - objective.history[-1]
+    *steps, last = (value + shift for value in objective.history)
+    history = [*plain.history, *(x for x in steps if plain.history[-1] < x < last), last]
+    return Outcome(fit.bandwidth_at(samples, objective), history, converged, notes)
 
 
-def _maximise(objective: Objective) -> bool:
-    kernel = objective.likelihood.setup.kernel
-    if not kernel.compact:
-        return ascend(objective)
-    converged = search(objective, each_parameter=kernel.flat)
-    if converged and not kernel.flat:
-        ascend(objective)
-    return converged
-
-
-def _fit_kernel(likelihood: Likelihood, family: Family) -> tuple[Objective, bool]:
-    """Fit the Gaussian, whose likelihood is smooth and finite; start any other kernel there."""
-    kernel, d = likelihood.setup.kernel, len(family.floor)
-    gaussian = Objective(
-        replace(likelihood, setup=replace(likelihood.setup, kernel=GAUSSIAN)), family
-    )
-    converged = ascend(gaussian)
-    if kernel is GAUSSIAN:
-        return gaussian, converged
-    ratio = 1 / math.sqrt(kernel.variance(d))
-    start, floor = gaussian.result().factor * ratio, family.floor * max(ratio, 1)
-    if family.structure == "covariance":
-        start = family.start * math.exp(gaussian.best.item()) * ratio
-    objective = Objective(
-        likelihood, replace(family, start=start, floor=floor, ceiling=family.ceiling * ratio)
-    )
-    return objective, _maximise(objective)
-
-
-def _adapt(fixed: Objective, points: Tensor, index: Tensor) -> tuple[Objective, Tensor]:
-    """Abramson's factors at `points`, and the objective for their overall scale."""
-    likelihood, family, bandwidth = fixed.likelihood, fixed.family, fixed.result()
-    pilot = likelihood.setup.estimate(bandwidth.to(points.dtype))
-    logs, data = pilot.at(points).to(bandwidth.factor), pilot.data
-    everyone = torch.ones_like(index, dtype=torch.bool)
-    typical = data.shards.total(
-        (logs[index] * shares_of(data.log_weights, everyone, data.shards)).sum()
-    )
-    factors = ((typical - logs) / 2).exp().clamp(1 / LARGEST_FACTOR, LARGEST_FACTOR)
-    structure = "covariance" if bandwidth.is_matrix else "scalar"
-    scaled = Family(
-        structure,
-        bandwidth.factor,
-        family.floor,
-        family.ceiling,
-        per_sample=factors[index],
-        shards=data.shards,
-    )
-    return Objective(likelihood, scaled), factors
+def _safeguard_notes(problem: Problem, bandwidth: Bandwidth, varying: list[int]) -> list[str]:
+    """Of the ties and the outliers that made a difference to this bandwidth of the samples."""
+    notes, likelihood = [], problem.likelihood
+    columns = zip(varying, problem.steps, bandwidth.scale.tolist(), strict=True)
+    unit = math.sqrt(likelihood.setup.kernel.variance(len(varying)))
+    if coarse := [k for k, step, length in columns if step > length * unit]:
+        notes.append(f"ties: {listed(coarse)} were scored across their rounding cells")
+    if (floors := likelihood.scored.floors) is not None:
+        lonely = (floors > -math.inf).nonzero()[:, 0]
+        at_floor = likelihood.of(lonely).scores(bandwidth) == floors[lonely]
+        if count := int(likelihood.shards.total(at_floor.sum())):
+            notes.append(f"outliers: {count} of the rows were too far out to widen the bandwidth")
+    return notes
 
 
 def _with_constant_columns(bandwidth: Bandwidth, varying: list[int], d: int) -> Bandwidth:
@@ -139,43 +105,46 @@ def _with_constant_columns(bandwidth: Bandwidth, varying: list[int], d: int) -> 
     return Bandwidth.unchecked(factor, bandwidth.is_matrix, bandwidth.per_sample)
 
 
+def _with_all_columns(likelihood: Likelihood, screened: Screened, bandwidth: Bandwidth) -> float:
+    """The log-likelihood with the constant columns put back."""
+    rows, scored = screened.rows, likelihood.scored
+    data = rows.where(~rows.is_held_out).weighted()
+    points = rows.points.samples[:1].repeat(len(scored.points), 1)
+    points[:, screened.varying] = scored.points
+    setup = replace(likelihood.setup, data=data)
+    wide = replace(likelihood, setup=setup, scored=scored._replace(points=points))
+    return wide.mean(wide.scores(bandwidth)).item()
+
+
 def learn_one(
     whole: Setup, held_out: Tensor | None, labels: Tensor | None, request: Request
 ) -> Outcome:
     """`whole` has no batch."""
     notes: list[str] = []
-    rows, varying, steps = screen(whole, held_out, labels, request.robust, notes)
-    if request.least_steps is not None:
-        steps = [max(step, request.least_steps[k]) for step, k in zip(steps, varying, strict=True)]
-    used, kept = rows._replace(points=rows.points.select(varying)), rows.places[~rows.is_held_out]
+    screened = screen(whole, held_out, labels, request.robust, notes)
+    problem = pose(screened, whole, request.least_steps, request.on_evaluation, notes)
+    rows, varying = screened.rows, screened.varying
+    given, kept = whole.data.select(varying), rows.places[~rows.is_held_out]
 
-    inliers = used.where(~rows.is_outlier & ~rows.is_held_out)
-    family = _family(
-        (inliers if varying_columns(inliers.points) else used).weighted(), steps, request, notes
-    )
-    objective, converged = _fit_kernel(_likelihood(used, whole, request), family)
-    bandwidth, history = objective.result(), objective.history
-    floored = (bandwidth.scale <= 1.05 * objective.family.floor).tolist()
-    if held := [k for k, flag, step in zip(varying, floored, steps, strict=True) if flag and step]:
-        notes.append(f"ties: {listed(held)} were held at half their rounding step")
-
-    if request.adaptive:
-        objective, factors = _adapt(objective, whole.data.samples[:, varying], kept)
-        converged = _maximise(objective) and converged
-        family = replace(objective.family, per_sample=factors)
-        bandwidth, history = (
-            family.bandwidth(family.shaped(objective.best)),
-            history + objective.history,
-        )
+    is_auto = request.structure == "auto" and request.robust
+    likelihood = _affordable(problem, is_auto)
+    objective, converged = fit_structure(problem, likelihood, request.structure, notes)
+    found = Outcome(objective.result(), objective.history, converged, [])
     if not objective.history:
         raise ValueError(
             f"No bandwidth gives every scored row a positive density with the {whole.kernel.name} "
             "kernel; check held_out for rows far from the samples."
         )
+    if is_auto:
+        found = _enrich(problem, found, request.adaptive, given)
+    elif request.adaptive:
+        bandwidth, history, settled = adapt(objective, problem.ceiling, given.samples, kept)
+        found = Outcome(bandwidth, found.history + history, converged and settled, [])
+    notes += found.notes + _safeguard_notes(problem, found.bandwidth.of_rows(kept), varying)
 
-    d = whole.data.samples.shape[1]
-    bandwidth = _with_constant_columns(bandwidth, varying, d).to(whole.data.samples.dtype)
+    d, history = whole.data.samples.shape[1], found.history
+    bandwidth = _with_constant_columns(found.bandwidth, varying, d).to(whole.data.samples.dtype)
     if len(varying) < d:
-        gain = _likelihood(rows, whole, request)(bandwidth.of_rows(kept)).item() - history[-1]
+        gain = _with_all_columns(likelihood, screened, bandwidth.of_rows(kept)) - history[-1]
         history = [value + gain for value in history]
-    return Outcome(bandwidth, history, converged, notes)
+    return Outcome(bandwidth, history, found.converged, notes)

@@ -1,0 +1,151 @@
+"""The rows that a fit scores, and their log density from the samples that they may see."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.shards import Shards
+from torchparzen._kernels import GAUSSIAN, Kernel, log_ball_volume
+from torchparzen._tensors import widest_float
+
+LONELY = 3  # starting bandwidths from all other rows, or median gaps if those are longer
+APART = 3  # times the gap of the loneliest row that is scored in full
+FORGIVEN = 10  # nats below its nearest-neighbour density, under which a lonely row cannot score
+
+
+class Scored(NamedTuple):
+    points: Tensor  # (m, d)
+    shares: Tensor  # of each row in the mean, in the widest dtype
+    rows: Tensor | None  # the sample that each stands for; None for held-out rows
+    floors: Tensor | None = None  # the least score of each; -inf but for lonely rows
+    gaps: Tensor | None = None  # to the nearest sample that each may see, in starting bandwidths
+
+    def take(self, index: Tensor) -> "Scored":
+        fields: list[Any] = [None if field is None else field[index] for field in self]
+        return Scored(*fields)
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """Scores held-out rows from all the samples, or samples from the other groups."""
+
+    setup: Setup
+    scored: Scored
+    labels: Tensor | None  # the samples' groups
+    on_evaluation: Callable[[], object]
+
+    @property
+    def shards(self) -> Shards:
+        return self.setup.data.shards
+
+    @property
+    def count(self) -> int:
+        return self.shards.count(len(self.scored.points), self.scored.points.device)[1]
+
+    @property
+    def scores_the_samples(self) -> bool:
+        """Whether all the samples are scored, and where they lie."""
+        return self.scored.points is self.setup.data.samples
+
+    def scores(self, bandwidth: Bandwidth) -> Tensor:
+        points, _, rows, floors, _ = self.scored
+        estimate = self.setup.estimate(bandwidth.to(points.dtype))
+        if rows is None:
+            scores = estimate.log_density(points)
+        elif self.scores_the_samples:
+            scores = estimate.leave_out(self.labels)
+        else:
+            scores = estimate.leave_out_at(points, rows, self.labels)
+        return scores if floors is None else scores.maximum(floors)
+
+    def mean(self, scores: Tensor) -> Tensor:
+        self.on_evaluation()
+        shares = self.scored.shares
+        return self.shards.total((scores.where(shares > 0, 0) * shares).sum())
+
+    def with_kernel(self, kernel: Kernel) -> "Likelihood":
+        return replace(self, setup=replace(self.setup, kernel=kernel))
+
+    def of(self, index: Tensor) -> "Likelihood":
+        """Of some of the scored rows."""
+        return replace(self, scored=self.scored.take(index))
+
+
+def shares_of(log_weights: Tensor | None, rows: Tensor, shards: Shards) -> Tensor:
+    shares = torch.ones(len(rows), dtype=widest_float(rows.device), device=rows.device)
+    if log_weights is not None:
+        shares = log_weights.to(shares).exp()
+    return shares / shards.total(shares.sum())
+
+
+def measure_gaps(likelihood: Likelihood, start: Tensor) -> Tensor:
+    """Each scored row's distance to the nearest sample that it may see, in units of `start`.
+
+    A narrow Gaussian sum is ruled by its nearest term, and honours groups, bounds and shards.
+    """
+    data, d = likelihood.setup.data, len(start)
+    narrow = min(data.count ** (1 / (d + 4) - 1 / max(d, 2)) * 4, 0.5)
+    unweighted = replace(likelihood.setup, data=replace(data, weights=None), kernel=GAUSSIAN)
+    logs = replace(likelihood, setup=unweighted).scores(Bandwidth.unchecked(narrow * start))
+    one_term = -math.log(data.count) - GAUSSIAN.log_mass(d) - (narrow * start).log().sum()
+    gaps = narrow * (2 * (one_term - logs.to(start))).clamp_min(0).sqrt()
+    return gaps.nan_to_num(math.inf).clamp_max(1e30)
+
+
+def forgiving(likelihood: Likelihood, gaps: Tensor, start: Tensor) -> Likelihood:
+    """Put a floor under the scores of the few rows that are far lonelier than all the others.
+
+    The last rows of a tail are not, so they are scored in full: unseen rows will fall there too.
+    """
+    shards, m, d = likelihood.shards, likelihood.count, len(start)
+    most = min(2 + m // 400, m // 5)
+    levels = [1 - place / max(m - 1, 1) for place in range(most + 1)]
+    median, *largest = shards.quantiles(gaps, [0.5, *levels])
+    least = LONELY * (1 + 50 / m) * max(median, 1)  # a few rows give only a rough start
+    lonely = [gap for gap, next_ in zip(largest, largest[1:]) if gap > max(least, APART * next_)]
+    floors = None
+    if lonely:
+        volume = log_ball_volume(d) + d * gaps.log() + start.log().sum()
+        floors = -math.log(likelihood.setup.data.count) - volume - FORGIVEN
+        floors = floors.where(gaps >= lonely[-1], -math.inf).to(likelihood.scored.points)
+    return replace(likelihood, scored=likelihood.scored._replace(floors=floors, gaps=gaps))
+
+
+def _spatial_order(points: Tensor, pieces: int) -> Tensor:
+    """An order in which each of `pieces` equal runs is compact along the first three features."""
+    (m, d), order = points.shape, torch.arange(len(points), device=points.device)
+    places, slab, cuts = order, torch.zeros_like(order), round(pieces ** (1 / min(d, 3)))
+    for axis in range(min(d, 3)):
+        by_value = points[order, axis].argsort(stable=True)
+        order = order[by_value[slab[by_value].argsort(stable=True)]]
+        slab = places * cuts ** (axis + 1) // m
+    return order
+
+
+def thinned(likelihood: Likelihood, most: int) -> Likelihood:
+    """Score about `most` of the rows, still from all the samples.
+
+    The loneliest rows decide much, so a quarter are those. The rest are taken evenly through
+    space, where scores vary smoothly, so that their mean is far closer than a random draw's.
+    """
+    scored, m = likelihood.scored, likelihood.count
+    if m <= 1.25 * most or scored.gaps is None:
+        return likelihood
+    is_lonely = scored.gaps > likelihood.shards.quantiles(scored.gaps, [1 - most / 4 / m])[0]
+    lonely, rest = is_lonely.nonzero()[:, 0], (~is_lonely).nonzero()[:, 0]
+    shares = scored.shares[lonely]
+    if draws := math.ceil(0.75 * most * len(rest) / m):
+        rest = rest[_spatial_order(scored.points[rest], draws)]
+        before = scored.shares[rest].cumsum(0)
+        marks = (torch.arange(draws).to(before) + 0.5) / draws * before[-1]
+        drawn, times = torch.searchsorted(before, marks).unique(return_counts=True)
+        rest, shares = rest[drawn], torch.cat([shares, times * before[-1] / draws])
+    return replace(
+        likelihood, scored=scored.take(torch.cat([lonely, rest]))._replace(shares=shares)
+    )

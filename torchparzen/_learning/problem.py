@@ -1,0 +1,93 @@
+"""Pose the likelihood of screened rows, so that rounding, series and outliers cannot mislead it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.rounding import spread_over_cells
+from torchparzen._learning.likelihood import Likelihood, Scored, forgiving, measure_gaps, shares_of
+from torchparzen._learning.screening import Screened, varying_columns
+from torchparzen._learning.series import BLOCKS, series_blocks
+
+FINEST_STEP = 1e-4  # of a column's spread; a finer grid is far below any bandwidth
+
+
+class Problem(NamedTuple):
+    """What the fit of any family starts from. It has only the columns that vary."""
+
+    likelihood: Likelihood
+    ceiling: Tensor  # (d,), the length between each feature's bounds
+    reference: Data  # the rows whose spread and shape a fit starts from
+    unrounded: Tensor  # the samples, spread over their rounding cells and not wrapped
+    steps: list[float]
+    spread: Tensor | None = None  # (d,), of the bulk; None for the plain likelihood
+    is_rearranged: bool = False  # whether rows were moved in their cells or put in blocks
+
+    def unwrapped(self, points: Tensor) -> Tensor:
+        """Other points, with periodic features cut open where the samples' are."""
+        return self.likelihood.setup.data.unwrapped(points)
+
+
+def pose(
+    screened: Screened,
+    template: Setup,
+    least_steps: list[float] | None,
+    on_evaluation: Callable[[], object],
+    notes: list[str],
+) -> Problem:
+    rows, varying, columns = screened
+    rows = rows._replace(points=rows.points.select(varying))
+    is_held_out, own = rows.is_held_out, rows.where(~rows.is_held_out)
+    data, d = own.weighted(), len(varying)
+    shards, domain, labels = data.shards, data.domain, own.labels
+    if has_held_out := rows.total(is_held_out) > 0:
+        points = rows.points.samples[is_held_out]
+        scored = Scored(points, shares_of(None, points, shards), None)
+    else:
+        every_row = torch.arange(len(data.samples), device=data.samples.device)
+        scored = Scored(data.samples, shares_of(data.log_weights, every_row, shards), every_row)
+    likelihood = Likelihood(replace(template, data=data), scored, labels, on_evaluation)
+    lengths = [math.inf] * d if domain is None else [axis.length for axis in domain.axes]
+    ceiling = scored.shares.new_tensor(lengths)
+    if columns is None:
+        reference = data if varying_columns(data) else rows.weighted()
+        return Problem(likelihood, ceiling, reference, data.samples, [0.0] * d)
+
+    steps = [column.step * (column.step > FINEST_STEP * column.spread) for column in columns]
+    if least_steps is not None:
+        steps = [max(step, least_steps[k]) for step, k in zip(steps, varying, strict=True)]
+    spread = ceiling.new_tensor([column.spread for column in columns])
+    moved = spread_over_cells(rows.points.samples, steps, shards)
+    moved = moved if domain is None else domain.fold(moved)
+    unrounded = data.unwrapped(moved[~is_held_out])
+
+    blocks = None
+    if labels is None and not has_held_out:
+        blocks = series_blocks(data.samples, unrounded / spread.to(unrounded), shards)
+    if blocks is not None:
+        notes.append(
+            f"series: rows resemble those beside them, so {BLOCKS} blocks were left out in turn"
+        )
+        likelihood = replace(likelihood, labels=blocks)
+    # Gaps are measured before rows move in their cells, while the lattice can still serve.
+    start = spread * data.count ** (-1 / (d + 4))
+    likelihood = forgiving(likelihood, measure_gaps(likelihood, start), start)
+    scored = likelihood.scored
+    if any(steps):
+        points = moved[is_held_out] if has_held_out else moved
+        likelihood = replace(likelihood, scored=scored._replace(points=points))
+
+    is_typical = ~is_held_out if varying_columns(data) else torch.ones_like(is_held_out)
+    if scored.floors is not None and not has_held_out:
+        is_typical = scored.floors == -math.inf
+    reference = rows._replace(points=replace(rows.points, samples=moved)).where(is_typical)
+    is_rearranged = any(steps) or blocks is not None
+    return Problem(
+        likelihood, ceiling, reference.weighted(), unrounded, steps, spread, is_rearranged
+    )
