@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth.value import Bandwidth
-from torchparzen._estimate.estimate import Setup
+from torchparzen._bandwidth.value import Bandwidth, log_determinant
+from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.shards import Shards
 from torchparzen._kernels import GAUSSIAN, Kernel, log_ball_volume
 from torchparzen._tensors import widest_float
@@ -17,6 +17,7 @@ from torchparzen._tensors import widest_float
 LONELY = 3  # starting bandwidths from all other rows, or median gaps if those are longer
 APART = 3  # times the gap of the loneliest row that is scored in full
 FORGIVEN = 10  # nats below its nearest-neighbour density, under which a lonely row cannot score
+SUBTRACTED_FROM = 3000  # rows
 
 
 class Scored(NamedTuple):
@@ -29,6 +30,33 @@ class Scored(NamedTuple):
     def take(self, index: Tensor) -> "Scored":
         fields: list[Any] = [None if field is None else field[index] for field in self]
         return Scored(*fields)
+
+
+def _less_own_terms(estimate: Estimate, points: Tensor) -> Tensor:
+    """Leave-one-out scores of a Gaussian estimate, at a point near each sample.
+
+    The lattice cannot skip a sample that is not at its query, so that term is subtracted.
+    """
+    data, window = estimate.data, estimate.bandwidth
+    window = Bandwidth.unchecked(
+        data.shards.spread(window.factor), window.is_matrix, window.per_sample
+    )
+    offsets, everyone = points - data.samples, estimate.log_density(points)
+    offsets = torch.linalg.solve_triangular(window.scale_tril.T, offsets, upper=True, left=False)
+    squared, log_volume, d = offsets.square().sum(1), log_determinant(window), points.shape[1]
+    if window.per_sample is not None:
+        squared, log_volume = (
+            squared / window.per_sample**2,
+            log_volume + d * window.per_sample.log(),
+        )
+    log_share = (
+        points.new_tensor(-math.log(data.count)) if data.weights is None else data.log_weights
+    )
+    own = (log_share - squared / 2 - GAUSSIAN.log_mass(d) - log_volume - everyone).exp()
+    scores = everyone + (-own.clamp_max(0.5)).log1p() - (-log_share.exp().clamp_max(0.5)).log1p()
+    # Where the own term is most of the sum, the rest has too few digits.
+    rows = (own.maximum(log_share.exp()) > 0.5).nonzero()[:, 0]
+    return scores.index_put((rows,), estimate.leave_out_at(points[rows], rows))
 
 
 @dataclass(frozen=True)
@@ -53,6 +81,17 @@ class Likelihood:
         """Whether all the samples are scored, and where they lie."""
         return self.scored.points is self.setup.data.samples
 
+    @property
+    def suits_a_lattice(self) -> bool:
+        """Whether the engine can score all the rows in linear time, with a Gaussian kernel."""
+        data = self.setup.data
+        is_plain = self.scored.rows is None or self.scores_the_samples or data.domain is None
+        return data.samples.shape[1] <= 3 and self.labels is None and is_plain
+
+    def _may_subtract(self) -> bool:
+        scores_all = self.count == self.setup.data.count > SUBTRACTED_FROM
+        return scores_all and self.suits_a_lattice and self.setup.kernel is GAUSSIAN
+
     def scores(self, bandwidth: Bandwidth) -> Tensor:
         points, _, rows, floors, _ = self.scored
         estimate = self.setup.estimate(bandwidth.to(points.dtype))
@@ -60,6 +99,8 @@ class Likelihood:
             scores = estimate.log_density(points)
         elif self.scores_the_samples:
             scores = estimate.leave_out(self.labels)
+        elif self._may_subtract():
+            scores = _less_own_terms(estimate, points)
         else:
             scores = estimate.leave_out_at(points, rows, self.labels)
         return scores if floors is None else scores.maximum(floors)

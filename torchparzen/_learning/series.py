@@ -10,23 +10,24 @@ from torchparzen._estimate.shards import Shards
 
 BLOCKS = 10
 LEAST_ROWS = 60
-PROBES = 300  # rows whose neighbours are looked at
-BESIDE = 0.15  # the share of rows in a series, at least, whose nearest is one or two places away
-REVISITED = 2.0  # how much farther than a row's √n nearest the other blocks may stay
+PROBES = 600  # rows whose neighbours are looked at
+NEAR = 2  # places, within which a row is beside another
+LEAST_SHARE = 0.01  # of rows whose nearest is beside them; fewer move the optimum little
+MIXED = 0.55  # of how far in the order the nearest row of another block would be by chance
 
 
-def _nearest(
+def _nearest_places(
     probes: Tensor, points: Tensor, places: Tensor, shards: Shards, k: int = 1
-) -> tuple[Tensor, Tensor]:
-    """The distance and the place of each probe's k-th nearest point. All ranks give like probes."""
-    found = probes.new_full((2, len(probes), k), math.inf, dtype=torch.float64, device="cpu")
-    for rank in range(1, min(k, len(points)) + 1):
-        index = kth_nearest(probes, points, rank)
-        found[0, :, rank - 1] = torch.linalg.vector_norm(points[index] - probes, dim=1).cpu()
-        found[1, :, rank - 1] = places[index].cpu()
-    distances, where = shards.stacked(found.to(probes.device)).permute(1, 2, 0, 3).flatten(2)
-    distance, choice = distances.kthvalue(k, keepdim=True)
-    return distance[:, 0], where.gather(1, choice)[:, 0].long()
+) -> Tensor:
+    """The place of each probe's k-th nearest point. All processes give the same probes."""
+    distances = probes.new_full((k, len(probes)), math.inf)
+    where = places.new_zeros(distances.shape)
+    for rank in range(min(k, len(points))):
+        index = kth_nearest(probes, points, rank + 1)
+        distances[rank] = torch.linalg.vector_norm(points[index] - probes, dim=1)
+        where[rank] = places[index]
+    distances, where = (shards.stacked(x).flatten(0, 1) for x in (distances, where))
+    return where.gather(0, distances.argsort(dim=0, stable=True)[k - 1 : k])[0]
 
 
 def _has_a_sorted_column(samples: Tensor, n: int, shards: Shards) -> bool:
@@ -49,28 +50,17 @@ def series_blocks(samples: Tensor, points: Tensor, shards: Shards) -> Tensor | N
     places = torch.arange(first, first + len(points), device=points.device)
     is_probe = (places * PROBES) % n < PROBES
     probes, at = (torch.cat(list(shards.each(x[is_probe]))) for x in (points, places))
-    beside = (_nearest(probes, points, places, shards, 2)[1] - at).abs() <= 2
-    if beside.float().mean() < BESIDE + 12 / n:
+    lags = (_nearest_places(probes, points, places, shards, 2) - at).abs()
+    beside, around = (int((lags <= reach).sum()) for reach in (NEAR, 11 * NEAR))
+    # Independent rows that are listed class by class are as often some places apart as beside.
+    by_chance = 2 * max((around - beside) / 10, len(at) * 2 * NEAR / n)
+    if beside < max(LEAST_SHARE * len(at), by_chance + 3 * math.sqrt(by_chance) + 2):
         return None
 
-    blocks, own = places * BLOCKS // n, at * BLOCKS // n
-    gap, reached = probes.new_zeros(len(probes)), own.clone()
+    blocks, own, travelled, expected = places * BLOCKS // n, at * BLOCKS // n, 0.0, 0.0
     for block in range(BLOCKS):
-        inside, outside = own == block, blocks != block
-        distance, place = _nearest(probes[inside], points[outside], places[outside], shards)
-        gap[inside], reached[inside] = distance.to(gap), place * BLOCKS // n
-    if ((reached - own) % BLOCKS).clamp(1).remainder(BLOCKS - 2).eq(1).float().mean() > 0.9:
-        return None  # the blocks lie in a row or a ring, as along a hidden key
-    # Among every √n-th row, the nearest is about as far as the √n-th nearest of all.
-    is_sparse = (places % math.isqrt(n) == 0) & ~is_probe
-    local = _nearest(probes, points[is_sparse], places[is_sparse], shards)[0]
-    print(
-        "SERIES",
-        beside.float().mean(),
-        (gap / local).median(),
-        ((reached - own) % BLOCKS).remainder(BLOCKS - 2).eq(1).float().mean(),
-    ) if DEBUG else 0
-    return blocks if (gap / local).median() < REVISITED else None
-
-
-DEBUG = False
+        inside, outside = probes[own == block], blocks != block
+        reached = _nearest_places(inside, points[outside], places[outside], shards) * BLOCKS // n
+        travelled += int((reached - block).abs().sum())
+        expected += len(inside) * sum(abs(other - block) for other in range(BLOCKS)) / (BLOCKS - 1)
+    return blocks if travelled > MIXED * expected else None

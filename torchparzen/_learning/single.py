@@ -46,8 +46,7 @@ def _images(data: Data) -> int:
 def _affordable(problem: Problem, is_auto: bool) -> Likelihood:
     """The whole likelihood where that is quick, or is what a named structure was asked for."""
     likelihood = problem.likelihood
-    on_lattice = len(problem.ceiling) <= 3 and likelihood.labels is None
-    is_whole = not problem.is_rearranged and (on_lattice or not is_auto)
+    is_whole = likelihood.suits_a_lattice or not (is_auto or problem.is_rearranged)
     return likelihood if is_whole else thinned(likelihood, ALL_SCORED)
 
 
