@@ -3,10 +3,15 @@
 It has d + 4 parameters: a log length for each feature, three logits that blend no correlation,
 the data's and that of the offsets between neighbours, and a power. A sample's factor is its
 *isolation*, the mean distance to its neighbours, to that power.
+
+Correlations and isolation fit the rows that they were measured on better than they will fit
+fresh ones. So each fold of the rows is scored with those measured on the other folds.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,15 +22,19 @@ from torchparzen._estimate.shards import Shards
 from torchparzen._kernels import GAUSSIAN
 from torchparzen._learning.likelihood import Likelihood, shares_of
 from torchparzen._learning.maximise import ascend, maximise
-from torchparzen._learning.neighbours import Candidates
+from torchparzen._learning.neighbours import FOLDS, Candidates, Neighbours
 from torchparzen._learning.objective import LOG_RANGE, Objective
 
 WIDEST = 2  # no factor makes a window wider than this many of a feature's deviations
 LARGEST_LOGIT, LARGEST_POWER = 7.0, 1.5
 BULK = 10  # spreads from the centre, beyond which a value counts no more toward correlations
-FOLDS = 4
-LEAK = 0.1  # nats that correlations may gain from having seen the scored rows; more takes folds
+MANY_ROWS = 20_000  # beyond this, and 50 d², having seen the scored rows gains nothing
 LEAST_GAIN = 0.005  # nats a row, under which factors and a matrix are not worth their trouble
+
+
+class Measures(NamedTuple):
+    correlations: Tensor  # (3, d, d)
+    isolation: Tensor | None  # (n,), as logarithms with a mean of zero
 
 
 @dataclass(frozen=True)
@@ -35,9 +44,8 @@ class Blend:
     start: Tensor  # (d,), the lengths at parameters of zero
     ceiling: Tensor  # (d,), the greatest lengths; finite between two bounds
     widest: Tensor  # (d,), the greatest lengths that factors may give
-    correlations: Tensor  # (1 + folds, 3, d, d): of all rows, then of those outside each fold
-    folds: list[Tensor]  # the scored rows in each fold
-    isolation: Tensor | None  # (n,), as logarithms with a mean of zero
+    measures: Measures  # of all the samples
+    folds: list[tuple[Tensor, Measures]]  # some scored rows, and measures of the other samples
     size: float  # the effective number of rows
     shards: Shards
 
@@ -52,43 +60,31 @@ class Blend:
         low = np.concatenate([np.full_like(room, -LOG_RANGE), [-LARGEST_LOGIT] * 3, [0]])
         return low, np.concatenate([room, [LARGEST_LOGIT] * 3, [LARGEST_POWER]])
 
-    def _factor(self, parameters: Tensor, correlations: Tensor) -> Tensor:
-        lengths = self.start * parameters[:-4].exp()
-        if len(lengths) == 1:
-            return lengths
-        blended = (parameters[-4:-1].softmax(0)[:, None, None] * correlations).sum(0)
-        return lengths[:, None] * torch.linalg.cholesky(blended)
-
-    def _per_sample(self, parameters: Tensor) -> Tensor | None:
-        if self.isolation is None:
-            return None
-        room = ((self.widest / self.start).log() - parameters[:-4]).min().clamp_min(0)
-        power, room = self.shards.spread(torch.stack([parameters[-1], room]))
-        return (power * self.isolation).minimum(room).exp()
-
-    def bandwidth(self, parameters: Tensor) -> Bandwidth:
-        factor = self._factor(parameters, self.correlations[0])
-        return Bandwidth.unchecked(factor, factor.ndim == 2, self._per_sample(parameters))
+    def bandwidth(self, parameters: Tensor, measures: Measures | None = None) -> Bandwidth:
+        correlations, isolation = measures or self.measures
+        factor, per_sample = self.start * parameters[:-4].exp(), None
+        if isolation is not None:
+            room = (self.widest / factor).min().log().clamp_min(0)
+            power, room = self.shards.spread(torch.stack([parameters[-1], room]))
+            per_sample = (power * isolation).minimum(room).exp()
+        if len(factor) > 1:
+            blended = (parameters[-4:-1].softmax(0)[:, None, None] * correlations).sum(0)
+            factor = factor[:, None] * torch.linalg.cholesky(blended)
+        return Bandwidth.unchecked(factor, factor.ndim == 2, per_sample)
 
     def scores(self, likelihood: Likelihood, parameters: Tensor) -> Tensor:
         if not self.folds:
             return likelihood.scores(self.bandwidth(parameters))
-        per_sample, parts = self._per_sample(parameters), []
-        for rows, correlations in zip(self.folds, self.correlations[1:], strict=True):
-            bandwidth = Bandwidth.unchecked(
-                self._factor(parameters, correlations), True, per_sample
-            )
-            parts.append(likelihood.of(rows).scores(bandwidth))
-        return torch.cat(parts)[torch.cat(self.folds).argsort()]
+        parts = [likelihood.of(x).scores(self.bandwidth(parameters, y)) for x, y in self.folds]
+        return torch.cat(parts)[torch.cat([rows for rows, _ in self.folds]).argsort()]
 
     def penalty(self, parameters: Tensor) -> Tensor:
         return (parameters[:-4].square().sum() + parameters[-4:-1].square().sum() / 8) / self.size
 
 
-def _correlation(offsets: Tensor, shares: Tensor, shards: Shards) -> Tensor:
-    """Of offsets (..., d) about zero. A feature that is zero throughout is uncorrelated."""
-    weighted = (offsets * shares.sqrt()[..., None]).flatten(0, -2)
-    moments = shards.total(weighted.T @ weighted)
+def _correlation(offsets: Iterable[Tensor], shares: Tensor, shards: Shards) -> Tensor:
+    """Of sets of offsets (n, d) about zero. A feature that is zero throughout is uncorrelated."""
+    moments = shards.total(torch.stack([(x.T * shares) @ x for x in offsets]).sum(0))
     deviation = moments.diagonal().sqrt().clamp_min(1e-30)
     # Rounding must not leave a singular matrix with an eigenvalue below zero.
     shrunk = moments / deviation / deviation[:, None] * (1 - 100 * torch.finfo(moments.dtype).eps)
@@ -109,46 +105,43 @@ class BlendFit:
         samples = data.unwrapped()
         self._centre = samples.new_tensor([shards.quantiles(x, [0.5])[0] for x in samples.T])
         self._samples, self._unrounded = self._standard(samples), self._standard(unrounded)
-
-        first, d = shards.count(len(samples), samples.device)[0], len(spread)
-        places = torch.arange(first, first + len(samples), device=samples.device)
-        self._folds = (places if likelihood.labels is None else likelihood.labels) % FOLDS
-        self._candidates = Candidates.of(self._unrounded, self._folds, shards)
-        # Correlations fit the rows that they came from too well, and with few rows far too well.
-        self._leak = 0.0 if likelihood.scored.rows is None else d * (d - 1) / 2 / self._size
+        self._candidates = Candidates.of(self._unrounded, likelihood.labels, shards)
+        self._metric = torch.eye(len(spread)).to(spread)  # in which neighbours are near
 
     def _standard(self, points: Tensor) -> Tensor:
         return (points - self._centre) / self._spread.to(points)
 
-    def _in_units(self, bandwidth: Bandwidth) -> Tensor:
-        return bandwidth.scale_tril / self._spread[:, None]
+    def _measures(self, neighbours: Neighbours, without: int | None = None) -> Measures:
+        """Of the samples outside the fold `without`."""
+        shards, used = self._likelihood.shards, [k for k in range(FOLDS) if k != without]
+        shares, distance = self._shares, neighbours.distances[used].mean(0)
+        isolation = distance.log() - shards.total(shares @ distance.log())
+        if without is not None:
+            shares = shares * (self._candidates.folds != without)
+        bulk = self._unrounded.to(shares).clamp(-BULK, BULK)
+        mean = shards.total(shares @ bulk) / shards.total(shares.sum()).clamp_min(1e-30)
+        offsets = (x / distance[:, None] for k in used for x in neighbours.offsets[k])
+        found = [_correlation(x, shares, shards) for x in ([bulk - mean], offsets)]
+        correlations = torch.stack([torch.eye(len(mean)).to(mean), *found])
+        return Measures(correlations, isolation if self._adaptive else None)
 
-    def _family(self, metric: Tensor, ceiling: Tensor) -> Blend:
-        """With neighbours found under the bandwidth matrix `metric`."""
-        shards, shares, d = self._likelihood.shards, self._shares, len(metric)
-        neighbours, distance = self._candidates.near(self._samples, metric)
-        offsets = (self._candidates.points[neighbours] - self._samples) / distance[:, None]
+    def _family(self, ceiling: Tensor) -> Blend:
+        likelihood, shares, candidates = self._likelihood, self._shares, self._candidates
+        shards, rows, d, folds = likelihood.shards, likelihood.scored.rows, len(ceiling), []
+        neighbours = candidates.near(self._samples, candidates.homes, self._metric)
+        if rows is not None and self._size < max(MANY_ROWS, 50 * d * d):
+            folds = [
+                ((candidates.folds[rows] == k).nonzero()[:, 0], self._measures(neighbours, k))
+                for k in range(FOLDS)
+            ]
         points = self._unrounded.to(shares)
-        bulk = points.clamp(-BULK, BULK)
-        folds = list(range(FOLDS)) if self._leak > LEAK else []
-
-        def correlations(fold: int) -> Tensor:
-            own = shares * (self._folds != fold)
-            both = own * (self._candidates.folds[neighbours] != fold)
-            mean = shards.total(own @ bulk) / shards.total(own.sum()).clamp_min(1e-30)
-            found = [_correlation(bulk - mean, own, shards), _correlation(offsets, both, shards)]
-            return torch.stack([torch.eye(d).to(shares), *found])
-
         variance = shards.total(shares @ (points - shards.total(shares @ points)).square())
-        self._typical, rows = shards.total(shares @ distance.log()), self._likelihood.scored.rows
-        self._metric = metric
         return Blend(
             start=self._spread * self._size ** (-1 / (d + 4)),
             ceiling=ceiling,
             widest=ceiling.where(ceiling < math.inf, WIDEST * variance.sqrt() * self._spread),
-            correlations=torch.stack([correlations(fold) for fold in [-1, *folds]]),
-            folds=[(self._folds[rows] == fold).nonzero()[:, 0] for fold in folds],
-            isolation=distance.log() - self._typical if self._adaptive else None,
+            measures=self._measures(neighbours),
+            folds=folds,
             size=self._size,
             shards=shards,
         )
@@ -160,14 +153,16 @@ class BlendFit:
         guide = likelihood.with_kernel(GAUSSIAN) if kernel.compact else likelihood
         # Chance alone moves the optimum's value by about half a nat for each parameter, in all.
         enough = 0.03 * (d + 4) / min(self._size, likelihood.count)
-        metric, best = torch.eye(d).to(ceiling), np.concatenate([np.zeros(d + 3), [0.5]])
-        for tolerance in (10 * enough, enough):
-            family = self._family(metric, ceiling)
-            objective = Objective(guide, _for_kernel(family, guide), best)
-            converged = ascend(objective, tolerance)
-            metric, best = self._in_units(objective.result()), objective.best
+        family = self._family(ceiling)
+        first = Objective(guide, _for_kernel(family, guide), np.r_[np.zeros(d + 3), 0.5])
+        ascend(first, 10 * enough)
+        if d > 1:
+            self._metric = first.result().scale_tril / self._spread[:, None]
+            family = self._family(ceiling)
+        objective = Objective(guide, _for_kernel(family, guide), first.best)
+        converged = ascend(objective, enough)
         if guide is not likelihood:
-            objective = Objective(likelihood, _for_kernel(family, likelihood), best)
+            objective = Objective(likelihood, _for_kernel(family, likelihood), objective.best)
             converged = maximise(objective, enough)
         return objective, converged
 
@@ -179,17 +174,20 @@ class BlendFit:
         gain = likelihood.mean(gains)
         error = likelihood.mean(likelihood.scored.shares * (gains - gain).square()).sqrt()
         extra = 2 * (len(self._spread) > 1) + self._adaptive
-        optimism = extra / min(self._size, likelihood.count) + self._leak * (self._leak <= LEAK)
+        optimism = extra / min(self._size, likelihood.count)
         return bool(gain > (error + optimism).clamp_min(LEAST_GAIN))
 
-    def bandwidth_at(self, samples: Tensor | None, objective: Objective) -> Bandwidth:
-        """The fitted bandwidth, with factors for these samples if they are not the fit's own."""
-        family = objective.family
+    def bandwidth_at(self, points: Tensor, kept: Tensor, objective: Objective) -> Bandwidth:
+        """The fitted bandwidth with a factor at each point. The fit's samples are those `kept`."""
+        family, candidates, shards = objective.family, self._candidates, self._likelihood.shards
         assert isinstance(family, Blend)
-        if samples is not None and self._adaptive:
-            distance = self._candidates.near(self._standard(samples), self._metric)[1]
-            family = replace(family, isolation=distance.log() - self._typical)
-        return family.bandwidth(objective.best_parameters())
+        measures = family.measures
+        if self._adaptive and shards.total(kept.new_tensor(len(points) - len(kept))):
+            at = self._standard(self._likelihood.setup.data.unwrapped(points))
+            homes = kept.new_full((len(points),), -1).index_put((kept,), candidates.homes)
+            logs = candidates.near(at, homes, self._metric).distances.mean(0).log()
+            measures = measures._replace(isolation=logs - shards.total(self._shares @ logs[kept]))
+        return family.bandwidth(objective.best_parameters(), measures)
 
 
 def _for_kernel(family: Blend, likelihood: Likelihood) -> Blend:

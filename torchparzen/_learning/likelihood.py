@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -148,8 +149,14 @@ def forgiving(likelihood: Likelihood, gaps: Tensor, start: Tensor) -> Likelihood
     most = min(2 + m // 400, m // 5)
     levels = [1 - place / max(m - 1, 1) for place in range(most + 1)]
     median, *largest = shards.quantiles(gaps, [0.5, *levels])
-    least = LONELY * (1 + 50 / m) * max(median, 1)  # a few rows give only a rough start
-    lonely = [gap for gap, next_ in zip(largest, largest[1:]) if gap > max(least, APART * next_)]
+    rough = LONELY * (1 + 50 / m) * max(median, 1)  # a few rows give only a rough start
+    lonely = [gap for gap, then in pairwise(largest) if gap > max(rough, APART * then)]
+    if lonely:  # where tail values recur, gaps are small however long the tail is
+        points = likelihood.setup.data.unwrapped(likelihood.scored.points)
+        centre = start.new_tensor([shards.quantiles(column, [0.5])[0] for column in points.T])
+        radii = torch.linalg.vector_norm((points - centre) / start, dim=1)
+        (extent,) = shards.quantiles(radii, levels[-1:])
+        lonely = [gap for gap in lonely if gap > extent / 2]
     floors = None
     if lonely:
         volume = log_ball_volume(d) + d * gaps.log() + start.log().sum()

@@ -15,6 +15,7 @@ from torchparzen._learning.likelihood import Likelihood, Scored, forgiving, meas
 from torchparzen._learning.screening import Screened, varying_columns
 from torchparzen._learning.series import BLOCKS, series_blocks
 
+SPARSE = 3  # rounding steps between the last two values of a sparse tail
 FINEST_STEP = 1e-4  # of a column's spread; a finer grid is far below any bandwidth
 
 
@@ -29,9 +30,21 @@ class Problem(NamedTuple):
     spread: Tensor | None = None  # (d,), of the bulk; None for the plain likelihood
     is_rearranged: bool = False  # whether rows were moved in their cells or put in blocks
 
-    def unwrapped(self, points: Tensor) -> Tensor:
-        """Other points, with periodic features cut open where the samples' are."""
-        return self.likelihood.setup.data.unwrapped(points)
+
+def _with_unseen_ends(moved: Tensor, data: Data, steps: list[float]) -> Tensor:
+    """Where a sparse tail ends in a value that recurs, move one such row a gap farther out.
+
+    Those rows would vouch for each other, and no score would pay for the values yet unseen.
+    """
+    shards, points = data.shards, moved.clone()
+    for k, step in enumerate(steps):
+        for sign in (1, -1) if step else ():
+            values, places = sign * data.samples[:, k], sign * moved[:, k]
+            end = shards.largest(values)
+            gap = end - shards.largest(values[values < end])
+            if SPARSE * step < gap < math.inf and shards.total((values == end).sum()) > 1:
+                points[:, k] += sign * gap * (places == shards.largest(places))
+    return points if data.domain is None else data.domain.enter(points)[0]
 
 
 def pose(
@@ -75,13 +88,12 @@ def pose(
             f"series: rows resemble those beside them, so {BLOCKS} blocks were left out in turn"
         )
         likelihood = replace(likelihood, labels=blocks)
-    # Gaps are measured before rows move in their cells, while the lattice can still serve.
+    if any(steps):
+        points = moved[is_held_out] if has_held_out else _with_unseen_ends(moved, data, steps)
+        likelihood = replace(likelihood, scored=scored._replace(points=points))
     start = spread * data.count ** (-1 / (d + 4))
     likelihood = forgiving(likelihood, measure_gaps(likelihood, start), start)
     scored = likelihood.scored
-    if any(steps):
-        points = moved[is_held_out] if has_held_out else moved
-        likelihood = replace(likelihood, scored=scored._replace(points=points))
 
     is_typical = ~is_held_out if varying_columns(data) else torch.ones_like(is_held_out)
     if scored.floors is not None and not has_held_out:

@@ -18,6 +18,7 @@ from torchparzen._learning.screening import Screened, listed, screen
 from torchparzen._learning.structured import adapt, fit_structure
 
 ALL_SCORED = 2**14  # rows, beyond which a fit that the lattice cannot serve scores only some
+LEAST_ROWS = 8  # for a blend, whose neighbours come from four folds
 MOST_IMAGES = 256  # of a query under bounds, beyond which wide windows take too long to fold
 
 
@@ -50,12 +51,14 @@ def _affordable(problem: Problem, is_auto: bool) -> Likelihood:
     return likelihood if is_whole else thinned(likelihood, ALL_SCORED)
 
 
-def _enrich(problem: Problem, plain: Outcome, adaptive: bool | None, whole: Data) -> Outcome:
+def _enrich(
+    problem: Problem, plain: Outcome, adaptive: bool | None, points: Tensor, kept: Tensor
+) -> Outcome:
     """The blend's fit if it is significantly better than `plain`, or if factors were asked for."""
     data, d = problem.likelihood.setup.data, len(problem.ceiling)
     if not adaptive and _images(data) > MOST_IMAGES:
         return plain._replace(notes=["auto: with so many bounds, only lengths were learned"])
-    if not adaptive and (data.count < 8 or (d == 1 and adaptive is not None)):
+    if d == 1 and adaptive is False:
         return plain
     most = max(2048 if d <= 3 else 4096, 12 * math.isqrt(data.count))
     assert problem.spread is not None
@@ -65,7 +68,6 @@ def _enrich(problem: Problem, plain: Outcome, adaptive: bool | None, whole: Data
     objective, converged = fit.run(problem.ceiling)
     if not adaptive and not (converged and fit.gains_on(plain.bandwidth, objective)):
         return plain
-    samples = None if whole.count == data.count else problem.unwrapped(whole.samples)
     parts = ["correlations"] * (d > 1) + ["per-sample factors"] * (adaptive is not False)
     notes = [] if adaptive else [f"auto: {' and '.join(parts)} gained significantly"]
 
@@ -73,7 +75,7 @@ def _enrich(problem: Problem, plain: Outcome, adaptive: bool | None, whole: Data
     shift = final.mean(final.scores(objective.result())).item() - objective.history[-1]
     *steps, last = (value + shift for value in objective.history)
     history = [*plain.history, *(x for x in steps if plain.history[-1] < x < last), last]
-    return Outcome(fit.bandwidth_at(samples, objective), history, converged, notes)
+    return Outcome(fit.bandwidth_at(points, kept, objective), history, converged, notes)
 
 
 def _safeguard_notes(problem: Problem, bandwidth: Bandwidth, varying: list[int]) -> list[str]:
@@ -123,7 +125,7 @@ def learn_one(
     screened = screen(whole, held_out, labels, request.robust, notes)
     problem = pose(screened, whole, request.least_steps, request.on_evaluation, notes)
     rows, varying = screened.rows, screened.varying
-    given, kept = whole.data.select(varying), rows.places[~rows.is_held_out]
+    given, kept = whole.data.samples[:, varying], rows.places[~rows.is_held_out]
 
     is_auto = request.structure == "auto" and request.robust
     likelihood = _affordable(problem, is_auto)
@@ -134,10 +136,10 @@ def learn_one(
             f"No bandwidth gives every scored row a positive density with the {whole.kernel.name} "
             "kernel; check held_out for rows far from the samples."
         )
-    if is_auto:
-        found = _enrich(problem, found, request.adaptive, given)
+    if is_auto and likelihood.setup.data.count >= LEAST_ROWS:
+        found = _enrich(problem, found, request.adaptive, given, kept)
     elif request.adaptive:
-        bandwidth, history, settled = adapt(objective, problem.ceiling, given.samples, kept)
+        bandwidth, history, settled = adapt(objective, problem.ceiling, given, kept)
         found = Outcome(bandwidth, found.history + history, converged and settled, [])
     notes += found.notes + _safeguard_notes(problem, found.bandwidth.of_rows(kept), varying)
 

@@ -35,11 +35,8 @@ def _family(problem: Problem, asked: str, notes: list[str]) -> Structured:
         notes.append("few rows for a full matrix: it was held close to the shape of the covariance")
         family = replace(family, stiffness=2 * d / size)
     if robust and d > 1 and asked == "auto" and size < ROWS_PER_PARAMETER * d:
-        family = replace(family, stiffness=STIFF / size)
+        family = replace(family, stiffness=4 / size)
     return family
-
-
-STIFF = 2
 
 
 def fit_structure(
