@@ -156,7 +156,7 @@ def forgiving(likelihood: Likelihood, gaps: Tensor, start: Tensor) -> Likelihood
         centre = start.new_tensor([shards.quantiles(column, [0.5])[0] for column in points.T])
         radii = torch.linalg.vector_norm((points - centre) / start, dim=1)
         (extent,) = shards.quantiles(radii, levels[-1:])
-        lonely = [gap for gap in lonely if gap > extent / 2]
+        lonely = [gap for gap in lonely if gap > extent]
     floors = None
     if lonely:
         volume = log_ball_volume(d) + d * gaps.log() + start.log().sum()
