@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import assembly, engine, evaluation, interfaces, learning, processes
+from benchmarks import assembly, engine, evaluation, interfaces, learning, processes, real
 
 SECTIONS = {
     "pairs": lambda: evaluation.chart(evaluation.every_pair()),
@@ -15,7 +15,7 @@ SECTIONS = {
     "million": evaluation.million_points,
     "auto": evaluation.auto_against_direct,
     "learning": learning.learning_time,
-    "real": learning.real_data,
+    "real": real.main,
     "features": interfaces.features,
     "interfaces": interfaces.interfaces,
     "start": processes.start_up_and_memory,

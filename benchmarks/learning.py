@@ -1,11 +1,9 @@
-"""Learning a bandwidth: time against cross-validation, and likelihood on unseen real rows."""
+"""Learning a bandwidth: time against cross-validation, and on many rows."""
 
 import warnings
 from functools import partial
 
 import numpy as np
-from plotnine import data
-from scipy.stats import gaussian_kde
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KernelDensity
 from statsmodels.nonparametric.kernel_density import KDEMultivariate
@@ -17,6 +15,10 @@ from benchmarks.timing import duration, ratio, row, seconds, table
 def mixture(n):
     rng = np.random.default_rng(0)
     return rng.normal(size=(n, 2)) * [1, 0.6] + rng.integers(3, size=(n, 1)) * [3, 2]
+
+
+def skewed(n):
+    return np.exp(np.random.default_rng(0).normal(size=(n, 2)) @ [[1, 0.5], [0, 0.8]])
 
 
 def grid_search(rows):
@@ -35,65 +37,33 @@ def ours(rows, **options):
 
 def learning_time():
     table(
-        "Learning a bandwidth: a two-dimensional mixture, float64",
+        "Learning a bandwidth: two features, float64",
         "Method",
         "Rows",
         "Time",
-        "Over ours at 5,000",
+        "GridSearchCV's time over it",
         "Leave-one-out log-likelihood",
     )
-    base = None
-    for name, learn, n in [
-        ("torchparzen", ours, 5000),
-        ("GridSearchCV, 20 candidates, 5 folds", grid_search, 5000),
-        ("statsmodels cv_ml", statsmodels, 5000),
-        ("torchparzen", ours, 10**6),
+    diagonal, base = partial(ours, structure="diagonal"), None
+    for name, learn, draw, n in [
+        ("GridSearchCV, 20 candidates, 5 folds", grid_search, mixture, 5000),
+        ("statsmodels cv_ml", statsmodels, mixture, 5000),
+        ("torchparzen, default", ours, mixture, 5000),
+        ("torchparzen, diagonal", diagonal, mixture, 5000),
+        ("torchparzen, default", ours, skewed, 30_000),
+        ("torchparzen, default", ours, skewed, 300_000),
+        ("torchparzen, diagonal", diagonal, mixture, 10**6),
     ]:
-        rows, found = mixture(n), []
+        rows, found = draw(n), []
         time = seconds(
             partial(lambda learn, rows, found: found.append(learn(rows)), learn, rows, found),
-            warm=learn is ours,
+            warm=name.startswith("torchparzen"),
         )
         base = base or time
         row(
             name,
-            f"{n:,}",
+            f"{n:,}, {draw.__name__}",
             duration(time),
-            ratio(time / base),
+            ratio(base / time) if n == 5000 else "",
             f"{tp.loo_log_density(rows, found[0]).mean():.5f}",
-        )
-
-
-def real_data():
-    table(
-        "Mean log-likelihood of a random fifth of the rows, held out",
-        "Data",
-        "SciPy",
-        "GridSearchCV",
-        "statsmodels",
-        "diagonal",
-        "full",
-        "adaptive",
-    )
-    sets = {
-        "Old Faithful": data.faithful,
-        "penguins, 4 measurements": data.penguins.select_dtypes("number")
-        .drop(columns="year")
-        .dropna(),
-        "diamonds: carat, depth, table, price": data.diamonds[["carat", "depth", "table", "price"]],
-    }
-    for name, frame in sets.items():
-        rows = np.random.default_rng(0).permutation(frame.to_numpy(float))[:2000]
-        test, train = np.split(rows, [len(rows) // 5])
-        bandwidths = [
-            tp.Bandwidth.from_covariance(gaussian_kde(train.T).covariance),
-            grid_search(train),
-            statsmodels(train),
-            ours(train),
-            ours(train, structure="full"),
-            ours(train, adaptive=True),
-        ]
-        row(
-            name,
-            *(f"{tp.log_density(test, train, bandwidth).mean():.2f}" for bandwidth in bandwidths),
         )

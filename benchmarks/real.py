@@ -35,6 +35,7 @@ def tuning_sets():
         "affairs: time": fair[["affairs"]],
         "Midwest: area, population, density": ggplot.midwest[["area", "poptotal", "popdensity"]],
         "mammals' brain and body weights": ggplot.msleep[["brainwt", "bodywt"]],
+        "Linnerud's exercises": np.hstack(datasets.load_linnerud(return_X_y=True)),
         "Longley's economy": of_statsmodels("longley"),
         "fertility, 30 countries": of_statsmodels("fertility").loc[:, "1960":"2010"].dropna()[:30],
     }
@@ -45,7 +46,6 @@ def other_sets():
     return {
         "diabetes": datasets.load_diabetes(scaled=False).data,
         "digits, 40 images": datasets.load_digits().data[:40, 17:47],
-        "Linnerud's exercises": np.hstack(datasets.load_linnerud(return_X_y=True)),
         "a photograph's colours": datasets.load_sample_image("china.jpg").reshape(-1, 3),
         "Texas housing": homes[["sales", "volume", "median", "listings", "inventory"]],
         "fuel economy (recurring values)": ggplot.mpg[["displ", "cty", "hwy"]],
@@ -64,6 +64,10 @@ def other_sets():
         "stack loss": of_statsmodels("stackloss"),
         "schools": of_statsmodels("star98").iloc[:, :14],
         "travel modes": of_statsmodels("modechoice")[["ttme", "invc", "invt", "gc"]],
+        "congressional committees": of_statsmodels("committee"),
+        "Scottish votes": of_statsmodels("scotland").iloc[:, :7],
+        "heart transplants": of_statsmodels("heart")[["survival", "age"]],
+        "meat production": ggplot.meat[["beef", "veal", "pork", "broilers"]],
         "sunspots": of_statsmodels("sunspots")[["SUNACTIVITY"]],
         "El Niño, 12 years": of_statsmodels("elnino").loc[:11, "JAN":"DEC"],
     }

@@ -61,18 +61,31 @@ def compare_learning(cuts, rank):
     clean = torch.randn(N, 2).double()
     rounded = torch.cat([clean[:-1].round(), torch.tensor([[0, 900]])])
     bootstrap = clean[torch.randint(N, (N,))]
+    series = torch.randn(N // 3, 4).double().repeat_interleave(3, 0) + 0.01 * torch.randn(N, 4)
     for samples, options in [
         (clean, {"structure": "full"}),
         (rounded, {"adaptive": True}),
-        (bootstrap, {"kernel": "hypercube"}),
+        (rounded, {"structure": "diagonal", "adaptive": True}),
+        ((3 * clean).round() + clean - clean, {"structure": "scalar"}),
+        (series, {"structure": "scalar"}),
+        (bootstrap, {"kernel": "hypercube", "structure": "diagonal"}),
         (clean[: N // 2].repeat(2, 1), {"held_out": bootstrap}),
-        (clean, {"weights": torch.rand(N).double(), "groups": torch.arange(N) % 3}),
+        (
+            clean,
+            {
+                "weights": torch.rand(N).double(),
+                "groups": torch.arange(N) % 3,
+                "structure": "diagonal",
+            },
+        ),
     ]:
         expected = tp.learn_bandwidth(samples, **options)
         shard = {name: x[mine] if isinstance(x, torch.Tensor) else x for name, x in options.items()}
         found = distributed.learn_bandwidth(samples[mine], **shard)
         assert found.notes == expected.notes
         assert_close(found.bandwidth.covariance, expected.bandwidth.covariance, rtol=1e-4, atol=0)
+        if (factors := expected.bandwidth.per_sample) is not None:
+            assert_close(found.bandwidth.per_sample, factors[mine], rtol=1e-4, atol=0)
         first = found.bandwidth.scale.clone()
         dist.broadcast(first, 0)
         assert torch.equal(first, found.bandwidth.scale)

@@ -4,6 +4,7 @@ Other processes' values are reached only through `Shards`.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -85,6 +86,20 @@ def without_noise(values: Tensor, shards: Shards) -> Tensor:
     return torch.empty_like(values).scatter_(0, order, least)
 
 
+def _narrowed(cells: int, tied: int, untied_within: Callable[[int], int]) -> tuple[int, int]:
+    """A window of so many cells each way, cut down to the clusters in it, and its untied pairs.
+
+    The empty cells between clusters would make ties look far more common than they are.
+    """
+    windows = [cells >> halvings for halvings in range(cells.bit_length())]
+    counts = [untied_within(window) for window in windows]
+    for place in range(len(windows) - 1, 0, -1):
+        is_alone = counts[place] >= 0.9 * counts[max(place - 3, 0)]
+        if is_alone and (2 * counts[place] > tied or counts[place] >= 0.9 * counts[0]):
+            return windows[place], counts[place]
+    return cells, counts[0]
+
+
 def describe_column(values: Tensor, deviation: float, shards: Shards) -> Column:
     """Of values that are free of float noise."""
     ordered = values.sort().values
@@ -104,15 +119,11 @@ def describe_column(values: Tensor, deviation: float, shards: Shards) -> Column:
     # The smallest gap misleads when most values are coarser, so the step is read from the
     # share of ties among the pairs within about one bandwidth.
     window = 2 * min(deviation, (upper - lower) / 1.349 or spread or deviation) * n**-0.2
-    cells = max(1, window // typical)
-    near = pairs_within((cells + 0.5) * typical)
-    while cells > 1:  # a window far wider than the clusters in it would hold mostly empty cells
-        nearer = pairs_within((cells // 2 + 0.5) * typical)
-        if nearer - tied < 0.9 * (near - tied):
-            break
-        cells, near = cells // 2, nearer
+    cells, untied = _narrowed(
+        max(1, int(window / typical)), tied, lambda x: pairs_within((x + 0.5) * typical) - tied
+    )
     # A grid as coarse as the window shows its step; its ties tell only of the density's shape.
-    step = typical * (1 if cells == 1 else max(1, (2 * cells + 1) * tied / near))
+    step = typical * (1 if cells == 1 else max(1, (2 * cells + 1) * tied / (tied + untied)))
     on_grid = 3 * _count(shards, (gaps - typical).abs() < 0.05 * typical) > n
     return Column(max(spread, step), step, typical if on_grid else smallest, on_grid)
 

@@ -28,6 +28,7 @@ from torchparzen._learning.objective import LOG_RANGE, Objective
 WIDEST = 2  # no factor makes a window wider than this many of a feature's deviations
 LARGEST_LOGIT, LARGEST_POWER = 7.0, 1.5
 BULK = 10  # spreads from the centre, beyond which a value counts no more toward correlations
+FEW_ROWS = 40
 MANY_ROWS = 20_000  # beyond this, and 50 d², having seen the scored rows gains nothing
 LEAST_GAIN = 0.005  # nats a row, under which factors and a matrix are not worth their trouble
 
@@ -79,7 +80,10 @@ class Blend:
         return torch.cat(parts)[torch.cat([rows for rows, _ in self.folds]).argsort()]
 
     def penalty(self, parameters: Tensor) -> Tensor:
-        return (parameters[:-4].square().sum() + parameters[-4:-1].square().sum() / 8) / self.size
+        lengths, logits = parameters[:-4], parameters[-4:-1]
+        # Too narrow costs far more than too wide, and a few rows easily ask for it by chance.
+        narrowing = (FEW_ROWS / self.size * lengths.clamp_max(0)).square().sum()
+        return (lengths.square().sum() + narrowing + logits.square().sum() / 8) / self.size
 
 
 def _correlation(offsets: Iterable[Tensor], shares: Tensor, shards: Shards) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth.value import Bandwidth, log_determinant
+from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.shards import Shards
 from torchparzen._kernels import GAUSSIAN, Kernel, log_ball_volume
@@ -18,7 +18,7 @@ from torchparzen._tensors import widest_float
 LONELY = 3  # starting bandwidths from all other rows, or median gaps if those are longer
 APART = 3  # times the gap of the loneliest row that is scored in full
 FORGIVEN = 10  # nats below its nearest-neighbour density, under which a lonely row cannot score
-SUBTRACTED_FROM = 3000  # rows
+SUBTRACTED_FROM = 3000  # rows, from which a lattice may be the fastest sum
 
 
 class Scored(NamedTuple):
@@ -38,22 +38,16 @@ def _less_own_terms(estimate: Estimate, points: Tensor) -> Tensor:
 
     The lattice cannot skip a sample that is not at its query, so that term is subtracted.
     """
-    data, window = estimate.data, estimate.bandwidth
-    window = Bandwidth.unchecked(
-        data.shards.spread(window.factor), window.is_matrix, window.per_sample
-    )
-    offsets, everyone = points - data.samples, estimate.log_density(points)
-    offsets = torch.linalg.solve_triangular(window.scale_tril.T, offsets, upper=True, left=False)
-    squared, log_volume, d = offsets.square().sum(1), log_determinant(window), points.shape[1]
-    if window.per_sample is not None:
-        squared, log_volume = (
-            squared / window.per_sample**2,
-            log_volume + d * window.per_sample.log(),
-        )
-    log_share = (
-        points.new_tensor(-math.log(data.count)) if data.weights is None else data.log_weights
-    )
-    own = (log_share - squared / 2 - GAUSSIAN.log_mass(d) - log_volume - everyone).exp()
+    data, window, d = estimate.data, estimate.bandwidth, points.shape[1]
+    tril = data.shards.spread(window.scale_tril)
+    offsets = torch.linalg.solve_triangular(tril.T, points - data.samples, upper=True, left=False)
+    stretch = points.new_ones(()) if window.per_sample is None else window.per_sample
+    log_volume = GAUSSIAN.log_mass(d) + tril.diagonal().log().sum() + d * stretch.log()
+    log_share = data.log_weights
+    if log_share is None:
+        log_share = points.new_tensor(-math.log(data.count))
+    everyone = estimate.log_density(points)
+    own = (log_share - offsets.square().sum(1) / (2 * stretch**2) - log_volume - everyone).exp()
     scores = everyone + (-own.clamp_max(0.5)).log1p() - (-log_share.exp().clamp_max(0.5)).log1p()
     # Where the own term is most of the sum, the rest has too few digits.
     rows = (own.maximum(log_share.exp()) > 0.5).nonzero()[:, 0]

@@ -16,7 +16,7 @@ from torchparzen._learning.screening import Screened, varying_columns
 from torchparzen._learning.series import BLOCKS, series_blocks
 
 SPARSE = 3  # rounding steps between the last two values of a sparse tail
-FINEST_STEP = 1e-4  # of a column's spread; a finer grid is far below any bandwidth
+FINEST_STEP = 1e-4  # of a column's spread; a finer step comes from a few chance ties
 
 
 class Problem(NamedTuple):
@@ -41,9 +41,14 @@ def _with_unseen_ends(moved: Tensor, data: Data, steps: list[float]) -> Tensor:
         for sign in (1, -1) if step else ():
             values, places = sign * data.samples[:, k], sign * moved[:, k]
             end = shards.largest(values)
-            gap = end - shards.largest(values[values < end])
-            if SPARSE * step < gap < math.inf and shards.total((values == end).sum()) > 1:
-                points[:, k] += sign * gap * (places == shards.largest(places))
+            before = shards.largest(values[values < end])
+            if not (end - before > SPARSE * step and shards.total((values == end).sum()) > 1):
+                continue
+            tail = before - shards.quantiles(values, [0.5])[0]
+            if end - before < 3 * tail:  # farther out, it is a code such as -999
+                points[:, k] += (
+                    sign * tail.minimum(end - before) * (places == shards.largest(places))
+                )
     return points if data.domain is None else data.domain.enter(points)[0]
 
 
@@ -72,7 +77,7 @@ def pose(
         reference = data if varying_columns(data) else rows.weighted()
         return Problem(likelihood, ceiling, reference, data.samples, [0.0] * d)
 
-    steps = [column.step * (column.step > FINEST_STEP * column.spread) for column in columns]
+    steps = [x.step * (x.on_grid or x.step > FINEST_STEP * x.spread) for x in columns]
     if least_steps is not None:
         steps = [max(step, least_steps[k]) for step, k in zip(steps, varying, strict=True)]
     spread = ceiling.new_tensor([column.spread for column in columns])
@@ -98,8 +103,6 @@ def pose(
     is_typical = ~is_held_out if varying_columns(data) else torch.ones_like(is_held_out)
     if scored.floors is not None and not has_held_out:
         is_typical = scored.floors == -math.inf
-    reference = rows._replace(points=replace(rows.points, samples=moved)).where(is_typical)
+    typical = rows._replace(points=replace(rows.points, samples=moved)).where(is_typical)
     is_rearranged = any(steps) or blocks is not None
-    return Problem(
-        likelihood, ceiling, reference.weighted(), unrounded, steps, spread, is_rearranged
-    )
+    return Problem(likelihood, ceiling, typical.weighted(), unrounded, steps, spread, is_rearranged)

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-import numpy as np
 from torch import Tensor
 
 from torchparzen._bandwidth.parametrisation import is_matrix
