@@ -12,7 +12,7 @@ from statsmodels.api import datasets as statsmodels
 import torchparzen as tp
 from benchmarks.timing import row, table
 
-SPLITS, MOST_TRAINING_ROWS = 3, 800
+SPLITS, MOST_TRAINING_ROWS = 10, 800
 
 
 def of_statsmodels(name):

@@ -33,8 +33,8 @@ def _effective_size(data: Data, shares: Tensor | None) -> Tensor | float:
 def measure_spread(data: Data, correlated: bool) -> Spread:
     points, shares = data.unwrapped(), data.shares()
     variance, covariance = scatter(points, shares, data.shards, correlated)
-    size = heaviest_row(points, shares, data.shards)[..., 0, :].to(variance.dtype)
-    is_noise = variance <= (size * NOISE[points.dtype]).square()
+    size = heaviest_row(points, shares, data.shards)[..., 0, :]
+    is_noise = variance.addcmul(size, size, value=-(NOISE[points.dtype] ** 2)) <= 0
     variance = variance.masked_fill(is_noise, 0)
     if covariance is not None:
         covariance = covariance.masked_fill(is_noise[..., None] | is_noise[..., None, :], 0)

@@ -11,7 +11,7 @@ from torchparzen._estimate.shards import Shards
 
 FOLDS = 4
 MOST_NEIGHBOURS = 16  # in a fold; to look farther than this, the candidates are thinned instead
-MOST_RANKS = 3  # neighbours in a fold whose distances stand for those of all the nearer ones
+MOST_RANKS = 2  # neighbours in a fold whose distances stand for those of all the nearer ones
 
 
 def _evenly(places: Tensor, irrational: float) -> Tensor:
