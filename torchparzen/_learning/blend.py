@@ -1,0 +1,201 @@
+"""The richer bandwidth of ``structure="auto"``: blended correlations and per-sample factors.
+
+It has d + 4 parameters: a log length for each feature, three logits that blend no correlation,
+the data's and that of the offsets between neighbours, and a power. A sample's factor is its
+*isolation*, the mean distance to its neighbours, to that power.
+
+Correlations and isolation fit the rows that they were measured on better than they will fit
+fresh ones. So each fold of the rows is scored with those measured on the other folds.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.shards import Shards
+from torchparzen._kernels import GAUSSIAN
+from torchparzen._learning.likelihood import Likelihood, shares_of
+from torchparzen._learning.maximise import ascend, maximise
+from torchparzen._learning.neighbours import FOLDS, Candidates, Neighbours
+from torchparzen._learning.objective import LOG_RANGE, Objective
+
+WIDEST = 2  # no factor makes a window wider than this many of a feature's deviations
+LARGEST_LOGIT, LARGEST_POWER = 7.0, 1.5
+BULK = 10  # spreads from the centre, beyond which a value counts no more toward correlations
+FEW_ROWS = 40
+MANY_ROWS = 20_000  # beyond this, and 50 d², having seen the scored rows gains nothing
+LEAST_GAIN = 0.005  # nats a row, under which factors and a matrix are not worth their trouble
+
+
+class Measures(NamedTuple):
+    correlations: Tensor  # (3, d, d)
+    isolation: Tensor | None  # (n,), as logarithms with a mean of zero
+
+
+@dataclass(frozen=True)
+class Blend:
+    """The family. Tensors are in the widest dtype."""
+
+    start: Tensor  # (d,), the lengths at parameters of zero
+    ceiling: Tensor  # (d,), the greatest lengths; finite between two bounds
+    widest: Tensor  # (d,), the greatest lengths that factors may give
+    measures: Measures  # of all the samples
+    folds: list[tuple[Tensor, Measures]]  # some scored rows, and measures of the other samples
+    size: float  # the effective number of rows
+    shards: Shards
+
+    def lengths(self) -> np.ndarray:
+        return np.concatenate([np.ones(len(self.start)), np.zeros(4)])
+
+    def searched(self) -> np.ndarray:
+        return self.lengths()
+
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        room = (self.ceiling / self.start).log().cpu().numpy().clip(-LOG_RANGE, LOG_RANGE)
+        low = np.concatenate([np.full_like(room, -LOG_RANGE), [-LARGEST_LOGIT] * 3, [0]])
+        return low, np.concatenate([room, [LARGEST_LOGIT] * 3, [LARGEST_POWER]])
+
+    def bandwidth(self, parameters: Tensor, measures: Measures | None = None) -> Bandwidth:
+        correlations, isolation = measures or self.measures
+        factor, per_sample = self.start * parameters[:-4].exp(), None
+        if isolation is not None:
+            room = (self.widest / factor).min().log().clamp_min(0)
+            power, room = self.shards.spread(torch.stack([parameters[-1], room]))
+            per_sample = (power * isolation).minimum(room).exp()
+        if len(factor) > 1:
+            blended = (parameters[-4:-1].softmax(0)[:, None, None] * correlations).sum(0)
+            factor = factor[:, None] * torch.linalg.cholesky(blended)
+        return Bandwidth.unchecked(factor, factor.ndim == 2, per_sample)
+
+    def scores(self, likelihood: Likelihood, parameters: Tensor) -> Tensor:
+        if not self.folds:
+            return likelihood.scores(self.bandwidth(parameters))
+        parts = [likelihood.of(x).scores(self.bandwidth(parameters, y)) for x, y in self.folds]
+        return torch.cat(parts)[torch.cat([rows for rows, _ in self.folds]).argsort()]
+
+    def penalty(self, parameters: Tensor) -> Tensor:
+        lengths, logits = parameters[:-4], parameters[-4:-1]
+        # Too narrow costs far more than too wide, and a few rows easily ask for it by chance.
+        narrowing = (FEW_ROWS / self.size * lengths.clamp_max(0)).square().sum()
+        return (lengths.square().sum() + narrowing + logits.square().sum() / 8) / self.size
+
+
+def _correlation(offsets: Iterable[Tensor], shares: Tensor, shards: Shards) -> Tensor:
+    """Of sets of offsets (n, d) about zero. A feature that is zero throughout is uncorrelated."""
+    moments = shards.total(torch.stack([(x.T * shares) @ x for x in offsets]).sum(0))
+    deviation = moments.diagonal().sqrt().clamp_min(1e-30)
+    # Rounding must not leave a singular matrix with an eigenvalue below zero.
+    shrunk = moments / deviation / deviation[:, None] * (1 - 100 * torch.finfo(moments.dtype).eps)
+    return shrunk.fill_diagonal_(1)
+
+
+class BlendFit:
+    """Fits a `Blend` to one problem, in units of the features' spreads about their medians."""
+
+    def __init__(
+        self, likelihood: Likelihood, unrounded: Tensor, spread: Tensor, adaptive: bool
+    ) -> None:
+        """`unrounded` are the samples, spread over their rounding cells."""
+        data, shards = likelihood.setup.data, likelihood.shards
+        self._likelihood, self._spread, self._adaptive = likelihood, spread, adaptive
+        self._shares = shares_of(data.log_weights, data.samples, shards)
+        self._size = 1 / float(shards.total(self._shares.square().sum()))
+        samples = data.unwrapped()
+        self._centre = samples.new_tensor([shards.quantiles(x, [0.5])[0] for x in samples.T])
+        self._samples, self._unrounded = self._standard(samples), self._standard(unrounded)
+        self._candidates = Candidates.of(self._unrounded, likelihood.labels, shards)
+        self._metric = torch.eye(len(spread)).to(spread)  # in which neighbours are near
+
+    def _standard(self, points: Tensor) -> Tensor:
+        return (points - self._centre) / self._spread.to(points)
+
+    def _measures(self, neighbours: Neighbours, without: int | None = None) -> Measures:
+        """Of the samples outside the fold `without`."""
+        shards, used = self._likelihood.shards, [k for k in range(FOLDS) if k != without]
+        shares, distance = self._shares, neighbours.distances[used].mean(0)
+        isolation = distance.log() - shards.total(shares @ distance.log())
+        if without is not None:
+            shares = shares * (self._candidates.folds != without)
+        bulk = self._unrounded.to(shares).clamp(-BULK, BULK)
+        mean = shards.total(shares @ bulk) / shards.total(shares.sum()).clamp_min(1e-30)
+        offsets = (x / distance[:, None] for k in used for x in neighbours.offsets[k])
+        found = [_correlation(x, shares, shards) for x in ([bulk - mean], offsets)]
+        correlations = torch.stack([torch.eye(len(mean)).to(mean), *found])
+        return Measures(correlations, isolation if self._adaptive else None)
+
+    def _family(self, ceiling: Tensor) -> Blend:
+        likelihood, shares, candidates = self._likelihood, self._shares, self._candidates
+        shards, rows, d, folds = likelihood.shards, likelihood.scored.rows, len(ceiling), []
+        neighbours = candidates.near(self._samples, candidates.homes, self._metric)
+        if rows is not None and self._size < max(MANY_ROWS, 50 * d * d):
+            folds = [
+                ((candidates.folds[rows] == k).nonzero()[:, 0], self._measures(neighbours, k))
+                for k in range(FOLDS)
+            ]
+        points = self._unrounded.to(shares)
+        variance = shards.total(shares @ (points - shards.total(shares @ points)).square())
+        return Blend(
+            start=self._spread * self._size ** (-1 / (d + 4)),
+            ceiling=ceiling,
+            widest=ceiling.where(ceiling < math.inf, WIDEST * variance.sqrt() * self._spread),
+            measures=self._measures(neighbours),
+            folds=folds,
+            size=self._size,
+            shards=shards,
+        )
+
+    def run(self, ceiling: Tensor) -> tuple[Objective, bool]:
+        """Fit twice, as the neighbours are found again under the bandwidth first learned."""
+        likelihood, d = self._likelihood, len(ceiling)
+        kernel = likelihood.setup.kernel
+        guide = likelihood.with_kernel(GAUSSIAN) if kernel.compact else likelihood
+        # Chance alone moves the optimum's value by about half a nat for each parameter, in all.
+        enough = 0.03 * (d + 4) / min(self._size, likelihood.count)
+        family = self._family(ceiling)
+        first = Objective(guide, _for_kernel(family, guide), np.r_[np.zeros(d + 3), 0.5])
+        ascend(first, 10 * enough)
+        if d > 1:
+            self._metric = first.result().scale_tril / self._spread[:, None]
+            family = self._family(ceiling)
+        objective = Objective(guide, _for_kernel(family, guide), first.best)
+        converged = ascend(objective, enough)
+        if guide is not likelihood:
+            objective = Objective(likelihood, _for_kernel(family, likelihood), objective.best)
+            converged = maximise(objective, enough)
+        return objective, converged
+
+    def gains_on(self, plain: Bandwidth, objective: Objective) -> bool:
+        """Whether the blend beats `plain` by more than its standard error and its optimism."""
+        likelihood = self._likelihood
+        gains = objective.family.scores(likelihood, objective.best_parameters())
+        gains = (gains - likelihood.scores(plain)).where(likelihood.scored.shares > 0, 0)
+        gain = likelihood.mean(gains)
+        error = likelihood.mean(likelihood.scored.shares * (gains - gain).square()).sqrt()
+        extra = 2 * (len(self._spread) > 1) + self._adaptive
+        optimism = extra / min(self._size, likelihood.count)
+        return bool(gain > (error + optimism).clamp_min(LEAST_GAIN))
+
+    def bandwidth_at(self, points: Tensor, kept: Tensor, objective: Objective) -> Bandwidth:
+        """The fitted bandwidth with a factor at each point. The fit's samples are those `kept`."""
+        family, candidates, shards = objective.family, self._candidates, self._likelihood.shards
+        assert isinstance(family, Blend)
+        measures = family.measures
+        if self._adaptive and shards.total(kept.new_tensor(len(points) - len(kept))):
+            at = self._standard(self._likelihood.setup.data.unwrapped(points))
+            homes = kept.new_full((len(points),), -1).index_put((kept,), candidates.homes)
+            logs = candidates.near(at, homes, self._metric).distances.mean(0).log()
+            measures = measures._replace(isolation=logs - shards.total(self._shares @ logs[kept]))
+        return family.bandwidth(objective.best_parameters(), measures)
+
+
+def _for_kernel(family: Blend, likelihood: Likelihood) -> Blend:
+    """Rescaled from the Gaussian, so that the same parameters smooth as much."""
+    ratio = 1 / math.sqrt(likelihood.setup.kernel.variance(len(family.start)))
+    start, ceiling, widest = (x * ratio for x in (family.start, family.ceiling, family.widest))
+    return replace(family, start=start, ceiling=ceiling, widest=widest)
