@@ -14,7 +14,7 @@ from torchparzen._estimate.data import Data
 from torchparzen._estimate.folding import narrowest
 from torchparzen._estimate.groups import log_weight_outside, row_labels
 from torchparzen._estimate.queries import at_any_value, made_finite, over_any_shape
-from torchparzen._estimate.summing import operands, sum_kernels
+from torchparzen._estimate.summing import operands, sum_here, sum_kernels
 from torchparzen._estimate.whitening import median_row, whiten
 from torchparzen._inputs import ArrayLike, all_finite
 from torchparzen._kernels import Kernel
@@ -84,6 +84,14 @@ class Estimate:
                 return found
         told = replace(self, settings=replace(self.settings, distinct_groups=groups is None))
         return self._normalise(told._sum(self.data.samples, labels).log_sum, log_weight)
+
+    def outside(self, x: Tensor, query_groups: Tensor, groups: Tensor) -> Tensor:
+        """The part of the log density at finite queries that comes from the samples outside
+        each query's group. It is in one process, and is not normalised again."""
+        data, window = self.data, self._window
+        pairs, shear = operands(data.samples, data.log_weights, window, x, query_groups, groups)
+        log_sum = sum_here(self.kernel, pairs, shear, self.settings, data.domain).log_sum
+        return self._normalise(log_sum, self._log_weight)
 
     def local_mean(self, values: Tensor, x: Tensor) -> Tensor:
         """The kernel-weighted mean of finite values (*batch, n, c) at queries (*batch, m, d)::

@@ -59,7 +59,7 @@ def _sum_over_shards(
 ) -> Totals:
     if data.shards.size == 1:
         pairs, shear = operands(data.samples, logs, bandwidth, x, labels, labels, values)
-        return _sum_here(kernel, pairs, shear, settings, data.domain)
+        return sum_here(kernel, pairs, shear, settings, data.domain)
     assert values is None, "shards pass on log sums only"
 
     def sum_shard(x: Tensor, query_labels: Any, factor: Tensor, *shard: Any) -> Tensor:
@@ -70,7 +70,7 @@ def _sum_over_shards(
             labels = query_labels = None  # nothing to exclude, so the lattice may serve
         window = Bandwidth.unchecked(factor, bandwidth.is_matrix, per_sample)
         pairs, shear = operands(samples, log_weights, window, x, query_labels, labels)
-        return _sum_here(kernel, pairs, shear, settings, data.domain).log_sum
+        return sum_here(kernel, pairs, shear, settings, data.domain).log_sum
 
     own = (x, labels, data.shards.spread(bandwidth.factor))
     shard = (data.samples, logs, bandwidth.per_sample, labels)
@@ -106,7 +106,7 @@ def operands(
     return pairs, shear
 
 
-def _sum_here(
+def sum_here(
     kernel: Kernel, pairs: Pairs, shear: Tensor | None, settings: Settings, domain: Domain | None
 ) -> Totals:
     if domain is None:

@@ -40,7 +40,7 @@ def _direction(gradient: np.ndarray, memory: Memory, free: np.ndarray) -> np.nda
     return direction
 
 
-def ascend(objective: Objective) -> bool:
+def ascend(objective: Objective, least_gain: float = 0.0) -> bool:
     """L-BFGS within the family's limits, on the gradient from autograd.
 
     SciPy's wakes BLAS threads that halve the kernels' speed, and stumbles on -inf.
@@ -49,7 +49,7 @@ def ascend(objective: Objective) -> bool:
     single = data.samples.dtype == torch.float32
     # The more rows, the flatter the optimum, and the less its last digits are worth.
     small_step = min(1e-8 * data.count, 3e-3) + 1e-4 * single
-    small_gain = 1e-6 * (len(low) > MAX_SEARCHED)
+    small_gain = max(least_gain, 1e-6 * (len(low) > MAX_SEARCHED))
     features_each = data.samples.shape[-1] / objective.family.lengths().sum()
 
     point, memory, stride = objective.best, Memory(maxlen=20), 2 / features_each

@@ -1,0 +1,191 @@
+"""How well a bandwidth tells classes apart: the log posterior of rows that it has not seen."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.estimate import Estimate, Setup
+from torchparzen._estimate.groups import group_weights
+from torchparzen._kernels import Kernel
+from torchparzen._tensors import widest_float
+
+# A pass over the pairs costs a bounded time: beyond these limits, rows are drawn at random.
+MOST_SAMPLES = 20_000
+LEAST_SCORED, MOST_SCORED = 1500, 5000
+PASS_WORK = 10**9  # pairs times features
+
+
+class Labelled(NamedTuple):
+    """Rows of positive weight."""
+
+    points: Tensor  # (n, d)
+    log_weights: Tensor  # (n,), relative, in the widest dtype
+    classes: Tensor  # (n,), counted from zero
+    groups: Tensor  # (n,); a row is scored from the samples of other groups
+
+    @classmethod
+    def of(cls, data: Data, classes: Tensor, groups: Tensor | None) -> "Labelled":
+        points, logs = data.samples, data.log_weights
+        logs = points.new_zeros(len(points)) if logs is None else logs
+        if groups is None:
+            groups = torch.arange(len(points), device=points.device)
+        rows = cls(points, logs.to(widest_float(points.device)), classes, groups)
+        return rows.take(logs > -math.inf)
+
+    def take(self, rows: Tensor) -> "Labelled":
+        return Labelled._make(field[rows] for field in self)
+
+    def members(self, count: int) -> tuple[Tensor, ...]:
+        """The indices of the rows of each of `count` classes."""
+        return self.classes.argsort(stable=True).split(self.sizes(count).tolist())
+
+    def sizes(self, count: int = 0) -> Tensor:
+        return self.classes.bincount(minlength=count)
+
+    def class_shares(self, count: int = 0) -> Tensor:
+        totals = self.log_weights.new_zeros(len(self.sizes(count)))
+        return totals.index_add(0, self.classes, self.log_weights.softmax(0))
+
+    def effective_size(self) -> float:
+        return 1 / float(self.log_weights.softmax(0).square().sum())
+
+    def as_data(self, like: Data) -> Data:
+        equal = bool((self.log_weights == self.log_weights[0]).all())
+        return like.with_rows(self.points, None if equal else self.log_weights)
+
+    def thinned(self, most: int) -> "Labelled":
+        """At most so many rows, of which every class has about as many.
+
+        This is priority sampling: the new weights keep every weighted sum unbiased.
+        """
+        if len(self.points) <= most:
+            return self
+        shares = self.class_shares().clamp_min(torch.finfo(self.log_weights.dtype).tiny)
+        importance = self.log_weights - shares.log()[self.classes]
+        generator = torch.Generator().manual_seed(most)
+        luck = torch.rand(len(importance), generator=generator, device="cpu").to(importance)
+        priority, order = (importance - (-luck).log1p()).topk(most + 1)
+        log_chance = (importance - priority[-1]).clamp_max(0)
+        return self._replace(log_weights=self.log_weights - log_chance).take(order[:-1].sort()[0])
+
+
+class _Block(NamedTuple):
+    """Classes of about one size, padded to a batch so that one call sums them all."""
+
+    samples: Data  # (classes, n, d)
+    groups: Tensor  # (classes, n)
+    log_shares: Tensor  # (classes, 1)
+    scored: Tensor  # (classes, m), indices of scored rows, padded with -1
+
+
+def _blocks(samples: Labelled, scored: Labelled, like: Data) -> list[_Block]:
+    sizes, shares = samples.sizes().tolist(), samples.class_shares()
+    members, queries = samples.members(len(sizes)), scored.members(len(sizes))
+    alike: dict[int, list[int]] = {}
+    for place in scored.classes.unique().tolist():
+        alike.setdefault(round(2 * math.log(sizes[place])), []).append(place)
+    blocks = []
+    for places in alike.values():
+        rows, own = (
+            pad_sequence([indices[place] for place in places], True, -1)
+            for indices in (members, queries)
+        )
+        logs = samples.log_weights[rows].masked_fill(rows < 0, -math.inf)
+        data = like.with_rows(samples.points[rows], logs)
+        blocks.append(_Block(data, samples.groups[rows], shares[places, None].log(), own))
+    return blocks
+
+
+def _has_classmate(scored: Labelled, samples: Labelled) -> Tensor:
+    """Whether some sample of a row's class lies outside the row's group."""
+    both = torch.cat([scored.groups, samples.groups]).unique(return_inverse=True)[1]
+    count = int(max(scored.classes.max(), samples.classes.max())) + 1
+    cells = both * count + torch.cat([scored.classes, samples.classes])
+    wanted, present = cells.split([len(scored.groups), len(samples.groups)])
+    inside = group_weights(wanted, torch.ones_like(present), present)
+    return inside < samples.sizes(count)[scored.classes]
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Gives each scored row the log posterior of its own class.
+
+    The sum over a row's own class is taken apart from the sum over all classes, so it cannot
+    underflow, and the cost does not grow with the number of classes.
+    """
+
+    setup: Setup
+    samples: Labelled
+    scored: Labelled
+    blocks: list[_Block]
+    on_evaluation: Callable[[], object]
+
+    @classmethod
+    def of(
+        cls,
+        template: Setup,
+        rows: Labelled,
+        held_out: Labelled | None,
+        on_evaluation: Callable[[], object],
+    ) -> "Posterior | None":
+        """None if there is nothing to tell apart, or no row can be scored from its own class."""
+        samples = rows.thinned(MOST_SAMPLES)
+        scored = samples if held_out is None else held_out
+        scored = scored.take(_has_classmate(scored, samples))
+        if not len(scored.points) or (samples.sizes() > 0).sum() < 2:
+            return None
+        affordable = PASS_WORK // samples.points.numel()
+        scored = scored.thinned(min(max(affordable, LEAST_SCORED), MOST_SCORED))
+        setup = replace(template, data=samples.as_data(template.data))
+        return cls(setup, samples, scored, _blocks(samples, scored, template.data), on_evaluation)
+
+    @property
+    def shares(self) -> Tensor:
+        return self.scored.log_weights.softmax(0)
+
+    def __call__(self, bandwidth: Bandwidth, kernel: Kernel) -> Tensor:
+        """With one bandwidth for all classes."""
+        self.on_evaluation()
+        points, groups, settings = self.scored.points, self.scored.groups, self.setup.settings
+        bandwidth = bandwidth.to(points.dtype)
+        everyone = Estimate(self.setup.data, bandwidth, kernel, settings)
+        total = everyone.outside(points, groups, self.samples.groups)
+        own = torch.zeros_like(total)
+        for block in self.blocks:
+            estimate, rows = Estimate(block.samples, bandwidth, kernel, settings), block.scored
+            joint = estimate.outside(points[rows], groups[rows], block.groups) + block.log_shares
+            own = own.index_put((rows[rows >= 0],), joint[rows >= 0].to(own))
+        return self._score(own, total)
+
+    def of_classes(self, bandwidths: list[Bandwidth], optimism: list[float]) -> Tensor:
+        """With a bandwidth for each class, whose log density at its own rows is too high by
+        `optimism`, since it was fitted to them."""
+        scored, shares = self.scored, self.samples.class_shares(len(bandwidths))
+        own = total = torch.full_like(scored.log_weights, -math.inf)
+        for place, rows in enumerate(self.samples.members(len(bandwidths))):
+            if not len(rows):
+                continue
+            members, is_own = self.samples.take(rows), scored.classes == place
+            setup = replace(self.setup, data=members.as_data(self.setup.data))
+            estimate = setup.estimate(bandwidths[place])
+            joint = estimate.outside(scored.points, scored.groups, members.groups)
+            joint = joint + shares[place].log() - optimism[place] * is_own
+            own, total = joint.where(is_own, own), total.logaddexp(joint)
+        return self._score(own, total)
+
+    def _score(self, own: Tensor, total: Tensor) -> Tensor:
+        shares, reached = self.samples.class_shares(), total > -math.inf
+        log_posterior = (own - total.where(reached, 0)).to(shares)
+        # Where no window reaches, a classifier answers with the priors.
+        posterior = log_posterior.exp().where(reached, shares[self.scored.classes])
+        # Any one label may be wrong. Without this floor a single such row, deep in another
+        # class, would widen the bandwidth for all.
+        doubt = 1 / (len(posterior) + 1)
+        return ((1 - doubt) * posterior + doubt / (shares > 0).sum()).log()
