@@ -5,11 +5,12 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn import datasets, neighbors
 from sklearn.decomposition import PCA
-from sklearn.model_selection import GridSearchCV, StratifiedKFold, cross_val_score
+from sklearn.model_selection import GridSearchCV, PredefinedSplit, StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+import torchparzen as tp
 from torchparzen.sklearn import KernelDensity, KNeighborsDensity, ParzenClassifier
 
 
@@ -85,3 +86,80 @@ def test_pipelines_searches_frames_and_pickle():
     assert ours.best_params_ == theirs.best_params_
     with pytest.raises(ValueError, match="feature names"):
         ours.best_estimator_.score_samples(iris.data.iloc[:, ::-1])
+
+
+@pytest.mark.parametrize("rule", ["scott", "silverman"])
+def test_a_rule_follows_each_features_scale(rule):
+    rows = datasets.load_wine().data
+    train, test = rows[::2], rows[1::2]
+    size = len(train) * (1 if rule == "scott" else 15 / 4)
+    lengths = train.std(0, ddof=1) * size ** (-1 / 17)
+    estimator = KernelDensity(bandwidth=rule).fit(train)
+    assert_allclose(estimator.bandwidth_, lengths)
+    expected = neighbors.KernelDensity(leaf_size=100).fit(train / lengths).score(test / lengths)
+    assert estimator.score(test) == pytest.approx(expected - len(test) * np.log(lengths).sum())
+    assert estimator.score(test) / len(test) > -20.3
+    assert isinstance(estimator.fit(train[:, :1]).bandwidth_, float)
+
+
+def test_learning_is_the_default_of_learn_bandwidth():
+    rows = np.random.default_rng(0).lognormal(size=(200, 2)) @ [[1, 1], [0, 0.1]]
+    bandwidth = tp.learn_bandwidth(rows).bandwidth
+    assert bandwidth.is_matrix
+    assert bandwidth.per_sample is not None
+    estimator = pickle.loads(pickle.dumps(KernelDensity(bandwidth="learn").fit(rows)))
+    assert_allclose(estimator.score_samples(rows), tp.log_density(rows, rows, bandwidth))
+    assert_allclose(estimator.bandwidth_, bandwidth.scale)
+    assert estimator.sample(3).shape == (3, 2)
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [KernelDensity(bandwidth="scott"), KNeighborsDensity(), ParzenClassifier()],
+    ids=str,
+)
+def test_masked_rows_are_refused(estimator):
+    masked, labels = np.ma.masked_equal([[4.0], [6], [-1], [9]], -1), [0, 0, 1, 1]
+    rows, weights = np.ma.masked_invalid(masked.data), np.ma.masked_equal([1, 1, 2, 1], 2)
+    estimator.fit(rows, labels)  # nothing is masked
+    calls = [
+        lambda: estimator.score(masked, labels),
+        lambda: estimator.score(rows, labels, sample_weight=weights),
+        lambda: estimator.fit(masked, labels),
+        lambda: estimator.fit(list(masked), labels),
+    ]
+    if not isinstance(estimator, KNeighborsDensity):
+        calls.append(lambda: estimator.fit(rows, labels, sample_weight=weights))
+    if isinstance(estimator, ParzenClassifier):
+        calls += [lambda: estimator.fit(rows, weights), lambda: estimator.score(rows, weights)]
+    for call in calls:
+        with pytest.raises(ValueError, match="masked in row 2"):
+            call()
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "epanechnikov"])
+def test_rows_of_no_weight_change_nothing_in_a_search(kernel):
+    rng = np.random.default_rng(0)
+    rows = np.r_[rng.random((60, 1)), 50 + 50 * rng.random((30, 1))]
+    weights, folds = np.r_[1 + rng.random(60), np.zeros(30)], np.r_[np.arange(80) % 3, [3] * 10]
+
+    def search(n):
+        grid, splits = {"bandwidth": [0.2, 0.5, 5]}, PredefinedSplit(folds[:n])
+        return GridSearchCV(KernelDensity(kernel=kernel), grid, cv=splits, error_score="raise").fit(
+            rows[:n], sample_weight=weights[:n]
+        )
+
+    padded, plain = search(90), search(60)
+    assert padded.best_params_ == plain.best_params_
+    assert 4 * padded.best_score_ == pytest.approx(3 * plain.best_score_)  # a fold has no weight
+    assert plain.best_estimator_.score(rows[:2], sample_weight=[2, 1]) == pytest.approx(
+        plain.score(rows[[0, 0, 1]])
+    )
+
+
+def test_groups_of_any_type_reach_the_classifier():
+    rng = np.random.default_rng(0)
+    rows, labels, groups = rng.normal(size=(40, 2)), np.arange(40) % 2, np.arange(40) // 10
+    estimator = ParzenClassifier(shared=True).fit(rows, labels, groups=groups.astype(str))
+    fit = tp.learn_bandwidth(rows, labels=labels, groups=groups)
+    assert_allclose(estimator.bandwidth_, fit.bandwidth.scale.expand(2, 2))

@@ -1,7 +1,9 @@
-"""A bandwidth for each class, borrowing from the pooled data what a class cannot tell."""
+"""The bandwidths of a classifier: one that all classes share, or one for each."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,58 +12,159 @@ from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.selection import apply_rule
-from torchparzen._learning.fit import learning
-from torchparzen._learning.screening import describe_columns
-from torchparzen._learning.single import Request, learn_one
+from torchparzen._learning.each_class import bandwidth_of_each
+from torchparzen._learning.labels import rows_by_class
+from torchparzen._learning.posterior import Labelled, Posterior
+from torchparzen._learning.screening import screen
+from torchparzen._learning.single import Outcome, Request
+from torchparzen._learning.supervised import Shared, fit_shared, scaled
+
+LEAST_CLASS_ROWS = 5  # in the typical row's class, for a bandwidth for each class to be tried
+MOST_SAMPLES = 20_000  # from which a shared bandwidth is learned; more are thinned at random
+MOST_CLASS_ROWS = 2000  # of one class, from which its own bandwidth is learned
+HOPELESS = 2.0  # times the shared loss: if Scott's rule loses more, learning will not catch up
+FEW_PATTERNS = 20  # distinct rows; so few are the cells of a table, however often they recur
 
 
-def _constant_columns(data: Data) -> Tensor:
-    return (data.samples == data.samples[0]).all(0)
+class Classes(NamedTuple):
+    """One problem, with no batch."""
+
+    setup: Setup
+    places: Tensor  # each sample's class, counted from zero
+    groups: Tensor | None = None
+    log_priors: Tensor | None = None  # by default, each class's share of the weight
+
+    def rows(self) -> Labelled:
+        """With the priors in their weights."""
+        rows = Labelled.of(self.setup.data, self.places, self.groups)
+        if self.log_priors is None:
+            return rows
+        shares = rows.class_shares().clamp_min(torch.finfo(rows.log_weights.dtype).tiny)
+        logs = rows.log_weights + (self.log_priors - shares.log())[rows.classes]
+        return rows._replace(log_weights=logs).take(logs > -math.inf)
 
 
-def _with_lengths(bandwidth: Bandwidth, columns: Tensor, lengths: Tensor) -> Bandwidth:
-    """Replace the lengths of constant columns, which are correlated with no other."""
-    if not bandwidth.is_matrix:
-        return Bandwidth.unchecked(lengths.where(columns, bandwidth.factor))
-    return Bandwidth.unchecked(lengths.diag().where(columns.diag(), bandwidth.factor), True)
+def _with_copies_grouped(rows: Labelled, template: Setup, notes: list[str]) -> Labelled:
+    """A copy, as oversampling makes, would give its row's class away at any small bandwidth."""
+    patterns, groups = rows.points.unique(dim=0, return_inverse=True)
+    if not FEW_PATTERNS < len(patterns) < len(groups):
+        return rows
+    setup = replace(template, data=rows.as_data(template.data))
+    if len(screen(setup, None, None, True, []).rows.places) == len(groups):
+        return rows
+    notes.append("copies: equal rows were left out together")
+    return rows._replace(groups=groups)
+
+
+def _posterior(
+    task: Classes, held_out: Labelled | None, request: Request, notes: list[str]
+) -> Posterior | None:
+    everyone = task.rows()
+    rows = everyone.thinned(MOST_SAMPLES)
+    if len(rows.points) < len(everyone.points):
+        notes.append(f"many rows: {len(rows.points)} were drawn, and the result scaled to all")
+    if request.robust and task.groups is None and held_out is None:
+        rows = _with_copies_grouped(rows, task.setup, notes)
+    return Posterior.of(task.setup, rows, held_out, request.on_evaluation)
+
+
+def _within_classes(rows: Labelled, like: Data) -> Data:
+    """The rows, each less its class's mean."""
+    data = rows.as_data(like)
+    points, weights = data.unwrapped().to(rows.log_weights), rows.log_weights.softmax(0)
+    totals = rows.class_shares().clamp_min(torch.finfo(weights.dtype).tiny)[:, None]
+    points = points - points[0]
+    sums = points.new_zeros(len(totals), points.shape[1])
+    means = sums.index_add(0, rows.classes, points * weights[:, None]) / totals
+    return replace(data, samples=points - means[rows.classes], domain=None)
+
+
+def _fit_shared(posterior: Posterior, structure: str) -> Shared:
+    residuals = _within_classes(posterior.samples, posterior.setup.data)
+    return fit_shared(posterior, structure, residuals)
+
+
+def _rescaled(bandwidth: Bandwidth, fitted: Labelled, wanted: Labelled) -> Bandwidth:
+    """For another number of rows, at the rate of Scott's rule."""
+    ratio = len(fitted.points) / max(len(wanted.points), 1)
+    return scaled(bandwidth, ratio ** (1 / (fitted.points.shape[1] + 4))).to(fitted.points.dtype)
+
+
+def learn_shared(
+    task: Classes, held_out: Tensor | None, held_out_places: Tensor | None, request: Request
+) -> Outcome:
+    """What `learn_bandwidth` does with labels."""
+    notes: list[str] = []
+    scored = None
+    if held_out is not None and held_out_places is not None:
+        apart = torch.full_like(held_out_places, -1)  # a group that no sample is in
+        scored = Labelled.of(Data(held_out), held_out_places, apart)
+    if (posterior := _posterior(task, scored, request, notes)) is None:
+        raise ValueError(
+            "labels leave nothing to learn from: there must be two classes of positive weight, "
+            "and a class with rows in two groups, or with two rows if there are no groups."
+        )
+    found = _fit_shared(posterior, request.structure)
+    bandwidth = _rescaled(found.bandwidth, posterior.samples, task.rows())
+    return Outcome(bandwidth, found.history, found.converged, notes)
+
+
+def _members(rows: Labelled, count: int) -> list[Labelled]:
+    return [rows.take(indices) for indices in rows_by_class(rows.classes, count)]
+
+
+def _optimism(bandwidth: Bandwidth, members: Labelled) -> float:
+    """Akaike's estimate of what a fit adds to the mean log density of its own rows."""
+    d = len(bandwidth.factor)
+    return (d * (d + 1) / 2 if bandwidth.is_matrix else d) / members.effective_size()
+
+
+def _better_own(
+    task: Classes, posterior: Posterior, score: float, request: Request
+) -> list[Bandwidth] | None:
+    """A bandwidth for each class, if that gives a mean log posterior above `score`."""
+    count, data = int(task.places.max()) + 1, task.setup.data
+    sizes = task.places.bincount()
+    if sizes[task.places].median() < LEAST_CLASS_ROWS:
+        return None
+    if data.count > MOST_SAMPLES or sizes.max() > MOST_CLASS_ROWS:
+        request = replace(request, adaptive=False)  # rows that are not drawn would get no factors
+    everyone = _members(Labelled.of(data, task.places, task.groups), count)
+    fitted = [members.thinned(MOST_CLASS_ROWS) for members in everyone]
+    drawn = _members(posterior.samples, count)
+
+    def attempt(name: str) -> tuple[list[Bandwidth], float]:
+        found = bandwidth_of_each(posterior.setup, fitted, task.groups is not None, name, request)
+        scores = posterior.of_classes(
+            list(map(_rescaled, found, fitted, drawn)), list(map(_optimism, found, fitted))
+        )
+        return found, float(scores @ posterior.shares)
+
+    if attempt("scott")[1] < HOPELESS * score - 0.05:
+        return None
+    found, reached = attempt("learn")
+    return list(map(_rescaled, found, fitted, everyone)) if reached > score else None
 
 
 def class_bandwidths(
-    pooled: Setup, members: list[Data], name: str, structure: str
+    task: Classes,
+    name: str,
+    structure: str,
+    shared: bool | None,
+    on_evaluation: Callable[[], object],
 ) -> list[Bandwidth]:
-    """By learning, or by the rule of this name."""
-    kernel, constant = pooled.kernel, _constant_columns(pooled.data)
-    fallback = apply_rule(pooled.data, kernel, "scott", structure)
-    with learning(True, 1, max((member.samples for member in members), key=len)) as advance:
-        # Rounding is judged from all rows: one class may show a single value of a column.
-        varying, steps = (~constant).nonzero()[:, 0].tolist(), [0.0] * len(constant)
-        for k, column in zip(varying, describe_columns(pooled.data.select(varying)), strict=True):
-            steps[k] = column.step
-        request = Request(structure, False, True, advance, steps)
-
-        def choose(member: Data) -> Bandwidth:
-            data = member.copied(lambda rows: rows)
-            if name != "learn":
-                return apply_rule(data, kernel, name, structure)
-            return learn_one(replace(pooled, data=data), None, None, request).bandwidth
-
-        found = [None if _constant_columns(member).all() else choose(member) for member in members]
-
-    if informed := [bandwidth.scale for bandwidth in found if bandwidth is not None]:
-        # A class of one point is taken to be as wide as the others.
-        ratio = torch.stack(informed).log().mean(0).exp() / fallback.scale
-        typical = fallback.factor * (ratio[:, None] if fallback.is_matrix else ratio)
-    else:
-        typical = fallback.factor
-    bandwidths = [
-        bandwidth or Bandwidth.unchecked(typical, fallback.is_matrix) for bandwidth in found
-    ]
-    if structure == "scalar":
-        return bandwidths
-    # A column that is constant in a class gets a length that all such classes share.
-    floor = fallback.scale.new_tensor(steps) / (2 * math.sqrt(kernel.variance(len(steps))))
-    shared = floor.where(floor > 0, fallback.scale)
-    return [
-        _with_lengths(bandwidth, _constant_columns(member) if own else constant, shared)
-        for bandwidth, member, own in zip(bandwidths, members, found, strict=True)
-    ]
+    """By learning, or by the rule of this name. Every sample has weight."""
+    count, setup = int(task.places.max()) + 1, task.setup
+    request = Request(structure, False, True, on_evaluation)
+    learns = name == "learn"
+    posterior = _posterior(task, None, request, []) if learns and shared is not False else None
+    if posterior is not None:
+        found = _fit_shared(posterior, structure)
+        score = float(found.scores @ posterior.shares)
+        own = None if shared else _better_own(task, posterior, score, request)
+        return own or [_rescaled(found.bandwidth, posterior.samples, task.rows())] * count
+    if shared:
+        named = "diagonal" if structure == "auto" else structure
+        return [apply_rule(setup.data, setup.kernel, "scott" if learns else name, named)] * count
+    members = _members(Labelled.of(setup.data, task.places, task.groups), count)
+    return bandwidth_of_each(setup, members, task.groups is not None, name, request)

@@ -44,3 +44,8 @@ def read_held_out_labels(labels: ArrayLike, held_out: Tensor, classes: list[Any]
                 f"held_out_labels[{row}] is {value!r}, but no sample has that label; drop the row."
             )
     return torch.tensor([place_of[value] for value in values], device=held_out.device)
+
+
+def rows_by_class(places: Tensor, count: int) -> tuple[Tensor, ...]:
+    """The indices of the rows of each of `count` classes."""
+    return places.argsort(stable=True).split(places.bincount(minlength=count).tolist())

@@ -14,10 +14,10 @@ from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.groups import group_weights
 from torchparzen._kernels import Kernel
+from torchparzen._learning.labels import rows_by_class
 from torchparzen._tensors import widest_float
 
 # A pass over the pairs costs a bounded time: beyond these limits, rows are drawn at random.
-MOST_SAMPLES = 20_000
 LEAST_SCORED, MOST_SCORED = 1500, 5000
 PASS_WORK = 10**9  # pairs times features
 
@@ -41,10 +41,6 @@ class Labelled(NamedTuple):
 
     def take(self, rows: Tensor) -> "Labelled":
         return Labelled._make(field[rows] for field in self)
-
-    def members(self, count: int) -> tuple[Tensor, ...]:
-        """The indices of the rows of each of `count` classes."""
-        return self.classes.argsort(stable=True).split(self.sizes(count).tolist())
 
     def sizes(self, count: int = 0) -> Tensor:
         return self.classes.bincount(minlength=count)
@@ -87,7 +83,7 @@ class _Block(NamedTuple):
 
 def _blocks(samples: Labelled, scored: Labelled, like: Data) -> list[_Block]:
     sizes, shares = samples.sizes().tolist(), samples.class_shares()
-    members, queries = samples.members(len(sizes)), scored.members(len(sizes))
+    members, queries = (rows_by_class(x.classes, len(sizes)) for x in (samples, scored))
     alike: dict[int, list[int]] = {}
     for place in scored.classes.unique().tolist():
         alike.setdefault(round(2 * math.log(sizes[place])), []).append(place)
@@ -131,12 +127,11 @@ class Posterior:
     def of(
         cls,
         template: Setup,
-        rows: Labelled,
+        samples: Labelled,
         held_out: Labelled | None,
         on_evaluation: Callable[[], object],
     ) -> "Posterior | None":
         """None if there is nothing to tell apart, or no row can be scored from its own class."""
-        samples = rows.thinned(MOST_SAMPLES)
         scored = samples if held_out is None else held_out
         scored = scored.take(_has_classmate(scored, samples))
         if not len(scored.points) or (samples.sizes() > 0).sum() < 2:
@@ -169,7 +164,7 @@ class Posterior:
         `optimism`, since it was fitted to them."""
         scored, shares = self.scored, self.samples.class_shares(len(bandwidths))
         own = total = torch.full_like(scored.log_weights, -math.inf)
-        for place, rows in enumerate(self.samples.members(len(bandwidths))):
+        for place, rows in enumerate(rows_by_class(self.samples.classes, len(bandwidths))):
             if not len(rows):
                 continue
             members, is_own = self.samples.take(rows), scored.classes == place

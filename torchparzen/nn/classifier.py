@@ -1,10 +1,8 @@
 """The Bayes classifier with a Parzen density for each class."""
 
 import math
-from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,27 +11,12 @@ from torchparzen._engine import Settings
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.reading import Options, read_inputs
-from torchparzen._inputs import ArrayLike, as_tensor, require
+from torchparzen._inputs import ArrayLike, as_labels, as_tensor, require
 from torchparzen._kernels import get_kernel
-from torchparzen._learning.classes import class_bandwidths
+from torchparzen._learning.classes import Classes, class_bandwidths
+from torchparzen._learning.fit import learning
+from torchparzen._learning.labels import read_labels, rows_by_class
 from torchparzen.nn.density import ParzenDensity, decode, encode, structure_of
-
-
-def _read_labels(labels: ArrayLike, n: int) -> tuple[list[Any], Tensor]:
-    """The distinct labels in ascending order, and each row's place among them."""
-    values = np.array(labels.tolist() if hasattr(labels, "tolist") else labels, dtype=object)
-    if values.shape != (n,):
-        raise ValueError(
-            f"labels has shape {values.shape}, but there are {n} samples; give one for each."
-        )
-    for row, value in enumerate(values):
-        is_integer = isinstance(value, Real | np.bool_) and float(value).is_integer()
-        if not (isinstance(value, str) if isinstance(values[0], str) else is_integer):
-            raise ValueError(
-                f"labels[{row}] is {value!r}, but labels must be all integers or all strings."
-            )
-    classes, places = np.unique(values.tolist(), return_inverse=True)
-    return classes.tolist(), torch.from_numpy(places)
 
 
 def in_class_order(priors: Any, classes: list[Any]) -> Any:
@@ -42,12 +25,12 @@ def in_class_order(priors: Any, classes: list[Any]) -> Any:
     return [priors[label] for label in classes] if by_label else priors
 
 
-def _log_priors(priors: ArrayLike | None, members: list[Tensor], data: Data) -> Tensor:
-    """For the classes whose rows the masks `members` mark."""
+def _log_priors(priors: ArrayLike | None, members: tuple[Tensor, ...], data: Data) -> Tensor:
+    """For the classes whose rows have the indices `members`."""
     like = data.samples
     if priors is None:
         logs = like.new_zeros(len(like)) if data.log_weights is None else data.log_weights.detach()
-        return torch.stack([logs[mask].logsumexp(0) for mask in members]).log_softmax(0)
+        return torch.stack([logs[rows].logsumexp(0) for rows in members]).log_softmax(0)
     shares = as_tensor(priors, "priors").detach().to(like)
     if shares.shape != (len(members),):
         raise ValueError(
@@ -70,12 +53,20 @@ class ParzenClassifier(nn.Module):
     labels : array of shape (n,)
         Integers or strings.
     bandwidth : str, float, array of shape (d,) or Bandwidth
-        "learn" fits each class by `learn_bandwidth`, and a rule is applied to each class.
-        Any other bandwidth is where all classes start.
+        "learn", a rule's name, or a bandwidth at which all classes start.
+    shared : bool, optional
+        True learns one bandwidth that tells the classes apart, as `learn_bandwidth` does with
+        `labels`. False learns the one that suits each class's density. By default, whichever
+        gives the higher leave-one-out posterior. A rule is applied to each class unless this is
+        True.
+    groups : integer array of shape (n,), optional
+        While learning, score each sample from the samples outside its group.
     priors : array of shape (classes,), optional
         Relative, by label or in the order of `classes`. By default, shares of the weight.
-    structure, learn_bandwidth
-        As in `ParzenDensity`. By default, bandwidths are parameters if the kernel has a gradient.
+    structure : {"auto", "scalar", "diagonal", "full", "covariance"}, optional
+        As in `learn_bandwidth` for "learn", and otherwise as in `ParzenDensity`.
+    learn_bandwidth : bool, optional
+        Whether the bandwidths are parameters. By default, if the kernel has a gradient.
     kernel, weights, log_weights, bounds, periodic, method, backend
         As in `log_density`.
 
@@ -84,6 +75,7 @@ class ParzenClassifier(nn.Module):
     classes : list
         The labels in ascending order, which is the order of the output's last axis.
     densities : ModuleList of ParzenDensity
+    shared : bool
 
     Examples
     --------
@@ -100,6 +92,8 @@ class ParzenClassifier(nn.Module):
         labels: ArrayLike,
         bandwidth: BandwidthLike = "learn",
         *,
+        shared: bool | None = None,
+        groups: ArrayLike | None = None,
         priors: ArrayLike | None = None,
         structure: str | None = None,
         learn_bandwidth: bool | None = None,
@@ -117,31 +111,58 @@ class ParzenClassifier(nn.Module):
         with torch.no_grad():
             rows, relative, given = read_inputs(samples, options, None, given_bandwidth(bandwidth))
             data = rows.weighted(relative)
+        if shared not in (None, True, False):
+            raise ValueError(f"shared={shared!r} is unknown; give True, False or None.")
         if batch := data.batch_shape or (given and given.batch_shape):
             raise ValueError(f"A classifier takes samples of shape (n, d), not a batch {batch}.")
-        classes, places = _read_labels(labels, len(data.samples))
-        present = True if data.log_weights is None else data.log_weights > -math.inf
-        masks = [
-            (places == place).to(data.samples.device) & present for place in range(len(classes))
-        ]
-        self.classes = [label for label, mask in zip(classes, masks, strict=True) if mask.any()]
-        masks = [mask for mask in masks if mask.any()]
+        classes, places = read_labels(labels, data.samples)
+        if groups is not None:
+            groups = as_labels(groups, len(places), places.device)
+            if groups.ndim > 1:
+                raise ValueError(f"groups has shape {tuple(groups.shape)}; expected (n,).")
+        if data.log_weights is not None:  # a row of no weight is no row
+            present = data.log_weights > -math.inf
+            kept, places = places[present].unique(return_inverse=True)
+            classes, data = [classes[k] for k in kept.tolist()], _rows_of(data, present)
+            given = given and given.of_rows(present)
+            groups = None if groups is None else groups[present]
+        self.classes, members = classes, rows_by_class(places, len(classes))
         self.register_buffer(
-            "log_priors", _log_priors(in_class_order(priors, self.classes), masks, data)
+            "log_priors", _log_priors(in_class_order(priors, classes), members, data)
         )
 
-        members = [_rows_of(data, mask) for mask in masks]
-        structure = structure or structure_of(bandwidth)
-        if given is None:
-            pooled = Setup(_rows_of(data, torch.stack(masks).any(0)), profile, settings)
-            starts = class_bandwidths(pooled, members, str(bandwidth), structure)
+        if given is not None:
+            starts = [given.of_rows(rows) for rows in members]
         else:
-            starts = [given.of_rows(mask) for mask in masks]
+            with learning(True, 1, data.samples) as advance:
+                task = Classes(
+                    # Copies, which are free of inference mode.
+                    Setup(data.copied(lambda rows: rows), profile, settings),
+                    places.clone(),
+                    groups,
+                    None if priors is None else self.log_priors,
+                )
+                starts = class_bandwidths(
+                    task, str(bandwidth), structure or "auto", shared, advance
+                )
         learns = not profile.flat if learn_bandwidth is None else learn_bandwidth
         self.densities = nn.ModuleList(
-            ParzenDensity._of(Estimate(member, start, profile, settings), structure, learns)
-            for member, start in zip(members, starts, strict=True)
+            ParzenDensity._of(
+                Estimate(_rows_of(data, rows), start, profile, settings),
+                structure_of(start if given is None else bandwidth)
+                if structure in (None, "auto")
+                else structure,
+                learns,
+            )
+            for rows, start in zip(members, starts, strict=True)
         )
+
+    @property
+    def shared(self) -> bool:
+        """Whether all classes now have the same bandwidth."""
+        densities: Any = self.densities
+        first, *others = (density.bandwidth for density in densities)
+        return all(x.per_sample is None and torch.equal(x.factor, first.factor) for x in others)
 
     def forward(self, x: ArrayLike) -> Tensor:
         """Log posteriors (..., classes). Where every class has zero density they are the priors."""
@@ -163,5 +184,5 @@ class ParzenClassifier(nn.Module):
         return f"classes={self.classes}"
 
 
-def _rows_of(data: Data, mask: Tensor) -> Data:
-    return data.copied(lambda rows: rows[mask])
+def _rows_of(data: Data, chosen: Tensor) -> Data:
+    return data.copied(lambda rows: rows[chosen])

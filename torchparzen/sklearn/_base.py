@@ -13,8 +13,21 @@ from torchparzen._inputs import ArrayLike, as_tensor
 from torchparzen._tensors import widest_float
 
 
+def refuse_masked(**arrays: ArrayLike) -> None:
+    """scikit-learn's validation drops a mask, and would use the values beneath it."""
+    for name, array in arrays.items():
+        if isinstance(array, list | tuple) or np.ma.is_masked(array):
+            row = next((k for k, values in enumerate(array) if np.ma.is_masked(values)), None)
+            if row is not None:
+                raise ValueError(f"{name} is masked in row {row}; drop or fill such rows.")
+
+
 class Estimator(BaseEstimator):
     device: Any
+
+    def _validated(self, X: ArrayLike, y: Any = "no_validation", reset: bool = True) -> Any:
+        refuse_masked(X=X, y=y)
+        return validate_data(self, X, y, dtype=np.float64, reset=reset)
 
     def _tensor(self, array: ArrayLike, name: str = "X") -> Tensor:
         device = torch.device(self.device or "cpu")
@@ -23,7 +36,7 @@ class Estimator(BaseEstimator):
     def _queries(self, X: ArrayLike) -> Tensor:
         if not self._needs_no_validation(X):
             check_is_fitted(self)
-            X = validate_data(self, X, dtype=np.float64, reset=False)
+            X = self._validated(X, reset=False)
         return self._tensor(X)
 
     def _needs_no_validation(self, X: ArrayLike) -> bool:
@@ -41,6 +54,7 @@ class Estimator(BaseEstimator):
     def _weights(self, sample_weight: ArrayLike | None, X: np.ndarray) -> Tensor | None:
         if sample_weight is None:
             return None
+        refuse_masked(sample_weight=sample_weight)
         checked = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
         return self._tensor(checked, "sample_weight")
 
@@ -60,6 +74,14 @@ class Density(DensityMixin, Estimator):
         """The log density of each row."""
         return self._log_density(self._queries(X)).cpu().numpy()
 
-    def score(self, X: ArrayLike, y: Any = None) -> float:
-        """The total log density of the rows."""
-        return self.score_samples(X).sum()
+    def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
+        """The total log density of the rows, each times its weight."""
+        scores = self.score_samples(X)
+        refuse_masked(sample_weight=sample_weight)
+        # A fold of a search may have no weight at all, which scikit-learn's check refuses.
+        if np.shape(sample_weight) == scores.shape and not np.any(sample_weight):
+            return 0.0
+        if (weights := self._weights(sample_weight, scores)) is None:
+            return scores.sum()
+        counts = weights.cpu().numpy()
+        return scores[counts > 0] @ counts[counts > 0]

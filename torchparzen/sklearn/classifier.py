@@ -6,12 +6,11 @@ import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import validate_data
 
 from torchparzen import nn
 from torchparzen._inputs import ArrayLike
 from torchparzen.nn.classifier import in_class_order
-from torchparzen.sklearn._base import Estimator
+from torchparzen.sklearn._base import Estimator, refuse_masked
 
 
 class ParzenClassifier(ClassifierMixin, Estimator):
@@ -22,6 +21,9 @@ class ParzenClassifier(ClassifierMixin, Estimator):
     classes_ : ndarray of shape (classes,)
     class_prior_ : ndarray of shape (classes,)
     bandwidth_ : ndarray of shape (classes, d)
+        The length along each feature. `classifier_.densities` hold the whole bandwidths.
+    shared_ : bool
+        Whether all classes have the same bandwidth.
     classifier_ : torchparzen.nn.ParzenClassifier
 
     Examples
@@ -34,26 +36,39 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         self,
         bandwidth: Any = "learn",
         *,
+        shared: bool | None = None,
         kernel: str = "gaussian",
         structure: str | None = None,
         priors: ArrayLike | None = None,
         device: Any = None,
     ) -> None:
         self.bandwidth = bandwidth
+        self.shared = shared
         self.kernel = kernel
         self.structure = structure
         self.priors = priors
         self.device = device
 
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit a density to each class."""
-        X, y = validate_data(self, X, y, dtype=np.float64)
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> Self:
+        """Fit a density to each class. Rows with equal `groups` are left out together."""
+        X, y = self._validated(X, y)
         check_classification_targets(y)
         classes, places = np.unique(y, return_inverse=True)
+        if groups is not None:
+            refuse_masked(groups=groups)
+            groups = np.unique(groups, return_inverse=True)[1]
         self.classifier_ = nn.ParzenClassifier(
             self._tensor(X),
             places,
             self._on_device(self.bandwidth, X),
+            shared=self.shared,
+            groups=groups,
             priors=in_class_order(self.priors, classes.tolist()),
             structure=self.structure,
             learn_bandwidth=False,
@@ -62,6 +77,7 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         )
         self.classes_ = classes[self.classifier_.classes]
         self.class_prior_ = self.classifier_.log_priors.exp().cpu().numpy()
+        self.shared_ = self.classifier_.shared
         densities: Any = self.classifier_.densities
         self.bandwidth_ = torch.stack([x.bandwidth.scale for x in densities]).cpu().numpy()
         return self
@@ -79,3 +95,8 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         """The most probable class of each row."""
         places = self.predict_log_proba(X).argmax(1)
         return self.classes_[places]
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The weighted share of the rows whose class is predicted."""
+        refuse_masked(y=y, sample_weight=sample_weight)
+        return super().score(X, y, sample_weight)

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchparzen import nn
@@ -22,9 +22,9 @@ class KernelDensity(Density):
     ----------
     bandwidth : float, array of shape (d,), Bandwidth or str
         A length, one for each feature, "learn" for `learn_bandwidth`, or a rule. A rule
-        gives one length that, unlike scikit-learn's, follows the scale of the data.
+        gives each feature a length that, unlike scikit-learn's, follows its scale.
     kernel : str
-        Any of torchparzen's ten.
+        Any of torchparzen's.
     metric, metric_params
         Only the Euclidean metric is available.
     algorithm, atol, rtol, breadth_first, leaf_size
@@ -35,7 +35,9 @@ class KernelDensity(Density):
     Attributes
     ----------
     bandwidth_ : float or ndarray of shape (d,)
-        A float if `bandwidth` is a number or a rule, else the length along each feature.
+        The length along each feature; a float for a number, or for a rule on one feature.
+        `density_.bandwidth` is the whole of it, which "learn" may make a matrix with a
+        factor for each sample.
     density_ : torchparzen.nn.ParzenDensity
 
     Examples
@@ -78,12 +80,12 @@ class KernelDensity(Density):
                 f"metric={self.metric!r} with metric_params={self.metric_params!r} is not "
                 "available; use 'euclidean', with a bandwidth for each feature to weight them."
             )
-        X = validate_data(self, X, dtype=np.float64)
+        X = self._validated(X)
         samples, weights = self._tensor(X), self._weights(sample_weight, X)
         bandwidth, structure = self._on_device(self.bandwidth, X), None
         if isinstance(bandwidth, str) and bandwidth == "learn":
             bandwidth = learn_bandwidth(samples, kernel=self.kernel, weights=weights).bandwidth
-        elif isinstance(bandwidth, str | Real):
+        elif isinstance(bandwidth, Real) or (isinstance(bandwidth, str) and X.shape[1] == 1):
             structure = "scalar"
         self.density_ = nn.ParzenDensity(
             samples,

@@ -4,8 +4,6 @@ import math
 from numbers import Integral
 from typing import Any, Self
 
-import numpy as np
-from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from torchparzen._inputs import ArrayLike
@@ -34,7 +32,7 @@ class KNeighborsDensity(Density):
 
     def fit(self, X: ArrayLike, y: Any = None) -> Self:
         """Keep a copy of the rows."""
-        X = validate_data(self, X, dtype=np.float64)
+        X = self._validated(X)
         k = math.ceil(math.sqrt(len(X))) if self.n_neighbors is None else self.n_neighbors
         if not isinstance(k, Integral) or not 1 <= k <= len(X):
             raise ValueError(f"n_neighbors={k!r} must be an integer from 1 to n_samples={len(X)}.")
