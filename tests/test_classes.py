@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import signal
 from sklearn import datasets
 from sklearn.model_selection import train_test_split
 from sklearn.neighbors import KNeighborsClassifier
@@ -82,7 +83,7 @@ def test_the_reported_posterior_is_the_oracles(seed, d, count, kernel, structure
     fit = tp.learn_bandwidth(
         rows, labels=labels, weights=weights, kernel=kernel, structure=structure, **options
     )
-    terms = oracle.log_kernels(x, rows, kernel=kernel, tril=fit.bandwidth.scale_tril).exp()
+    terms = oracle.log_kernels(x, rows, kernel=kernel, scale_tril=fit.bandwidth.scale_tril).exp()
     if scoring != "held out":
         terms[groups[:, None] == groups] = math.nan
     assert_close(
@@ -248,13 +249,13 @@ def test_many_rows_are_thinned(make, least, monkeypatch):
     for name, most in ("MOST_SAMPLES", 400), ("MOST_CLASS_ROWS", 150):
         monkeypatch.setattr(classes, name, most)
     monkeypatch.setattr(posterior, "MOST_SCORED", 250)
-    seen, call = set(), posterior.Posterior.__call__
+    seen, call = set(), posterior.Posterior.scores
 
     def spy(self, *arguments):
         seen.add((len(self.scored.points), len(self.samples.points)))
         return call(self, *arguments)
 
-    monkeypatch.setattr(posterior.Posterior, "__call__", spy)
+    monkeypatch.setattr(posterior.Posterior, "scores", spy)
     classifier = tp.nn.ParzenClassifier(*make(3000))
     assert seen == {(250, 400)}
     assert classifier.shared == (make is overlapping)
@@ -294,3 +295,11 @@ def test_each_problem_of_a_batch_is_fitted_alone():
 def test_refusals(options, cause):
     with pytest.raises(ValueError, match=cause):
         tp.learn_bandwidth([0.0, 1, 3, 7], **options)
+
+
+def test_rows_in_series_do_not_give_the_class_away():
+    rng, labels = np.random.default_rng(0), np.arange(1000) // 500
+    rows = signal.lfilter([math.sqrt(1 - 0.98**2)], [1, -0.98], rng.normal(size=(1200, 4)), 0)[200:]
+    rows[:, 0] += 2 * labels
+    assert "series" in tp.learn_bandwidth(rows, labels=labels).notes[0]
+    assert log_loss(tp.nn.ParzenClassifier(rows, labels), *overlapping(1000, 1, d=4)) < 0.6

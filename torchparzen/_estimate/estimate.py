@@ -92,6 +92,10 @@ class Estimate:
         log_weight = log_weight[..., rows] if isinstance(log_weight, Tensor) else log_weight
         return self._normalise(self._sum(x, (labels[..., rows], labels)).log_sum, log_weight)
 
+    def outside(self, x: Tensor, labels: Labels) -> Tensor:
+        """The log of what the samples outside each finite query's group add to its density."""
+        return self._normalise(self._sum(x, labels).log_sum, self._log_weight)
+
     def local_mean(self, values: Tensor, x: Tensor) -> Tensor:
         """The kernel-weighted mean of finite values (*batch, n, c) at queries (*batch, m, d)::
 

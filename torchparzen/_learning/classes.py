@@ -8,16 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchparzen._bandwidth.rules import require_structure
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.rounding import spread_over_cells
 from torchparzen._estimate.selection import apply_rule
+from torchparzen._inputs import ArrayLike
 from torchparzen._learning.each_class import bandwidth_of_each
-from torchparzen._learning.labels import rows_by_class
+from torchparzen._learning.labels import read_held_out_labels, read_labels, rows_by_class
 from torchparzen._learning.posterior import Labelled, Posterior
 from torchparzen._learning.screening import screen
+from torchparzen._learning.series import BLOCKS, series_blocks
 from torchparzen._learning.single import Outcome, Request
-from torchparzen._learning.supervised import Shared, fit_shared, scaled
+from torchparzen._learning.supervised import fit_shared, scaled
 
 LEAST_CLASS_ROWS = 5  # in the typical row's class, for a bandwidth for each class to be tried
 MOST_SAMPLES = 20_000  # from which a shared bandwidth is learned; more are thinned at random
@@ -44,16 +48,30 @@ class Classes(NamedTuple):
         return rows._replace(log_weights=logs).take(logs > -math.inf)
 
 
-def _with_copies_grouped(rows: Labelled, template: Setup, notes: list[str]) -> Labelled:
-    """A copy, as oversampling makes, would give its row's class away at any small bandwidth."""
-    patterns, groups = rows.points.unique(dim=0, return_inverse=True)
-    if not FEW_PATTERNS < len(patterns) < len(groups):
+def _with_groups_found(rows: Labelled, template: Setup, notes: list[str]) -> Labelled:
+    """A copy, as oversampling makes, or the next row of a series would give a row's class away."""
+    kept, varying, columns = screen(
+        replace(template, data=rows.as_data(template.data)), None, None, True, []
+    )
+    assert columns is not None
+    if len(kept.places) < len(rows.points):
+        patterns, groups = rows.points.unique(dim=0, return_inverse=True)
+        if len(patterns) <= FEW_PATTERNS:
+            return rows
+        notes.append("copies: equal rows were left out together")
+        return rows._replace(groups=groups)
+
+    data = kept.bare(varying)
+    points = spread_over_cells(data.samples, [column.step for column in columns], data.shards)
+    points = points / points.new_tensor([column.spread for column in columns])
+    if series_blocks(data.samples, points, data.shards) is None:
         return rows
-    setup = replace(template, data=rows.as_data(template.data))
-    if len(screen(setup, None, None, True, []).rows.places) == len(groups):
-        return rows
-    notes.append("copies: equal rows were left out together")
-    return rows._replace(groups=groups)
+    notes.append(f"series: rows resemble those beside them, so each class was cut in {BLOCKS}")
+    # Blocks of all rows could hold a whole class, if the classes follow one another.
+    blocks = torch.empty_like(rows.classes)
+    for indices in rows_by_class(rows.classes, 0):
+        blocks[indices] = torch.arange(len(indices)).to(blocks) * BLOCKS // max(len(indices), 1)
+    return rows._replace(groups=blocks)
 
 
 def _posterior(
@@ -64,8 +82,8 @@ def _posterior(
     if len(rows.points) < len(everyone.points):
         notes.append(f"many rows: {len(rows.points)} were drawn, and the result scaled to all")
     if request.robust and task.groups is None and held_out is None:
-        rows = _with_copies_grouped(rows, task.setup, notes)
-    return Posterior.of(task.setup, rows, held_out, request.on_evaluation)
+        rows = _with_groups_found(rows, task.setup, notes)
+    return Posterior.among(task.setup, rows, held_out, request.on_evaluation)
 
 
 def _within_classes(rows: Labelled, like: Data) -> Data:
@@ -79,7 +97,7 @@ def _within_classes(rows: Labelled, like: Data) -> Data:
     return replace(data, samples=points - means[rows.classes], domain=None)
 
 
-def _fit_shared(posterior: Posterior, structure: str) -> Shared:
+def _fit_shared(posterior: Posterior, structure: str) -> Outcome:
     residuals = _within_classes(posterior.samples, posterior.setup.data)
     return fit_shared(posterior, structure, residuals)
 
@@ -91,14 +109,25 @@ def _rescaled(bandwidth: Bandwidth, fitted: Labelled, wanted: Labelled) -> Bandw
 
 
 def learn_shared(
-    task: Classes, held_out: Tensor | None, held_out_places: Tensor | None, request: Request
+    labels: ArrayLike | None,
+    held_out_labels: ArrayLike | None,
+    setup: Setup,
+    held_out: Tensor | None,
+    groups: Tensor | None,
+    request: Request,
 ) -> Outcome:
-    """What `learn_bandwidth` does with labels."""
+    """What `learn_bandwidth` does with labels, for one problem."""
+    if labels is None or (held_out is None) != (held_out_labels is None):
+        raise ValueError("Give labels alone, or with both held_out and held_out_labels.")
+    if request.adaptive:
+        raise ValueError("adaptive=True does not go with labels, which give no per-sample factors.")
+    classes, places = read_labels(labels, setup.data.samples)
+    task, scored = Classes(setup, places, groups), None
     notes: list[str] = []
-    scored = None
-    if held_out is not None and held_out_places is not None:
-        apart = torch.full_like(held_out_places, -1)  # a group that no sample is in
-        scored = Labelled.of(Data(held_out), held_out_places, apart)
+    if held_out is not None:
+        places = read_held_out_labels(held_out_labels, held_out, classes)
+        apart = torch.full_like(places, len(task.places))  # a group that no sample is in
+        scored = Labelled.of(Data(held_out), places, apart)
     if (posterior := _posterior(task, scored, request, notes)) is None:
         raise ValueError(
             "labels leave nothing to learn from: there must be two classes of positive weight, "
@@ -106,7 +135,7 @@ def learn_shared(
         )
     found = _fit_shared(posterior, request.structure)
     bandwidth = _rescaled(found.bandwidth, posterior.samples, task.rows())
-    return Outcome(bandwidth, found.history, found.converged, notes)
+    return found._replace(bandwidth=bandwidth, notes=notes)
 
 
 def _members(rows: Labelled, count: int) -> list[Labelled]:
@@ -138,7 +167,7 @@ def _better_own(
         scores = posterior.of_classes(
             list(map(_rescaled, found, fitted, drawn)), list(map(_optimism, found, fitted))
         )
-        return found, float(scores @ posterior.shares)
+        return found, float(posterior.mean(scores))
 
     if attempt("scott")[1] < HOPELESS * score - 0.05:
         return None
@@ -154,14 +183,14 @@ def class_bandwidths(
     on_evaluation: Callable[[], object],
 ) -> list[Bandwidth]:
     """By learning, or by the rule of this name. Every sample has weight."""
+    require_structure(structure, also=("auto",))
     count, setup = int(task.places.max()) + 1, task.setup
-    request = Request(structure, False, True, on_evaluation)
+    request = Request(structure, None, True, on_evaluation)
     learns = name == "learn"
     posterior = _posterior(task, None, request, []) if learns and shared is not False else None
     if posterior is not None:
         found = _fit_shared(posterior, structure)
-        score = float(found.scores @ posterior.shares)
-        own = None if shared else _better_own(task, posterior, score, request)
+        own = None if shared else _better_own(task, posterior, found.history[-1], request)
         return own or [_rescaled(found.bandwidth, posterior.samples, task.rows())] * count
     if shared:
         named = "diagonal" if structure == "auto" else structure

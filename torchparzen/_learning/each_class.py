@@ -9,14 +9,15 @@ from torch import Tensor
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
-from torchparzen._estimate.selection import apply_rule
+from torchparzen._estimate.selection import NOISE, apply_rule
 from torchparzen._learning.posterior import Labelled
 from torchparzen._learning.screening import describe_columns
 from torchparzen._learning.single import Request, learn_one
 
 
 def _constant_columns(data: Data) -> Tensor:
-    return (data.samples == data.samples[0]).all(0)
+    low, high = data.samples.aminmax(dim=0)
+    return high - low <= 8 * NOISE[high.dtype] * high.abs()
 
 
 def _with_lengths(bandwidth: Bandwidth, columns: Tensor, lengths: Tensor) -> Bandwidth:
@@ -38,7 +39,7 @@ def bandwidth_of_each(
     varying, steps = (~constant).nonzero()[:, 0].tolist(), [0.0] * len(constant)
     for k, column in zip(varying, describe_columns(pooled.data.select(varying)), strict=True):
         steps[k] = column.step
-    request = replace(request, least_steps=steps, structure=structure)
+    request = replace(request, least_steps=steps)
 
     def choose(data: Data, groups: Tensor) -> Bandwidth | None:
         if _constant_columns(data).all():

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,8 @@ from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.reading import Options, read_setup
 from torchparzen._inputs import ArrayLike, as_labels, require_finite_rows
-from torchparzen._learning.single import Request, learn_one
+from torchparzen._learning.classes import learn_shared
+from torchparzen._learning.single import Outcome, Request, learn_one
 from torchparzen._tensors import broadcast_batches
 
 QUIET_SECONDS = 2.0  # a fit shorter than this shows no progress bar
@@ -34,7 +35,8 @@ class BandwidthFit(HoldsBandwidth):
     bandwidth : Bandwidth
     log_likelihood : Tensor of shape (*batch,)
         The mean held-out log density at `bandwidth`. Rounded rows are scored across their
-        rounding cells, and a gross outlier's score has a floor.
+        rounding cells, and a gross outlier's score has a floor. With `labels`, the mean
+        held-out log posterior.
     history : Tensor of shape (steps, *batch)
         That mean after each improvement.
     converged : bool
@@ -103,6 +105,7 @@ def learn(
     adaptive: bool | None,
     robust: bool,
     progress: bool,
+    fit_one: Callable[[Setup, Tensor | None, Tensor | None, Request], Outcome] = learn_one,
 ) -> BandwidthFit:
     """Fit each problem of the batch."""
     require_structure(structure, also=("auto",))
@@ -128,7 +131,7 @@ def learn(
             data = setup.data.copied(functools.partial(_problem, batch, index))
             rows = None if held_out is None else _problem(batch, index, held_out).detach().clone()
             labels = None if groups is None else groups.expand(*batch, -1)[index].clone()
-            outcomes.append(outcome := learn_one(replace(setup, data=data), rows, labels, request))
+            outcomes.append(outcome := fit_one(replace(setup, data=data), rows, labels, request))
             found = outcome.notes + ["the likelihood has no maximum, or none was reached"] * (
                 not outcome.converged
             )
@@ -160,6 +163,8 @@ def learn_bandwidth(
     *,
     structure: str = "auto",
     adaptive: bool | None = None,
+    labels: ArrayLike | None = None,
+    held_out_labels: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     robust: bool = True,
     progress: bool = True,
@@ -186,6 +191,11 @@ def learn_bandwidth(
     adaptive : bool, optional
         Whether windows are wider where samples are sparse. By default "auto" decides, and a
         named structure has no factors. With True a named structure gets Abramson's.
+    labels : array of shape (n,), optional
+        Each sample's class, as integers or strings. The fit then maximises the log posterior of
+        each row's class, and gives the bandwidth that a classifier's classes would share.
+    held_out_labels : array of shape (m,), optional
+        The classes of the rows of `held_out`, if there are `labels`.
     groups : integer array of shape (*batch, n), optional
         Score each sample from the samples outside its group.
     robust : bool
@@ -203,4 +213,7 @@ def learn_bandwidth(
     """
     options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
     setup = read_setup(samples, options, held_out)
-    return learn(setup, held_out, groups, structure, adaptive, robust, progress)
+    if labels is None and held_out_labels is None:
+        return learn(setup, held_out, groups, structure, adaptive, robust, progress)
+    fit_one = functools.partial(learn_shared, labels, held_out_labels)
+    return learn(setup, held_out, groups, structure, adaptive, robust, progress, fit_one)

@@ -11,15 +11,15 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
-from torchparzen._estimate.estimate import Estimate, Setup
+from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import group_weights
-from torchparzen._kernels import Kernel
 from torchparzen._learning.labels import rows_by_class
+from torchparzen._learning.likelihood import Likelihood, Scored
 from torchparzen._tensors import widest_float
 
-# A pass over the pairs costs a bounded time: beyond these limits, rows are drawn at random.
+# So many rows are scored that a pass has about PASS_WORK pairs times features.
 LEAST_SCORED, MOST_SCORED = 1500, 5000
-PASS_WORK = 10**9  # pairs times features
+PASS_WORK = 10**9
 
 
 class Labelled(NamedTuple):
@@ -110,21 +110,19 @@ def _has_classmate(scored: Labelled, samples: Labelled) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Posterior:
-    """Gives each scored row the log posterior of its own class.
+class Posterior(Likelihood):
+    """The likelihood of the labels: a row's score is the log posterior of its own class.
 
     The sum over a row's own class is taken apart from the sum over all classes, so it cannot
     underflow, and the cost does not grow with the number of classes.
     """
 
-    setup: Setup
     samples: Labelled
-    scored: Labelled
+    queries: Labelled  # the scored rows
     blocks: list[_Block]
-    on_evaluation: Callable[[], object]
 
     @classmethod
-    def of(
+    def among(
         cls,
         template: Setup,
         samples: Labelled,
@@ -139,30 +137,26 @@ class Posterior:
         affordable = PASS_WORK // samples.points.numel()
         scored = scored.thinned(min(max(affordable, LEAST_SCORED), MOST_SCORED))
         setup = replace(template, data=samples.as_data(template.data))
-        return cls(setup, samples, scored, _blocks(samples, scored, template.data), on_evaluation)
+        means = Scored(scored.points, scored.log_weights.softmax(0), None)
+        blocks = _blocks(samples, scored, template.data)
+        return cls(setup, means, samples.groups, on_evaluation, samples, scored, blocks)
 
-    @property
-    def shares(self) -> Tensor:
-        return self.scored.log_weights.softmax(0)
-
-    def __call__(self, bandwidth: Bandwidth, kernel: Kernel) -> Tensor:
+    def scores(self, bandwidth: Bandwidth) -> Tensor:
         """With one bandwidth for all classes."""
-        self.on_evaluation()
-        points, groups, settings = self.scored.points, self.scored.groups, self.setup.settings
-        bandwidth = bandwidth.to(points.dtype)
-        everyone = Estimate(self.setup.data, bandwidth, kernel, settings)
-        total = everyone.outside(points, groups, self.samples.groups)
+        points, groups = self.queries.points, self.queries.groups
+        everyone = self.setup.estimate(bandwidth.to(points.dtype))
+        total = everyone.outside(points, (groups, self.samples.groups))
         own = torch.zeros_like(total)
         for block in self.blocks:
-            estimate, rows = Estimate(block.samples, bandwidth, kernel, settings), block.scored
-            joint = estimate.outside(points[rows], groups[rows], block.groups) + block.log_shares
+            estimate, rows = replace(everyone, data=block.samples), block.scored
+            joint = estimate.outside(points[rows], (groups[rows], block.groups)) + block.log_shares
             own = own.index_put((rows[rows >= 0],), joint[rows >= 0].to(own))
         return self._score(own, total)
 
     def of_classes(self, bandwidths: list[Bandwidth], optimism: list[float]) -> Tensor:
         """With a bandwidth for each class, whose log density at its own rows is too high by
         `optimism`, since it was fitted to them."""
-        scored, shares = self.scored, self.samples.class_shares(len(bandwidths))
+        scored, shares = self.queries, self.samples.class_shares(len(bandwidths))
         own = total = torch.full_like(scored.log_weights, -math.inf)
         for place, rows in enumerate(rows_by_class(self.samples.classes, len(bandwidths))):
             if not len(rows):
@@ -170,7 +164,7 @@ class Posterior:
             members, is_own = self.samples.take(rows), scored.classes == place
             setup = replace(self.setup, data=members.as_data(self.setup.data))
             estimate = setup.estimate(bandwidths[place])
-            joint = estimate.outside(scored.points, scored.groups, members.groups)
+            joint = estimate.outside(scored.points, (scored.groups, members.groups))
             joint = joint + shares[place].log() - optimism[place] * is_own
             own, total = joint.where(is_own, own), total.logaddexp(joint)
         return self._score(own, total)
@@ -179,7 +173,7 @@ class Posterior:
         shares, reached = self.samples.class_shares(), total > -math.inf
         log_posterior = (own - total.where(reached, 0)).to(shares)
         # Where no window reaches, a classifier answers with the priors.
-        posterior = log_posterior.exp().where(reached, shares[self.scored.classes])
+        posterior = log_posterior.exp().where(reached, shares[self.queries.classes])
         # Any one label may be wrong. Without this floor a single such row, deep in another
         # class, would widen the bandwidth for all.
         doubt = 1 / (len(posterior) + 1)

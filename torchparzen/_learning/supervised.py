@@ -1,11 +1,10 @@
 """One bandwidth for all rows, fitted to predict something about each row from the others.
 
-What is predicted is the business of a `Criterion`; this file only chooses the bandwidth.
+What is predicted is up to the `Likelihood`, whose scores must not exceed zero.
 """
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,44 +13,26 @@ from torch import Tensor
 from torchparzen._bandwidth.parametrisation import is_matrix
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
-from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.selection import measure_spread
-from torchparzen._kernels import GAUSSIAN, Kernel
+from torchparzen._kernels import GAUSSIAN
+from torchparzen._learning.likelihood import Likelihood
 from torchparzen._learning.maximise import ascend
 from torchparzen._learning.objective import LOG_RANGE, Objective
+from torchparzen._learning.single import Outcome
 
 # A feature's log length t costs PRICE · log(1 + (t / FREEDOM)²) nats over all scored rows. So
 # weak evidence hardly moves it, while strong evidence can switch the feature off.
 PRICE, FREEDOM = 2.0, 0.35
+ENOUGH = 0.1  # nats over all scored rows; steps that gain less end the fit
 SCAN_STEPS = 10  # each way from the starting size
 BULK = 6.0  # robust deviations beyond which a value does not add to its feature's spread
-
-
-class Criterion(Protocol):
-    """Scores each of some rows. A score is at most zero, and a gain of one is worth a nat."""
-
-    @property
-    def setup(self) -> Setup: ...
-
-    @property
-    def shares(self) -> Tensor:
-        """Of each scored row in the mean."""
-
-    def __call__(self, bandwidth: Bandwidth, kernel: Kernel) -> Tensor: ...
-
-
-class Shared(NamedTuple):
-    bandwidth: Bandwidth
-    scores: Tensor
-    history: list[float]
-    converged: bool
 
 
 def effective_size(shares: Tensor) -> float:
     return 1 / float(shares.square().sum())
 
 
-def gains_clearly(scores: Tensor, rival: Tensor, shares: Tensor) -> bool:
+def _gains_clearly(scores: Tensor, rival: Tensor, shares: Tensor) -> bool:
     """Whether the mean score leads by more than the standard error of the difference."""
     gain = (scores - rival) @ shares
     return bool(gain > ((scores - rival - gain) * shares).norm())
@@ -69,19 +50,19 @@ class _Family:
     structure: str
     rows: float
 
-    def zero(self) -> np.ndarray:
+    def searched(self) -> np.ndarray:
         d = len(self.start.factor)
         extra = {"auto": d, "diagonal": d, "full": d * (d + 1) // 2}.get(self.structure, 0)
-        return np.zeros(1 + extra * (d > 1))
-
-    def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.zero() - LOG_RANGE, self.zero() + LOG_RANGE
+        return np.ones(1 + extra * (d > 1))
 
     def lengths(self) -> np.ndarray:
-        return np.ones(len(self.start.factor))
+        return 1.0 * (self.searched().cumsum() <= 1 + len(self.start.factor))
 
-    def shaped(self, flat: np.ndarray) -> Tensor:
-        return self.start.factor.new_tensor(flat)
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        return -LOG_RANGE * self.searched(), LOG_RANGE * self.searched()
+
+    def scores(self, likelihood: Likelihood, parameters: Tensor) -> Tensor:
+        return likelihood.scores(self.bandwidth(parameters))
 
     def bandwidth(self, parameters: Tensor) -> Bandwidth:
         factor, d = self.start.factor * parameters[0].exp(), len(self.start.factor)
@@ -99,29 +80,14 @@ class _Family:
         return (parameters[0].square() / 4 + shape) / self.rows
 
 
-@dataclass(frozen=True)
-class _Mean:
-    criterion: Criterion
-    kernel: Kernel
-
-    @property
-    def setup(self) -> Setup:
-        return self.criterion.setup
-
-    def __call__(self, bandwidth: Bandwidth) -> Tensor:
-        return self.criterion(bandwidth, self.kernel) @ self.criterion.shares
+def _objective(likelihood: Likelihood, start: Bandwidth, structure: str) -> Objective:
+    rows = effective_size(likelihood.scored.shares)
+    return Objective(likelihood, _Family(start, structure, rows))
 
 
-def _objective(criterion: Criterion, kernel: Kernel, start: Bandwidth, structure: str) -> Objective:
-    family = _Family(start, structure, effective_size(criterion.shares))
-    return Objective(_Mean(criterion, kernel), family)
-
-
-def _best_size(
-    criterion: Criterion, kernel: Kernel, start: Bandwidth, step: float, halvings: int
-) -> Objective:
+def _best_size(likelihood: Likelihood, start: Bandwidth, step: float, halvings: int) -> Objective:
     """Scan the overall size, which may have flat stretches and several maxima, then refine it."""
-    objective = _objective(criterion, kernel, start, "scalar")
+    objective = _objective(likelihood, start, "scalar")
     objective.value(np.zeros(1))
     for sign in (-1, 1):
         for count in range(1, SCAN_STEPS + 1):
@@ -175,36 +141,36 @@ def _residual_shape(residuals: Data, deviation: Tensor) -> Bandwidth:
     return Bandwidth.unchecked(deviation[:, None] * torch.linalg.cholesky(covariance), True)
 
 
-def _best_start(criterion: Criterion, structure: str, residuals: Data) -> Objective:
-    data, shares = criterion.setup.data, criterion.shares
+def _best_start(likelihood: Likelihood, structure: str, residuals: Data) -> Objective:
+    data, shares = likelihood.setup.data, likelihood.scored.shares
     size = data.count ** (-1 / (data.samples.shape[1] + 4))
     usual, rivals = (
-        [_best_size(criterion, GAUSSIAN, scaled(shape, size), 0.5, 1) for shape in shapes]
+        [_best_size(likelihood, scaled(shape, size), 0.5, 1) for shape in shapes]
         for shapes in _shapes(data, structure, residuals)
     )
     best = max(usual, key=lambda objective: objective.best_value)
     for rival in rivals:
-        if rival.best_value > best.best_value and gains_clearly(
-            criterion(rival.result(), GAUSSIAN), criterion(best.result(), GAUSSIAN), shares
+        if rival.best_value > best.best_value and _gains_clearly(
+            likelihood.scores(rival.result()), likelihood.scores(best.result()), shares
         ):
             best = rival
     return best
 
 
-def fit_shared(criterion: Criterion, structure: str, residuals: Data) -> Shared:
+def fit_shared(likelihood: Likelihood, structure: str, residuals: Data) -> Outcome:
     """`residuals` are the samples less what the predicted quantity explains of them."""
-    kernel, d = criterion.setup.kernel, residuals.samples.shape[1]
-    first = _best_start(criterion, structure, residuals)
+    kernel, d = likelihood.setup.kernel, residuals.samples.shape[1]
+    # The Gaussian's score is smooth at every size, so it finds the shape for all kernels.
+    gaussian = likelihood.with_kernel(GAUSSIAN)
+    first = _best_start(gaussian, structure, residuals)
     start = first.result()
     if structure == "full":
         start = Bandwidth.unchecked(start.scale_tril, True)
-    # The Gaussian's score is smooth at every size, so it finds the shape for all kernels.
-    objective = _objective(criterion, GAUSSIAN, start, structure)
-    converged = ascend(objective, 0.02 / effective_size(criterion.shares))
+    objective = _objective(gaussian, start, structure)
+    converged = ascend(objective, ENOUGH / effective_size(likelihood.scored.shares))
     history = first.history + objective.history[1:]
     if kernel is not GAUSSIAN:
         start = scaled(objective.result(), 1 / math.sqrt(kernel.variance(d)))
-        objective = _best_size(criterion, kernel, start, 0.25, 4)
+        objective = _best_size(likelihood, start, 0.25, 4)
         history = objective.history
-    bandwidth = objective.result()
-    return Shared(bandwidth, criterion(bandwidth, kernel), history, converged)
+    return Outcome(objective.result(), history, converged, [])

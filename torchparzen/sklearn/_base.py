@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import Tensor
 
-from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._bandwidth.value import Bandwidth, HoldsBandwidth
 from torchparzen._inputs import ArrayLike, as_tensor
 from torchparzen._tensors import widest_float
 
@@ -63,6 +63,7 @@ class Estimator(BaseEstimator):
             raise ValueError(
                 f"bandwidth={bandwidth!r} cannot be chosen from 1 sample; give a number."
             )
+        bandwidth = bandwidth.bandwidth if isinstance(bandwidth, HoldsBandwidth) else bandwidth
         return bandwidth.to(self.device or "cpu") if isinstance(bandwidth, Bandwidth) else bandwidth
 
 
