@@ -237,6 +237,12 @@ def test_tiny_classes_and_many(sizes):
     assert accuracy(tp.nn.ParzenClassifier(rows, labels), fresh, labels) == 1
 
 
+def test_useless_features_between_bounds_stay_narrow_enough_to_fold():
+    rng = np.random.default_rng(0)
+    fit = tp.learn_bandwidth(rng.random((20, 4)), labels=np.arange(20) % 2, bounds=(0, 1))
+    assert fit.bandwidth.scale.max() < 0.25
+
+
 def test_a_periodic_feature():
     angles = np.random.default_rng(0).random(300)
     labels = np.cos(6 * np.pi * angles) > 0
@@ -266,7 +272,9 @@ def test_thinning_keeps_a_rare_class_and_the_priors():
     places, weights = (torch.arange(50_000) < 20).long(), torch.rand(50_000).double()
     rows = posterior.Labelled(torch.zeros(50_000, 1), weights.log(), places, places).thinned(2000)
     assert rows.sizes().tolist() == [1980, 20]
-    assert rows.class_shares()[1].item() == pytest.approx(weights[:20].sum() / weights.sum(), 0.1)
+    assert rows.class_shares()[1].item() == pytest.approx(
+        float(weights[:20].sum() / weights.sum()), 0.1
+    )
 
 
 def test_each_problem_of_a_batch_is_fitted_alone():
@@ -302,4 +310,8 @@ def test_rows_in_series_do_not_give_the_class_away():
     rows = signal.lfilter([math.sqrt(1 - 0.98**2)], [1, -0.98], rng.normal(size=(1200, 4)), 0)[200:]
     rows[:, 0] += 2 * labels
     assert "series" in tp.learn_bandwidth(rows, labels=labels).notes[0]
-    assert log_loss(tp.nn.ParzenClassifier(rows, labels), *overlapping(1000, 1, d=4)) < 0.6
+    found, row_by_row = (
+        log_loss(tp.nn.ParzenClassifier(rows, labels, groups=groups), *overlapping(1000, 1, d=4))
+        for groups in (None, np.arange(1000))
+    )
+    assert found < row_by_row / 4

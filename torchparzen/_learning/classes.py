@@ -21,9 +21,9 @@ from torchparzen._learning.posterior import Labelled, Posterior
 from torchparzen._learning.screening import screen
 from torchparzen._learning.series import BLOCKS, series_blocks
 from torchparzen._learning.single import Outcome, Request
-from torchparzen._learning.supervised import fit_shared, scaled
+from torchparzen._learning.supervised import dependence, fit_shared, gains_clearly, scaled
 
-LEAST_CLASS_ROWS = 5  # in the typical row's class, for a bandwidth for each class to be tried
+LEAST_CLASS_ROWS = 20  # in the typical row's class, for a bandwidth for each class to be tried
 MOST_SAMPLES = 20_000  # from which a shared bandwidth is learned; more are thinned at random
 MOST_CLASS_ROWS = 2000  # of one class, from which its own bandwidth is learned
 HOPELESS = 2.0  # times the shared loss: if Scott's rule loses more, learning will not catch up
@@ -99,7 +99,7 @@ def _within_classes(rows: Labelled, like: Data) -> Data:
 
 def _fit_shared(posterior: Posterior, structure: str) -> Outcome:
     residuals = _within_classes(posterior.samples, posterior.setup.data)
-    return fit_shared(posterior, structure, residuals)
+    return fit_shared(posterior, structure, residuals, posterior.queries.groups)
 
 
 def _rescaled(bandwidth: Bandwidth, fitted: Labelled, wanted: Labelled) -> Bandwidth:
@@ -149,9 +149,9 @@ def _optimism(bandwidth: Bandwidth, members: Labelled) -> float:
 
 
 def _better_own(
-    task: Classes, posterior: Posterior, score: float, request: Request
+    task: Classes, posterior: Posterior, shared: Outcome, request: Request
 ) -> list[Bandwidth] | None:
-    """A bandwidth for each class, if that gives a mean log posterior above `score`."""
+    """A bandwidth for each class, if that gives a clearly higher posterior than the shared one."""
     count, data = int(task.places.max()) + 1, task.setup.data
     sizes = task.places.bincount()
     if sizes[task.places].median() < LEAST_CLASS_ROWS:
@@ -162,17 +162,20 @@ def _better_own(
     fitted = [members.thinned(MOST_CLASS_ROWS) for members in everyone]
     drawn = _members(posterior.samples, count)
 
-    def attempt(name: str) -> tuple[list[Bandwidth], float]:
+    groups, to_beat = posterior.queries.groups, posterior.scores(shared.bandwidth)
+    alike = dependence(to_beat, posterior.scored.shares, groups)
+    best, winner = shared.history[-1], None
+    # Scott's rule is a rival too: in many dimensions, lengths that are learned are noisier.
+    for name in ("scott", "learn"):
         found = bandwidth_of_each(posterior.setup, fitted, task.groups is not None, name, request)
-        scores = posterior.of_classes(
-            list(map(_rescaled, found, fitted, drawn)), list(map(_optimism, found, fitted))
-        )
-        return found, float(posterior.mean(scores))
-
-    if attempt("scott")[1] < HOPELESS * score - 0.05:
-        return None
-    found, reached = attempt("learn")
-    return list(map(_rescaled, found, fitted, everyone)) if reached > score else None
+        optimism = [alike * x for x in map(_optimism, found, fitted)]
+        scores = posterior.of_classes(list(map(_rescaled, found, fitted, drawn)), optimism)
+        score = float(posterior.mean(scores))
+        if score > best and gains_clearly(scores - to_beat, posterior.scored.shares, groups):
+            best, winner = score, list(map(_rescaled, found, fitted, everyone))
+        elif score < HOPELESS * best - 0.05:
+            break
+    return winner
 
 
 def class_bandwidths(
@@ -190,7 +193,7 @@ def class_bandwidths(
     posterior = _posterior(task, None, request, []) if learns and shared is not False else None
     if posterior is not None:
         found = _fit_shared(posterior, structure)
-        own = None if shared else _better_own(task, posterior, found.history[-1], request)
+        own = None if shared else _better_own(task, posterior, found, request)
         return own or [_rescaled(found.bandwidth, posterior.samples, task.rows())] * count
     if shared:
         named = "diagonal" if structure == "auto" else structure

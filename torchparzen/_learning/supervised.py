@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth.parametrisation import is_matrix
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.selection import measure_spread
@@ -18,7 +17,7 @@ from torchparzen._kernels import GAUSSIAN
 from torchparzen._learning.likelihood import Likelihood
 from torchparzen._learning.maximise import ascend
 from torchparzen._learning.objective import LOG_RANGE, Objective
-from torchparzen._learning.single import Outcome
+from torchparzen._learning.single import MOST_IMAGES, Outcome
 
 # A feature's log length t costs PRICE · log(1 + (t / FREEDOM)²) nats over all scored rows. So
 # weak evidence hardly moves it, while strong evidence can switch the feature off.
@@ -32,10 +31,34 @@ def effective_size(shares: Tensor) -> float:
     return 1 / float(shares.square().sum())
 
 
-def _gains_clearly(scores: Tensor, rival: Tensor, shares: Tensor) -> bool:
-    """Whether the mean score leads by more than the standard error of the difference."""
-    gain = (scores - rival) @ shares
-    return bool(gain > ((scores - rival - gain) * shares).norm())
+def _variances(values: Tensor, shares: Tensor, groups: Tensor) -> tuple[float, float]:
+    """Of the values' mean: were the rows independent, and as the rows of a group move together."""
+    terms, places = (values - values @ shares) * shares, groups.unique(return_inverse=True)[1]
+    totals = torch.zeros_like(terms).index_add(0, places, terms)
+    independent = max(float(terms.square().sum()), 1e-300)
+    return independent, max(independent, float(totals.square().sum()))
+
+
+def dependence(scores: Tensor, shares: Tensor, groups: Tensor) -> float:
+    """How many scored rows are worth one independent row: over one for copies, or in a series."""
+    independent, grouped = _variances(scores, shares, groups)
+    return grouped / independent
+
+
+def gains_clearly(gains: Tensor, shares: Tensor, groups: Tensor) -> bool:
+    """Whether the rows' mean gain exceeds its standard error."""
+    return float(gains @ shares) > math.sqrt(_variances(gains, shares, groups)[1])
+
+
+def _ceiling(likelihood: Likelihood) -> Tensor:
+    """The greatest length along each feature. Between two bounds a useless feature would grow
+    without end, and with it the number of a window's reflections."""
+    data, kernel = likelihood.setup.data, likelihood.setup.kernel
+    d = data.samples.shape[1]
+    spans = [math.inf] * d if data.domain is None else [axis.length for axis in data.domain.axes]
+    along_each = MOST_IMAGES ** (1 / max(sum(span < math.inf for span in spans), 1))
+    share = min(max((along_each - 1) / 14, 0.1), 1)  # a window reaches seven deviations each way
+    return likelihood.scored.shares.new_tensor(spans) * share / math.sqrt(kernel.variance(d))
 
 
 def scaled(bandwidth: Bandwidth, factor: float) -> Bandwidth:
@@ -48,7 +71,8 @@ class _Family:
 
     start: Bandwidth
     structure: str
-    rows: float
+    rows: float  # how many independent rows the penalty is weighed against
+    ceiling: Tensor  # (d,)
 
     def searched(self) -> np.ndarray:
         d = len(self.start.factor)
@@ -65,14 +89,16 @@ class _Family:
         return likelihood.scores(self.bandwidth(parameters))
 
     def bandwidth(self, parameters: Tensor) -> Bandwidth:
-        factor, d = self.start.factor * parameters[0].exp(), len(self.start.factor)
+        factor, is_matrix = self.start.factor * parameters[0].exp(), self.start.is_matrix
+        d = len(factor)
         lengths, shears = parameters[1 : d + 1].exp(), parameters[d + 1 :]
         if len(shears):
             below = tuple(torch.tril_indices(d, d, -1, device=factor.device))
             factor = factor + factor @ torch.zeros_like(factor).index_put(below, shears)
         if len(lengths):
-            factor = factor * (lengths[:, None] if self.start.is_matrix else lengths)
-        return Bandwidth.unchecked(factor, self.start.is_matrix)
+            factor = factor * (lengths[:, None] if is_matrix else lengths)
+        excess = (Bandwidth.unchecked(factor, is_matrix).scale / self.ceiling).clamp_min(1)
+        return Bandwidth.unchecked(factor / (excess[:, None] if is_matrix else excess), is_matrix)
 
     def penalty(self, parameters: Tensor) -> Tensor:
         # Classes that do not overlap would take the size to zero, and useless features to infinity.
@@ -80,18 +106,17 @@ class _Family:
         return (parameters[0].square() / 4 + shape) / self.rows
 
 
-def _objective(likelihood: Likelihood, start: Bandwidth, structure: str) -> Objective:
-    rows = effective_size(likelihood.scored.shares)
-    return Objective(likelihood, _Family(start, structure, rows))
-
-
 def _best_size(likelihood: Likelihood, start: Bandwidth, step: float, halvings: int) -> Objective:
     """Scan the overall size, which may have flat stretches and several maxima, then refine it."""
-    objective = _objective(likelihood, start, "scalar")
+    rows = effective_size(likelihood.scored.shares)
+    family = _Family(start, "scalar", rows, _ceiling(likelihood))
+    objective = Objective(likelihood, family)
     objective.value(np.zeros(1))
     for sign in (-1, 1):
         for count in range(1, SCAN_STEPS + 1):
             if objective.value(np.full(1, sign * count * step)) < 1.2 * objective.best_value:
+                break
+            if sign > 0 and (start.scale * math.exp(count * step) > family.ceiling).all():
                 break
     for _ in range(halvings):
         step, best, value = step / 2, objective.best, objective.best_value
@@ -123,7 +148,7 @@ def _shapes(data: Data, structure: str, residuals: Data) -> tuple[list[Bandwidth
     # A covariance that is measured on few rows flatters those rows.
     affords_matrix = d > 1 and data.domain is None and float(spread.size) >= 10 * d
     rivals = [round_] * (d > 1)
-    if is_matrix(structure) or (structure == "auto" and affords_matrix):
+    if structure in ("full", "covariance") or (structure == "auto" and affords_matrix):
         matrix = _residual_shape(residuals, deviation)
         if structure == "covariance":
             return [matrix], []
@@ -141,7 +166,9 @@ def _residual_shape(residuals: Data, deviation: Tensor) -> Bandwidth:
     return Bandwidth.unchecked(deviation[:, None] * torch.linalg.cholesky(covariance), True)
 
 
-def _best_start(likelihood: Likelihood, structure: str, residuals: Data) -> Objective:
+def _best_start(
+    likelihood: Likelihood, structure: str, residuals: Data, groups: Tensor
+) -> Objective:
     data, shares = likelihood.setup.data, likelihood.scored.shares
     size = data.count ** (-1 / (data.samples.shape[1] + 4))
     usual, rivals = (
@@ -150,24 +177,26 @@ def _best_start(likelihood: Likelihood, structure: str, residuals: Data) -> Obje
     )
     best = max(usual, key=lambda objective: objective.best_value)
     for rival in rivals:
-        if rival.best_value > best.best_value and _gains_clearly(
-            likelihood.scores(rival.result()), likelihood.scores(best.result()), shares
-        ):
-            best = rival
+        if rival.best_value > best.best_value:
+            gains = likelihood.scores(rival.result()) - likelihood.scores(best.result())
+            best = rival if gains_clearly(gains, shares, groups) else best
     return best
 
 
-def fit_shared(likelihood: Likelihood, structure: str, residuals: Data) -> Outcome:
-    """`residuals` are the samples less what the predicted quantity explains of them."""
+def fit_shared(likelihood: Likelihood, structure: str, residuals: Data, groups: Tensor) -> Outcome:
+    """`residuals` are the samples less what the predicted quantity explains of them, and
+    `groups` are those of the scored rows."""
     kernel, d = likelihood.setup.kernel, residuals.samples.shape[1]
     # The Gaussian's score is smooth at every size, so it finds the shape for all kernels.
     gaussian = likelihood.with_kernel(GAUSSIAN)
-    first = _best_start(gaussian, structure, residuals)
+    first = _best_start(gaussian, structure, residuals, groups)
     start = first.result()
     if structure == "full":
         start = Bandwidth.unchecked(start.scale_tril, True)
-    objective = _objective(gaussian, start, structure)
-    converged = ascend(objective, ENOUGH / effective_size(likelihood.scored.shares))
+    shares = likelihood.scored.shares
+    rows = effective_size(shares) / dependence(gaussian.scores(start), shares, groups)
+    objective = Objective(gaussian, _Family(start, structure, rows, _ceiling(gaussian)))
+    converged = ascend(objective, ENOUGH / rows)
     history = first.history + objective.history[1:]
     if kernel is not GAUSSIAN:
         start = scaled(objective.result(), 1 / math.sqrt(kernel.variance(d)))
