@@ -106,7 +106,7 @@ def test_one_length_is_near_the_best_of_a_grid():
 
 @pytest.mark.parametrize("kernel", sorted(KERNELS))
 def test_a_telling_0_1_column(kernel):
-    classifier = tp.nn.ParzenClassifier(*telling_column(250), kernel=kernel)
+    classifier = tp.nn.ParzenClassifier(*telling_column(200), kernel=kernel, backend="torch")
     assert accuracy(classifier, *telling_column(1000, 1)) > 0.965
 
 

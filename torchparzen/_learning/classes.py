@@ -48,6 +48,16 @@ class Classes(NamedTuple):
         return rows._replace(log_weights=logs).take(logs > -math.inf)
 
 
+def _less_class_means(points: Tensor, rows: Labelled) -> Tensor:
+    """In the widest dtype, for `points` that stand for these rows."""
+    weights = rows.log_weights.softmax(0)
+    totals = rows.class_shares().clamp_min(torch.finfo(weights.dtype).tiny)[:, None]
+    points = points.to(weights) - points[0]
+    sums = points.new_zeros(len(totals), points.shape[1])
+    means = sums.index_add(0, rows.classes, points * weights[:, None]) / totals
+    return points - means[rows.classes]
+
+
 def _with_groups_found(rows: Labelled, template: Setup, notes: list[str]) -> Labelled:
     """A copy, as oversampling makes, or the next row of a series would give a row's class away."""
     kept, varying, columns = screen(
@@ -63,7 +73,10 @@ def _with_groups_found(rows: Labelled, template: Setup, notes: list[str]) -> Lab
 
     data = kept.bare(varying)
     points = spread_over_cells(data.samples, [column.step for column in columns], data.shards)
-    points = points / points.new_tensor([column.spread for column in columns])
+    # Less the class means, or classes that follow one another would look like sorted rows.
+    points = _less_class_means(points, rows) / rows.log_weights.new_tensor(
+        [x.spread for x in columns]
+    )
     if series_blocks(data.samples, points, data.shards) is None:
         return rows
     notes.append(f"series: rows resemble those beside them, so each class was cut in {BLOCKS}")
@@ -86,19 +99,10 @@ def _posterior(
     return Posterior.among(task.setup, rows, held_out, request.on_evaluation)
 
 
-def _within_classes(rows: Labelled, like: Data) -> Data:
-    """The rows, each less its class's mean."""
-    data = rows.as_data(like)
-    points, weights = data.unwrapped().to(rows.log_weights), rows.log_weights.softmax(0)
-    totals = rows.class_shares().clamp_min(torch.finfo(weights.dtype).tiny)[:, None]
-    points = points - points[0]
-    sums = points.new_zeros(len(totals), points.shape[1])
-    means = sums.index_add(0, rows.classes, points * weights[:, None]) / totals
-    return replace(data, samples=points - means[rows.classes], domain=None)
-
-
 def _fit_shared(posterior: Posterior, structure: str) -> Outcome:
-    residuals = _within_classes(posterior.samples, posterior.setup.data)
+    data = posterior.setup.data
+    offsets = _less_class_means(data.unwrapped(), posterior.samples)
+    residuals = replace(data, samples=offsets, domain=None)
     return fit_shared(posterior, structure, residuals, posterior.queries.groups)
 
 

@@ -22,6 +22,11 @@ def refuse_masked(**arrays: ArrayLike) -> None:
                 raise ValueError(f"{name} is masked in row {row}; drop or fill such rows.")
 
 
+def _checked_weights(sample_weight: ArrayLike, X: np.ndarray) -> np.ndarray:
+    refuse_masked(sample_weight=sample_weight)
+    return _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+
+
 class Estimator(BaseEstimator):
     device: Any
 
@@ -54,9 +59,7 @@ class Estimator(BaseEstimator):
     def _weights(self, sample_weight: ArrayLike | None, X: np.ndarray) -> Tensor | None:
         if sample_weight is None:
             return None
-        refuse_masked(sample_weight=sample_weight)
-        checked = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
-        return self._tensor(checked, "sample_weight")
+        return self._tensor(_checked_weights(sample_weight, X), "sample_weight")
 
     def _on_device(self, bandwidth: Any, X: np.ndarray) -> Any:
         if isinstance(bandwidth, str) and len(X) == 1:
@@ -78,11 +81,11 @@ class Density(DensityMixin, Estimator):
     def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """The total log density of the rows, each times its weight."""
         scores = self.score_samples(X)
+        if sample_weight is None:
+            return scores.sum()
         refuse_masked(sample_weight=sample_weight)
         # A fold of a search may have no weight at all, which scikit-learn's check refuses.
         if np.shape(sample_weight) == scores.shape and not np.any(sample_weight):
             return 0.0
-        if (weights := self._weights(sample_weight, scores)) is None:
-            return scores.sum()
-        counts = weights.cpu().numpy()
+        counts = _checked_weights(sample_weight, scores)
         return scores[counts > 0] @ counts[counts > 0]
