@@ -215,6 +215,13 @@ def test_the_cells_of_a_table_are_not_copies():
     assert log_loss(tp.nn.ParzenClassifier(rows, labels), rows, labels) < 0.05
 
 
+def test_one_hot_categories_whose_combination_decides():
+    rng = np.random.default_rng(0)
+    codes, table = rng.integers(6, size=(600, 2)), rng.integers(2, size=(6, 6))
+    rows, labels = np.eye(6)[codes].reshape(600, 12), table[tuple(codes.T)]
+    assert accuracy(tp.nn.ParzenClassifier(rows[:400], labels[:400]), rows[400:], labels[400:]) == 1
+
+
 def test_a_wrong_label_far_from_its_class_does_not_widen_the_bandwidth():
     rows, labels = overlapping(200)
     rows[:, 0] += 30 * (np.arange(200) >= 180) * labels

@@ -27,7 +27,7 @@ LEAST_CLASS_ROWS = 20  # in the typical row's class, for a bandwidth for each cl
 MOST_SAMPLES = 20_000  # from which a shared bandwidth is learned; more are thinned at random
 MOST_CLASS_ROWS = 2000  # of one class, from which its own bandwidth is learned
 HOPELESS = 2.0  # times the shared loss: if Scott's rule loses more, learning will not catch up
-FEW_PATTERNS = 20  # distinct rows; so few are the cells of a table, however often they recur
+FEW_LEVELS = 20  # with no more values in any column, equal rows are the cells of a table
 
 
 class Classes(NamedTuple):
@@ -64,19 +64,17 @@ def _with_groups_found(rows: Labelled, template: Setup, notes: list[str]) -> Lab
         replace(template, data=rows.as_data(template.data)), None, None, True, []
     )
     assert columns is not None
-    if len(kept.places) < len(rows.points):
-        patterns, groups = rows.points.unique(dim=0, return_inverse=True)
-        if len(patterns) <= FEW_PATTERNS:
-            return rows
-        notes.append("copies: equal rows were left out together")
-        return rows._replace(groups=groups)
-
     data = kept.bare(varying)
+    if len(kept.places) < len(rows.points):
+        if all(len(values.unique()) <= FEW_LEVELS for values in data.samples.T):
+            return rows  # unseen rows will fall in the same cells
+        notes.append("copies: equal rows were left out together")
+        return rows._replace(groups=rows.points.unique(dim=0, return_inverse=True)[1])
+
     points = spread_over_cells(data.samples, [column.step for column in columns], data.shards)
     # Less the class means, or classes that follow one another would look like sorted rows.
-    points = _less_class_means(points, rows) / rows.log_weights.new_tensor(
-        [x.spread for x in columns]
-    )
+    points = _less_class_means(points, rows)
+    points = points / points.new_tensor([column.spread for column in columns])
     if series_blocks(data.samples, points, data.shards) is None:
         return rows
     notes.append(f"series: rows resemble those beside them, so each class was cut in {BLOCKS}")
