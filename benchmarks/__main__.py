@@ -4,7 +4,16 @@ import sys
 
 import torch
 
-from benchmarks import assembly, classification, engine, evaluation, interfaces, learning, processes
+from benchmarks import (
+    assembly,
+    classification,
+    engine,
+    evaluation,
+    interfaces,
+    learning,
+    processes,
+    real,
+)
 
 SECTIONS = {
     "pairs": lambda: evaluation.chart(evaluation.every_pair()),
@@ -15,7 +24,7 @@ SECTIONS = {
     "million": evaluation.million_points,
     "auto": evaluation.auto_against_direct,
     "learning": learning.learning_time,
-    "real": learning.real_data,
+    "real": real.main,
     "classes": classification.accuracy,
     "features": interfaces.features,
     "interfaces": interfaces.interfaces,
