@@ -4,7 +4,16 @@ import sys
 
 import torch
 
-from benchmarks import assembly, engine, evaluation, interfaces, learning, processes, real
+from benchmarks import (
+    assembly,
+    classification,
+    engine,
+    evaluation,
+    interfaces,
+    learning,
+    processes,
+    real,
+)
 
 SECTIONS = {
     "pairs": lambda: evaluation.chart(evaluation.every_pair()),
@@ -17,6 +26,7 @@ SECTIONS = {
     "auto": evaluation.auto_against_direct,
     "learning": learning.learning_time,
     "real": real.main,
+    "classes": classification.accuracy,
     "features": interfaces.features,
     "interfaces": interfaces.interfaces,
     "start": processes.start_up_and_memory,

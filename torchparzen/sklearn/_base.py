@@ -8,13 +8,31 @@ from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import Tensor
 
-from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._bandwidth.value import Bandwidth, HoldsBandwidth
 from torchparzen._inputs import ArrayLike, as_tensor
 from torchparzen._tensors import widest_float
 
 
+def refuse_masked(**arrays: ArrayLike) -> None:
+    """scikit-learn's validation drops a mask, and would use the values beneath it."""
+    for name, array in arrays.items():
+        if isinstance(array, list | tuple) or np.ma.is_masked(array):
+            row = next((k for k, values in enumerate(array) if np.ma.is_masked(values)), None)
+            if row is not None:
+                raise ValueError(f"{name} is masked in row {row}; drop or fill such rows.")
+
+
+def _checked_weights(sample_weight: ArrayLike, X: np.ndarray) -> np.ndarray:
+    refuse_masked(sample_weight=sample_weight)
+    return _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+
+
 class Estimator(BaseEstimator):
     device: Any
+
+    def _validated(self, X: ArrayLike, y: Any = "no_validation", reset: bool = True) -> Any:
+        refuse_masked(X=X, y=y)
+        return validate_data(self, X, y, dtype=np.float64, reset=reset)
 
     def _tensor(self, array: ArrayLike, name: str = "X") -> Tensor:
         device = torch.device(self.device or "cpu")
@@ -23,7 +41,7 @@ class Estimator(BaseEstimator):
     def _queries(self, X: ArrayLike) -> Tensor:
         if not self._needs_no_validation(X):
             check_is_fitted(self)
-            X = validate_data(self, X, dtype=np.float64, reset=False)
+            X = self._validated(X, reset=False)
         return self._tensor(X)
 
     def _needs_no_validation(self, X: ArrayLike) -> bool:
@@ -41,14 +59,14 @@ class Estimator(BaseEstimator):
     def _weights(self, sample_weight: ArrayLike | None, X: np.ndarray) -> Tensor | None:
         if sample_weight is None:
             return None
-        checked = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
-        return self._tensor(checked, "sample_weight")
+        return self._tensor(_checked_weights(sample_weight, X), "sample_weight")
 
     def _on_device(self, bandwidth: Any, X: np.ndarray) -> Any:
         if isinstance(bandwidth, str) and len(X) == 1:
             raise ValueError(
                 f"bandwidth={bandwidth!r} cannot be chosen from 1 sample; give a number."
             )
+        bandwidth = bandwidth.bandwidth if isinstance(bandwidth, HoldsBandwidth) else bandwidth
         return bandwidth.to(self.device or "cpu") if isinstance(bandwidth, Bandwidth) else bandwidth
 
 
@@ -60,6 +78,14 @@ class Density(DensityMixin, Estimator):
         """The log density of each row."""
         return self._log_density(self._queries(X)).cpu().numpy()
 
-    def score(self, X: ArrayLike, y: Any = None) -> float:
-        """The total log density of the rows."""
-        return self.score_samples(X).sum()
+    def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
+        """The total log density of the rows, each times its weight."""
+        scores = self.score_samples(X)
+        if sample_weight is None:
+            return scores.sum()
+        refuse_masked(sample_weight=sample_weight)
+        # A fold of a search may have no weight at all, which scikit-learn's check refuses.
+        if np.shape(sample_weight) == scores.shape and not np.any(sample_weight):
+            return 0.0
+        counts = _checked_weights(sample_weight, scores)
+        return scores[counts > 0] @ counts[counts > 0]
