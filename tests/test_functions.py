@@ -164,7 +164,7 @@ def test_entropy_and_mutual_information_of_gaussians():
 
 def test_information_losses_have_the_right_gradient():
     a, b = normal(2, 9, 2).requires_grad_(), normal(9).requires_grad_()
-    assert torch.autograd.gradcheck(tp.mutual_information, (a, b))
+    assert torch.autograd.gradcheck(lambda a, b: tp.mutual_information(a, b, 0.7), (a, b))
     assert torch.autograd.gradcheck(tp.entropy, (a,))
 
 

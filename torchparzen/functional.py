@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, log_determinant
+from torchparzen._bandwidth.value import Bandwidth, BandwidthLike
 from torchparzen._engine import Plan
-from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.nearest import log_radius
 from torchparzen._estimate.queries import at_any_value, over_any_shape
-from torchparzen._estimate.reading import Options, read_data, read_estimate
+from torchparzen._estimate.reading import Options, read_data, read_estimate, read_setup
 from torchparzen._estimate.selection import apply_rule
+from torchparzen._information.entropy import entropy_at, entropy_by_rule
+from torchparzen._information.mutual import learned_information
+from torchparzen._information.ratio import fixed_information
 from torchparzen._inputs import ArrayLike, align, as_rows
 from torchparzen._kernels import get_kernel, log_ball_volume
 from torchparzen._tensors import broadcast_batches
@@ -195,21 +197,6 @@ def select_bandwidth(
     return apply_rule(data, get_kernel(kernel), rule, structure, h0)
 
 
-def _scores(estimate: Estimate) -> Tensor:
-    """Leave-one-out log densities. One isolated row must not make their mean infinite."""
-    scores, data, bandwidth = estimate.leave_out(), estimate.data, estimate.bandwidth
-    if not estimate.kernel.compact:
-        return scores
-    d, weights = data.samples.shape[-1], data.shares()
-    log_volume = log_determinant(bandwidth)
-    if bandwidth.per_sample is not None:
-        log_volume = log_volume + d * bandwidth.per_sample.log()
-    log_share = (
-        -math.log(data.count) if weights is None else weights.clamp_min(1e-30).log().to(scores)
-    )
-    return scores.clamp_min(log_share - log_volume - estimate.kernel.log_mass(d))
-
-
 def entropy(
     samples: ArrayLike,
     bandwidth: BandwidthLike = "scott",
@@ -226,6 +213,10 @@ def entropy(
 
     With a compact kernel, no row scores less than its own window would give it.
 
+    The entropy falls as a column shrinks. Under a rule, a constant column counts as the
+    narrowest that the dtype can hold: it adds about -87 in float32 and -708 in float64, and
+    has no gradient.
+
     Returns
     -------
     Tensor of shape (*batch,)
@@ -237,14 +228,15 @@ def entropy(
     1.4
     """
     options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
-    estimate = read_estimate(samples, bandwidth, options)
-    return -estimate.data.average(_scores(estimate))
+    if isinstance(bandwidth, str):
+        return entropy_by_rule(read_setup(samples, options), bandwidth)
+    return entropy_at(read_estimate(samples, bandwidth, options))
 
 
 def mutual_information(
     a: ArrayLike,
     b: ArrayLike,
-    bandwidth: BandwidthLike = "scott",
+    bandwidth: BandwidthLike | None = None,
     *,
     kernel: str = "gaussian",
     weights: ArrayLike | None = None,
@@ -254,16 +246,24 @@ def mutual_information(
     method: str = "auto",
     backend: str = "auto",
 ) -> Tensor:
-    """The mutual information of paired samples in nats: ``H(a) + H(b) - H(a, b)``.
+    """The mutual information of paired samples in nats.
 
-    Each entropy is that of `entropy`, and the three share one bandwidth, so that their
-    smoothing largely cancels. Like any density estimate it needs many rows for each feature:
-    it comes out low, even negative, with a few hundred rows and more than a few features.
+    It is the mean over the rows of ``log p(a, b) / (p(a) p(b))``, by leave-one-out. Each
+    column is first mapped to a normal by its ranks, so a monotone change of a column changes
+    nothing, and the window is learned. Ties, categories and constant columns need no care.
+    The result is never negative. It errs low, the more so with fine detail, many features
+    or few rows.
+
+    Ranks have no gradient. The gradient is taken with a smoothed copy of that map held fixed:
+    it estimates the true information's, but does not match finite differences.
 
     Parameters
     ----------
     a, b : arrays of shape (*batch, n, d_a) and (*batch, n, d_b), or (n,)
-    bandwidth, kernel, weights, log_weights, bounds, periodic, method, backend
+    bandwidth : str, float, array of shape (d_a + d_b,) or Bandwidth, optional
+        A rule's name fixes the window's size. Lengths are in the data's own units: no ranks are
+        taken, the gradient is exact, and the result may be negative.
+    kernel, weights, log_weights, bounds, periodic, method, backend
         As in `log_density`, for the features of `a` followed by those of `b`.
 
     Returns
@@ -272,9 +272,9 @@ def mutual_information(
 
     Examples
     --------
-    >>> a = torch.linspace(0, 1, 200)
-    >>> bool(tp.mutual_information(a, a**2) > tp.mutual_information(a, (97 * a) % 1))
-    True
+    >>> coin = torch.arange(200) % 2
+    >>> round(tp.mutual_information(coin, 5 - coin).item(), 1)  # log 2
+    0.7
     """
     first, second = (as_rows(x, name) for x, name in zip(align(a=a, b=b), "ab", strict=True))
     if first.shape[-2] != second.shape[-2]:
@@ -284,10 +284,9 @@ def mutual_information(
     batch = broadcast_batches(a=first.shape[:-2], b=second.shape[:-2])
     paired = torch.cat([x.expand(*batch, *x.shape[-2:]) for x in (first, second)], -1)
     options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
-    joint = read_estimate(paired, bandwidth, options)
-    features, split = list(range(paired.shape[-1])), first.shape[-1]
-    apart = _scores(joint.select(features[:split])) + _scores(joint.select(features[split:]))
-    return joint.data.average(_scores(joint) - apart)
+    if bandwidth is None or isinstance(bandwidth, str):
+        return learned_information(read_setup(paired, options), first.shape[-1], bandwidth)
+    return fixed_information(read_estimate(paired, bandwidth, options), first.shape[-1])
 
 
 def knn_log_density(x: ArrayLike, samples: ArrayLike, k: int) -> Tensor:

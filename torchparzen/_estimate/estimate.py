@@ -74,8 +74,11 @@ class Estimate:
         log_divisor = log_weight + self.kernel.log_mass(x.shape[-1])
         return log_density_at_once(self.kernel, pairs, log_divisor, settings)
 
-    def leave_out(self, groups: ArrayLike | None = None) -> Tensor:
-        """Each sample's log density from the samples outside its group."""
+    def leave_out(self, groups: ArrayLike | None = None, x: Tensor | None = None) -> Tensor:
+        """Each sample's log density from the samples outside its group.
+
+        With `groups`, finite points `x`, one for each sample, may be scored in their place.
+        """
         labels = row_labels(self.data, groups)
         log_weight = log_weight_outside(self.data, labels, groups is None, self.settings.may_sync)
         if isinstance(log_weight, float):
@@ -83,7 +86,8 @@ class Estimate:
             if found is not None:
                 return found
         told = replace(self, settings=replace(self.settings, distinct_groups=groups is None))
-        return self._normalise(told._sum(self.data.samples, labels).log_sum, log_weight)
+        points = self.data.samples if x is None else x
+        return self._normalise(told._sum(points, labels).log_sum, log_weight)
 
     def local_mean(self, values: Tensor, x: Tensor) -> Tensor:
         """The kernel-weighted mean of finite values (*batch, n, c) at queries (*batch, m, d)::
