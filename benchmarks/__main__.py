@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import assembly, engine, evaluation, interfaces, learning, processes
+from benchmarks import assembly, engine, evaluation, information, interfaces, learning, processes
 
 SECTIONS = {
     "pairs": lambda: evaluation.chart(evaluation.every_pair()),
@@ -16,6 +16,7 @@ SECTIONS = {
     "auto": evaluation.auto_against_direct,
     "learning": learning.learning_time,
     "real": learning.real_data,
+    "information": information.main,
     "features": interfaces.features,
     "interfaces": interfaces.interfaces,
     "start": processes.start_up_and_memory,
