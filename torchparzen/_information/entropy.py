@@ -8,8 +8,7 @@ from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, log_determinant
 from torchparzen._estimate.estimate import Estimate, Setup
-from torchparzen._estimate.selection import apply_rule
-from torchparzen._information.ranks import float_noise
+from torchparzen._estimate.selection import NOISE, apply_rule
 from torchparzen._tensors import constants
 
 FINEST_SPAN = {torch.float32: 1e-30, torch.float64: 1e-290}  # a window can still be this narrow
@@ -41,7 +40,7 @@ def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
         absent = (data.log_weights == -math.inf)[..., None]
         low, high = low.where(~absent, math.inf), high.where(~absent, -math.inf)
     low, high = low.amin(-2, keepdim=True), high.amax(-2, keepdim=True)
-    noise = float_noise(values.dtype) * low.abs().maximum(high.abs())
+    noise = 6 * NOISE[values.dtype] * low.abs().maximum(high.abs())  # a span is six deviations
     constant = high - low <= noise.clamp_min(FINEST_SPAN[values.dtype])
 
     # The rule sees columns of unit span, whose variance cannot underflow. It sees a ramp in

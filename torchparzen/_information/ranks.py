@@ -16,6 +16,7 @@ from torchparzen._tensors import widest_float
 
 SLOPE_REACH = 0.3  # in scores, how far to each side of a cell the map's slope is measured
 LARGEST_SCORE = 6.0
+TIED = {torch.float32: 2.0**-21, torch.float64: 2.0**-44}  # relative gaps that are float noise
 
 
 class Ranks(NamedTuple):
@@ -24,11 +25,6 @@ class Ranks(NamedTuple):
     scores: Tensor  # in the widest dtype
     codes: Tensor  # the number of cells, of those that have weight, up to the row's own
     masses: Tensor  # the share of the weight in the row's cell
-
-
-def float_noise(dtype: torch.dtype) -> float:
-    """The relative difference up to which two values are the same."""
-    return torch.finfo(dtype).eps * (256 if dtype is torch.float64 else 4)
 
 
 def _runs(joined: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,7 +78,7 @@ def rank(data: Data) -> Ranks:
         weights = torch.ones_like(ordered) / ordered.shape[-1]
     else:
         weights = shares.detach()[..., None, :].expand_as(ordered).gather(-1, order)
-    first, last = _cells(ordered, float_noise(data.samples.dtype))
+    first, last = _cells(ordered, TIED[data.samples.dtype])
     through = weights.cumsum(-1)
     below, above = functional.pad(through, (1, 0)).gather(-1, first), through.gather(-1, last)
 

@@ -52,8 +52,10 @@ def _if_independent(joint: Estimate, a: Estimate, b: Estimate, groups: Tensor | 
         pad, rest = torch.nn.functional.pad, b.data.samples.shape[-1]
         upper, lower = pad(a.bandwidth.factor, (0, rest)), pad(b.bandwidth.factor, (split, 0))
         window = Bandwidth.unchecked(torch.cat([upper, lower], -2), True, window.per_sample)
+    points = joint.data.samples
+    rows = torch.arange(points.shape[-2], device=points.device)
     scores = [
-        replace(joint, data=data, bandwidth=window).leave_out(couples, joint.data.samples)
+        replace(joint, data=data, bandwidth=window).leave_out_at(points, rows, couples)
         for data, couples in (_shuffled(joint.data, split, seed) for seed in range(SHUFFLES))
     ]
     # The floor keeps the gradient finite at a row that no window reaches.
