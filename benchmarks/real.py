@@ -123,7 +123,9 @@ def compare(title, sets):
             )
         scores = np.mean(found, 0)
         leads.append(scores[-1] - scores[:2])
-        cells = ("fails" if np.isnan(x) else f"{x:,.2f}" if x > -1e4 else f"{x:.0e}" for x in scores)
+        cells = (
+            "fails" if np.isnan(x) else f"{x:,.2f}" if x > -1e4 else f"{x:.0e}" for x in scores
+        )
         row(name, "{} × {}".format(*train.shape), *cells)
     print()
     for rival, lead in zip(("SciPy", "the mixture"), np.transpose(leads), strict=True):

@@ -10,7 +10,9 @@ highest estimate is kept. There is no search that branches on values, so this al
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -28,6 +30,7 @@ from torchparzen._tensors import constants
 
 SIZES = (2.0, 1.0, 1 / 2, 1 / 4, 1 / 8, 1 / 16)  # in multiples of Scott's rule
 CATEGORY_GAP = 3.0  # in scores, between neighbouring categories
+MOST_SEEN = 0.8
 HALF_STEP = 3.0  # times the variance within a cell, this is the square of half its width
 
 
@@ -71,11 +74,13 @@ def _count_rows(ranks: Ranks, shares: Tensor) -> _Rows:
     return _Rows(shares[..., None], size, labels.where(copied, own) if _possibly(copied) else None)
 
 
-def _standardised(scores: Tensor, shares: Tensor) -> Tensor:
-    """The same values, with no gradient for a shift or a scaling of a column."""
-    centred = scores - (shares * scores).sum(-2, keepdim=True)
-    variance = (shares * centred.square()).sum(-2, keepdim=True).clamp_min(1e-12)
-    return centred * (variance.detach() / variance).sqrt()
+def _standardised(columns: Tensor, shares: Tensor, variance: Tensor) -> Tensor:
+    """With mean zero and this variance, so that a shift or a scaling has no gradient."""
+    centred = columns - (shares * columns).sum(-2, keepdim=True)
+    size = (shares * centred.abs()).sum(-2, keepdim=True).detach()
+    unit = centred / size.where(size > 0, 1)  # whose squares neither overflow nor vanish
+    own = (shares * unit.square()).sum(-2, keepdim=True).where(size > 0, 1)
+    return unit * own.rsqrt() * variance.sqrt()
 
 
 def _covariance(scores: Tensor, rows: _Rows) -> tuple[Tensor, Tensor, Tensor]:
@@ -143,26 +148,32 @@ def _upright(points: Tensor, rows: _Rows, features: Tensor, given: Tensor | None
     return _Windows(points, squares * identity, chance, log_prior_share(rows.size, features))
 
 
-def _highest(setup: Setup, windows: _Windows, rows: _Rows, split: int) -> Tensor:
-    """The highest of the windows' estimates. Only that one is differentiated."""
+def _estimates(
+    setup: Setup, windows: _Windows, rows: _Rows, split: int, chosen: Tensor | None = None
+) -> Tensor:
+    """Of shape (k, *batch), for all the windows or for one `chosen` for each problem."""
+    covariance, chance = windows.covariance, windows.chance
+    if chosen is not None:
+        covariance = covariance.take_along_dim(chosen[..., None, None], 0)
+        chance = chance.take_along_dim(chosen, 0)
     dtype, d = setup.data.samples.dtype, windows.points.shape[-1]
     data = replace(setup.data, samples=windows.points.to(dtype), domain=None)
-    trils = torch.linalg.cholesky_ex(windows.covariance / setup.kernel.variance(d))[0].to(dtype)
-
-    def estimate(tril: Tensor) -> Tensor:
-        joint = replace(setup, data=data).estimate(Bandwidth.unchecked(tril, is_matrix=True))
-        return information_at(joint, split, windows.log_prior, rows.groups)
-
-    with torch.no_grad():
-        highest, best = (estimate(trils) - windows.chance).max(0, keepdim=True)
-    if not may_differentiate(data.samples, data.log_weights):
-        return highest[0]
-    tril = trils.take_along_dim(best[..., None, None], 0)[0]
-    return _with_gradient(highest[0].detach(), estimate(tril))
+    trils = torch.linalg.cholesky_ex(covariance / setup.kernel.variance(d))[0].to(dtype)
+    joint = replace(setup, data=data).estimate(Bandwidth.unchecked(trils, is_matrix=True))
+    return information_at(joint, split, windows.log_prior, rows.groups) - chance
 
 
-def _with_gradient(value: Tensor, source: Tensor) -> Tensor:
-    return value + (source - source.detach())
+def _steadiest(
+    estimate: Callable[[Tensor], Tensor], value: Tensor, values: Tensor, scores: Tensor
+) -> Tensor:
+    """The estimate to differentiate: on the `values`, if that sees most of the scores' `value`.
+
+    Any monotone map would do in theory. But ranks magnify the noise in an image's flat
+    background and hide its edges, while plain values lose the detail of a skewed column.
+    """
+    plain = estimate(values)
+    skewed = plain < MOST_SEEN * value
+    return plain.where(~skewed, estimate(scores)) if _possibly(skewed) else plain
 
 
 def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
@@ -170,31 +181,51 @@ def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
     data, ranks = setup.data, rank(setup.data)
     shares = data.shares()
     shares = torch.ones_like(ranks.masses[..., 0]) / data.count if shares is None else shares
-    rows = _count_rows(ranks, shares)
-    scores = _standardised(ranks.scores, rows.shares)
-    levels = ranks.codes.amax(-2)
-    given = None
+    rows, given = _count_rows(ranks, shares), None
+    levels, present = ranks.codes.amax(-2, keepdim=True), (rows.shares > 0).sum(-2, keepdim=True)
+    varying, few = levels > 1, levels * levels <= present
+    variance = (rows.shares * ranks.scores.square()).sum(-2, keepdim=True).detach()
+    scores = _standardised(ranks.scores, rows.shares, variance)
     if rule is not None:
         normal = replace(data, samples=scores.detach(), domain=None)
         given = apply_rule(normal, GAUSSIAN, rule, "scalar").scale[..., :1].detach()
 
-    def count(columns: Tensor) -> Tensor:
-        return columns.sum(-1, keepdim=True).to(scores)
+    def tilted(points: Tensor, chosen: Tensor | None = None) -> Tensor:
+        windows = _tilted(points, rows, varying.sum(-1).to(points), split, given)
+        return _estimates(setup, windows, rows, split, chosen)
 
-    tilted = _highest(setup, _tilted(scores, rows, count(levels > 1), split, given), rows, split)
-    best = tilted.maximum(_normal_information(scores, rows, split))
+    def upright(points: Tensor, chosen: Tensor | None = None) -> Tensor:
+        points = points.where(~few, CATEGORY_GAP * ranks.codes)
+        windows = _upright(points, rows, (~few).sum(-1).to(points), given)
+        return _estimates(setup, windows, rows, split, chosen)
 
-    present = (rows.shares > 0).sum(-2)
-    tied = ((levels > 1) & (levels < 0.9 * present)).any(-1)
-    if _possibly(tied):
-        few = (levels * levels <= present)[..., None, :]
-        points = scores.where(~few, CATEGORY_GAP * ranks.codes)
-        upright = _highest(
-            setup, _upright(points, rows, count(~few[..., 0, :]), given), rows, split
-        )
+    def widest(points: Tensor, chosen: Tensor | None = None) -> Tensor:
+        return _normal_information(points, rows, split)[None]
+
+    tied = (varying & (levels < 0.9 * present)).any(-1)[..., 0]
+    kinds = [widest, tilted, upright] if _possibly(tied) else [widest, tilted]
+    with torch.no_grad():
+        highest = [kind(scores).max(0, keepdim=True) for kind in kinds]
+        found = [x.values for x in highest]
+        found[2:] = [x.where(tied, -math.inf) for x in found[2:]]
+        value, winner = torch.cat(found).max(0)
+    result = value.clamp_min(0)
+    if not may_differentiate(data.samples, data.log_weights):
+        return result.to(data.samples.dtype)
+
+    plain = data.unwrapped().to(scores).where(varying & (rows.shares > 0), 0)
+    values = _standardised(plain, rows.shares, variance)
+    source = torch.zeros_like(value)
+    for number, (kind, best) in enumerate(zip(kinds, highest, strict=True)):
+        if _possibly(winner == number):
+            estimate = partial(kind, chosen=best.indices)
+            source = source + _steadiest(estimate, value, values, scores)[0].where(
+                winner == number, 0
+            )
+    if len(kinds) == 3:
         # Categories lie too far apart to pull on each other, yet a mask or an image of few
         # shades must be able to start moving.
         fixed = rows._replace(shares=rows.shares.detach())
-        pull = _normal_information(scores.where(few, scores.detach()), fixed, split)
-        best = best.where(~(tied & (upright > best)), _with_gradient(upright, pull))
-    return _with_gradient(best.detach().clamp_min(0), best).to(data.samples.dtype)
+        pull = _normal_information(values.where(few, values.detach()), fixed, split)
+        source = source + pull.where(winner == 2, 0)
+    return (result + (source - source.detach())).to(data.samples.dtype)
