@@ -211,3 +211,21 @@ def test_a_dead_unit_leaves_the_gradient_of_the_others():
     (gradient,) = torch.autograd.grad(tp.entropy(rows), rows)
     assert (gradient * rows).sum().item() == pytest.approx(1)  # H(c x) = H(x) + log c
     assert not gradient[:, 1].any()
+
+
+def test_an_image_with_a_noisy_background_is_registered():
+    x, y = torch.meshgrid(*[torch.linspace(-1, 1, 32).double()] * 2, indexing="ij")
+    scene = (4 + (3 * x).sin() + y) * (x**2 / 0.3 + y**2 / 0.55 < 1)
+
+    def moved(image, shift):
+        grid = (torch.stack([y, x], -1) + shift)[None]
+        return functional.grid_sample(image[None, None], grid, align_corners=True).flatten()
+
+    truth, shift = torch.tensor([0.15, -0.1]), torch.zeros(2, requires_grad=True)
+    fixed = moved(scene, truth).mul(1.5).cos() + 0.05 * normal(1024)
+    noisy, optimiser = scene + 0.02 * normal(32, 32, seed=1), torch.optim.Adam([shift], lr=0.01)
+    for _ in range(45):
+        optimiser.zero_grad()
+        (-tp.mutual_information(fixed, moved(noisy, shift))).backward()
+        optimiser.step()
+    assert_close(shift.detach(), truth, atol=0.015, rtol=0)

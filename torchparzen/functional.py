@@ -254,8 +254,9 @@ def mutual_information(
     The result is never negative. It errs low, the more so with fine detail, many features
     or few rows.
 
-    Ranks have no gradient. The gradient is taken with a smoothed copy of that map held fixed:
-    it estimates the true information's, but does not match finite differences.
+    Ranks have no gradient. It comes from the same estimate on the plain values or, if those are
+    too skewed, through a smoothed copy of the map. So it estimates the true information's
+    gradient, but does not match finite differences of the result.
 
     Parameters
     ----------

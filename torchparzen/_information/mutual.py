@@ -30,7 +30,7 @@ from torchparzen._tensors import constants
 
 SIZES = (2.0, 1.0, 1 / 2, 1 / 4, 1 / 8, 1 / 16)  # in multiples of Scott's rule
 CATEGORY_GAP = 3.0  # in scores, between neighbouring categories
-MOST_SEEN = 0.8
+MOST_SEEN = 0.8  # the share of the information that plain values must show to give the gradient
 HALF_STEP = 3.0  # times the variance within a cell, this is the square of half its width
 
 
