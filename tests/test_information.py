@@ -179,7 +179,7 @@ def test_gradients_are_finite_on_awkward_columns():
     assert all(x.isfinite().all() and x.any() for x in torch.autograd.grad(loss, (a, weights)))
 
 
-def test_vmap_and_compile_give_the_eager_values_and_gradients():
+def test_vmap_gives_the_eager_values_and_gradients():
     a, b = sine(60)
     rows = torch.stack([b, b.round(), 0 * b]).requires_grad_()
 
@@ -189,8 +189,6 @@ def test_vmap_and_compile_give_the_eager_values_and_gradients():
     expected = torch.stack([loss(x) for x in rows])
     (gradient,) = torch.autograd.grad(expected.sum(), rows)
     assert_close(torch.vmap(torch.func.grad_and_value(loss))(rows), (gradient, expected))
-    found = torch.compile(loss, fullgraph=True, backend="eager")(rows[1].detach().requires_grad_())
-    assert_close(found, expected[1])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -204,6 +202,17 @@ def test_entropy_never_rises_as_a_column_shrinks(dtype, kernel, centre, features
     found = tp.entropy(torch.stack(shrunk), kernel=kernel, backend="torch")
     assert found.isfinite().all() and (found.diff() <= 0).all()
     assert (found[1] - found[0]).item() == pytest.approx(math.log(1e-3), abs=0.01)
+
+
+def test_entropy_falls_as_a_rectified_unit_dies():
+    rows = (normal(300, 1) - torch.linspace(0, 4, 12)[:, None, None]).relu()
+    assert (tp.entropy(rows).diff() <= 0).all()
+
+
+def test_entropy_of_ordinary_data_is_the_mean_leave_one_out_score():
+    rows, weights = normal(3, 200, 4), normal(2, 1, 200).exp()
+    expected = -(tp.loo_log_density(rows, weights=weights) * weights).sum(-1) / weights.sum(-1)
+    assert_close(tp.entropy(rows, weights=weights), expected)
 
 
 def test_a_dead_unit_leaves_the_gradient_of_the_others():

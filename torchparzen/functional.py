@@ -211,7 +211,8 @@ def entropy(
 ) -> Tensor:
     """The differential entropy in nats: minus the mean of `loo_log_density`.
 
-    With a compact kernel, no row scores less than its own window would give it.
+    An isolated row cannot dominate. With a compact kernel, none scores less than its own window
+    would give it. Under a rule, none scores over 5 + d nats below a normal fitted to each column.
 
     The entropy falls as a column shrinks. Under a rule, a constant column counts as the
     narrowest that the dtype can hold: it adds about -87 in float32 and -708 in float64, and

@@ -7,26 +7,53 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, log_determinant
+from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.selection import NOISE, apply_rule
 from torchparzen._tensors import constants
 
 FINEST_SPAN = {torch.float32: 1e-30, torch.float64: 1e-290}  # a window can still be this narrow
+BELOW_NORMAL = 5  # nats, plus one for each feature, that a row may score below a fitted normal
+
+
+def _scores(estimate: Estimate) -> Tensor:
+    """Under a compact kernel none is less than the row's own window gives, or one would be -inf."""
+    scores, data, bandwidth = estimate.leave_out(), estimate.data, estimate.bandwidth
+    if not estimate.kernel.compact:
+        return scores
+    d, weights = data.samples.shape[-1], data.shares()
+    log_volume = log_determinant(bandwidth)
+    if bandwidth.per_sample is not None:
+        log_volume = log_volume + d * bandwidth.per_sample.log()
+    log_share = (
+        -math.log(data.count) if weights is None else weights.clamp_min(1e-30).log().to(scores)
+    )
+    return scores.clamp_min(log_share - log_volume - estimate.kernel.log_mass(d))
 
 
 def entropy_at(estimate: Estimate) -> Tensor:
-    """One isolated row must not make it infinite, so none scores less than its own window."""
-    scores, data, bandwidth = estimate.leave_out(), estimate.data, estimate.bandwidth
-    if estimate.kernel.compact:
-        d, weights = data.samples.shape[-1], data.shares()
-        log_volume = log_determinant(bandwidth)
-        if bandwidth.per_sample is not None:
-            log_volume = log_volume + d * bandwidth.per_sample.log()
-        log_share = (
-            -math.log(data.count) if weights is None else weights.clamp_min(1e-30).log().to(scores)
-        )
-        scores = scores.clamp_min(log_share - log_volume - estimate.kernel.log_mass(d))
-    return -data.average(scores)
+    return -estimate.data.average(_scores(estimate))
+
+
+def _limits(data: Data, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's least and greatest value that has weight, as (*batch, 1, d)."""
+    low = high = values.detach()
+    if data.log_weights is not None:
+        absent = (data.log_weights == -math.inf)[..., None]
+        low, high = low.where(~absent, math.inf), high.where(~absent, -math.inf)
+    return low.amin(-2, keepdim=True), high.amax(-2, keepdim=True)
+
+
+def _normal_scores(data: Data) -> Tensor:
+    """The log density (*batch, n, d) of each value under a normal fitted to its column."""
+
+    def mean(values: Tensor) -> Tensor:
+        return data.average(values.movedim(-1, 0)).movedim(0, -1)[..., None, :]
+
+    samples = data.samples.expand(*data.batch_shape, *data.samples.shape[-2:])
+    squares = (samples - mean(samples)).square()
+    variance = mean(squares).clamp_min(1e-20)
+    return -(squares / variance + (2 * math.pi * variance).log()) / 2
 
 
 def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
@@ -35,29 +62,29 @@ def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
     Its true entropy, minus infinity, would leave a loss nothing to say about the other columns.
     """
     data, values = setup.data, setup.data.unwrapped()
-    low = high = values.detach()
-    if data.log_weights is not None:
-        absent = (data.log_weights == -math.inf)[..., None]
-        low, high = low.where(~absent, math.inf), high.where(~absent, -math.inf)
-    low, high = low.amin(-2, keepdim=True), high.amax(-2, keepdim=True)
+    n, d = values.shape[-2:]
+    if n < 2:
+        raise ValueError("samples has one row, but an entropy takes at least two.")
+    low, high = _limits(data, values)
     noise = 6 * NOISE[values.dtype] * low.abs().maximum(high.abs())  # a span is six deviations
     constant = high - low <= noise.clamp_min(FINEST_SPAN[values.dtype])
 
     # The rule sees columns of unit span, whose variance cannot underflow. It sees a ramp in
     # place of a constant, whose width then makes no difference.
     span = (high - low).masked_fill(constant, 1)
-    ramp = torch.arange(values.shape[-2], device=values.device)[:, None] / values.shape[-2]
+    ramp = torch.arange(n, device=values.device)[:, None] / n
     unit = replace(data, samples=((values - low) / span).where(~constant, ramp), domain=None)
-    scale = apply_rule(unit, setup.kernel, rule).scale * span[..., 0, :]
-    scale = scale.masked_fill(constant[..., 0, :], 1)
-
-    samples = data.samples.where(~constant, low)
+    scale = apply_rule(unit, setup.kernel, rule).scale[..., None, :] * span
+    samples, lengths = data.samples.where(~constant, low), [1.0] * d
     if data.domain is not None:  # a window of unit width might fold many times
         lengths = [min(axis.length / 100, 1.0) for axis in data.domain.axes]
-        scale = scale.where(~constant[..., 0, :], constants(lengths, scale))
         samples = data.domain.enter(samples)[0]
-    estimate = replace(setup, data=replace(data, samples=samples)).estimate(
-        Bandwidth.unchecked(scale)
-    )
+    scale = scale.where(~constant, constants(lengths, scale))
+    window = Bandwidth.unchecked(scale[..., 0, :])
+    scores = _scores(replace(setup, data=replace(data, samples=samples)).estimate(window))
+
+    # The last few rows of a dying unit lie so many windows out that they would raise the mean.
+    normal = (_normal_scores(unit) - span.log()).where(~constant, -scale.log()).sum(-1)
+    scores = scores.maximum(normal - (BELOW_NORMAL + d))
     narrowing = math.log(torch.finfo(values.dtype).tiny) - scale.log()
-    return entropy_at(estimate) + narrowing.where(constant[..., 0, :], 0).sum(-1)
+    return narrowing.where(constant, 0).sum((-2, -1)) - data.average(scores)
