@@ -4,7 +4,16 @@ import sys
 
 import torch
 
-from benchmarks import assembly, engine, evaluation, information, interfaces, learning, processes
+from benchmarks import (
+    assembly,
+    classification,
+    engine,
+    evaluation,
+    information,
+    interfaces,
+    learning,
+    processes,
+)
 
 SECTIONS = {
     "pairs": lambda: evaluation.chart(evaluation.every_pair()),
@@ -17,6 +26,7 @@ SECTIONS = {
     "learning": learning.learning_time,
     "real": learning.real_data,
     "information": information.main,
+    "classes": classification.accuracy,
     "features": interfaces.features,
     "interfaces": interfaces.interfaces,
     "start": processes.start_up_and_memory,

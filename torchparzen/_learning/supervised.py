@@ -1,0 +1,205 @@
+"""One bandwidth for all rows, fitted to predict something about each row from the others.
+
+What is predicted is up to the `Likelihood`, whose scores must not exceed zero.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.selection import measure_spread
+from torchparzen._kernels import GAUSSIAN
+from torchparzen._learning.likelihood import Likelihood
+from torchparzen._learning.maximise import ascend
+from torchparzen._learning.objective import LOG_RANGE, Objective
+from torchparzen._learning.single import MOST_IMAGES, Outcome
+
+# A feature's log length t costs PRICE · log(1 + (t / FREEDOM)²) nats over all scored rows. So
+# weak evidence hardly moves it, while strong evidence can switch the feature off.
+PRICE, FREEDOM = 2.0, 0.35
+ENOUGH = 0.1  # nats over all scored rows; steps that gain less end the fit
+SCAN_STEPS = 10  # each way from the starting size
+BULK = 6.0  # robust deviations beyond which a value does not add to its feature's spread
+
+
+def effective_size(shares: Tensor) -> float:
+    return 1 / float(shares.square().sum())
+
+
+def _variances(values: Tensor, shares: Tensor, groups: Tensor) -> tuple[float, float]:
+    """Of the values' mean: were the rows independent, and as the rows of a group move together."""
+    terms, places = (values - values @ shares) * shares, groups.unique(return_inverse=True)[1]
+    totals = torch.zeros_like(terms).index_add(0, places, terms)
+    independent = max(float(terms.square().sum()), 1e-300)
+    return independent, max(independent, float(totals.square().sum()))
+
+
+def dependence(scores: Tensor, shares: Tensor, groups: Tensor) -> float:
+    """How many scored rows are worth one independent row: over one for copies, or in a series."""
+    independent, grouped = _variances(scores, shares, groups)
+    return grouped / independent
+
+
+def gains_clearly(gains: Tensor, shares: Tensor, groups: Tensor) -> bool:
+    """Whether the rows' mean gain exceeds its standard error."""
+    return float(gains @ shares) > math.sqrt(_variances(gains, shares, groups)[1])
+
+
+def _ceiling(likelihood: Likelihood) -> Tensor:
+    """The greatest length along each feature. Between two bounds a useless feature would grow
+    without end, and with it the number of a window's reflections."""
+    data, kernel = likelihood.setup.data, likelihood.setup.kernel
+    d = data.samples.shape[1]
+    spans = [math.inf] * d if data.domain is None else [axis.length for axis in data.domain.axes]
+    along_each = MOST_IMAGES ** (1 / max(sum(span < math.inf for span in spans), 1))
+    share = min(max((along_each - 1) / 14, 0.1), 1)  # a window reaches seven deviations each way
+    return likelihood.scored.shares.new_tensor(spans) * share / math.sqrt(kernel.variance(d))
+
+
+def scaled(bandwidth: Bandwidth, factor: float) -> Bandwidth:
+    return Bandwidth.unchecked(bandwidth.factor * factor, bandwidth.is_matrix, bandwidth.per_sample)
+
+
+@dataclass(frozen=True)
+class _Family:
+    """The parameters are a log size, then log lengths and shears if the structure has them."""
+
+    start: Bandwidth
+    structure: str
+    rows: float  # how many independent rows the penalty is weighed against
+    ceiling: Tensor  # (d,)
+
+    def searched(self) -> np.ndarray:
+        d = len(self.start.factor)
+        extra = {"auto": d, "diagonal": d, "full": d * (d + 1) // 2}.get(self.structure, 0)
+        return np.ones(1 + extra * (d > 1))
+
+    def lengths(self) -> np.ndarray:
+        return 1.0 * (self.searched().cumsum() <= 1 + len(self.start.factor))
+
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        return -LOG_RANGE * self.searched(), LOG_RANGE * self.searched()
+
+    def scores(self, likelihood: Likelihood, parameters: Tensor) -> Tensor:
+        return likelihood.scores(self.bandwidth(parameters))
+
+    def bandwidth(self, parameters: Tensor) -> Bandwidth:
+        factor, is_matrix = self.start.factor * parameters[0].exp(), self.start.is_matrix
+        d = len(factor)
+        lengths, shears = parameters[1 : d + 1].exp(), parameters[d + 1 :]
+        if len(shears):
+            below = tuple(torch.tril_indices(d, d, -1, device=factor.device))
+            factor = factor + factor @ torch.zeros_like(factor).index_put(below, shears)
+        if len(lengths):
+            factor = factor * (lengths[:, None] if is_matrix else lengths)
+        excess = (Bandwidth.unchecked(factor, is_matrix).scale / self.ceiling).clamp_min(1)
+        return Bandwidth.unchecked(factor / (excess[:, None] if is_matrix else excess), is_matrix)
+
+    def penalty(self, parameters: Tensor) -> Tensor:
+        # Classes that do not overlap would take the size to zero, and useless features to infinity.
+        shape = PRICE * (parameters[1:] / FREEDOM).square().log1p().sum()
+        return (parameters[0].square() / 4 + shape) / self.rows
+
+
+def _best_size(likelihood: Likelihood, start: Bandwidth, step: float, halvings: int) -> Objective:
+    """Scan the overall size, which may have flat stretches and several maxima, then refine it."""
+    rows = effective_size(likelihood.scored.shares)
+    family = _Family(start, "scalar", rows, _ceiling(likelihood))
+    objective = Objective(likelihood, family)
+    objective.value(np.zeros(1))
+    for sign in (-1, 1):
+        for count in range(1, SCAN_STEPS + 1):
+            if objective.value(np.full(1, sign * count * step)) < 1.2 * objective.best_value:
+                break
+            if sign > 0 and (start.scale * math.exp(count * step) > family.ceiling).all():
+                break
+    for _ in range(halvings):
+        step, best, value = step / 2, objective.best, objective.best_value
+        if objective.value(best + step) <= value:
+            objective.value(best - step)
+    return objective
+
+
+def _bulk(data: Data) -> Data:
+    """The rows with their gross outliers pulled in."""
+    points = data.unwrapped()
+    low, centre, high = points.sort(0)[0][[round(q * (len(points) - 1)) for q in (0.1, 0.5, 0.9)]]
+    reach = (BULK / 2.563 * (high - low)).where(high > low, math.inf)
+    return replace(data, samples=points.clamp(centre - reach, centre + reach), domain=None)
+
+
+def _shapes(data: Data, structure: str, residuals: Data) -> tuple[list[Bandwidth], list[Bandwidth]]:
+    """The shapes to start from: the usual ones, and those that must gain clearly on them."""
+    spread = measure_spread(_bulk(data), correlated=False)
+    deviation, d = spread.deviation, len(spread.deviation)
+    points = data.unwrapped().to(deviation)
+    # A feature that is nearly always zero has a tiny deviation, but an ordinary range.
+    ranges = (points.amax(0) - points.amin(0)) / 4
+    ranges = ranges if spread.constant is None else ranges.where(~spread.constant, deviation)
+    usual = [Bandwidth.unchecked(lengths) for lengths in (deviation, ranges)[: 1 + (d > 1)]]
+    round_ = Bandwidth.unchecked(deviation.square().mean().sqrt().expand(d))
+    if structure == "scalar":
+        return [round_], []
+    # A covariance that is measured on few rows flatters those rows.
+    affords_matrix = d > 1 and data.domain is None and float(spread.size) >= 10 * d
+    rivals = [round_] * (d > 1)
+    if structure in ("full", "covariance") or (structure == "auto" and affords_matrix):
+        matrix = _residual_shape(residuals, deviation)
+        if structure == "covariance":
+            return [matrix], []
+        rivals.append(matrix)
+    return usual, rivals
+
+
+def _residual_shape(residuals: Data, deviation: Tensor) -> Bandwidth:
+    """The covariance that the predicted quantity leaves unexplained, kept from being singular."""
+    offsets, shares = residuals.samples.to(deviation) / deviation, residuals.shares()
+    shares = offsets.new_full((len(offsets),), 1 / len(offsets)) if shares is None else shares
+    d = len(deviation)
+    ridge = max(d / (effective_size(shares) + d), 1e-4)
+    covariance = (offsets.T * shares) @ offsets + ridge * torch.ones_like(deviation).diag()
+    return Bandwidth.unchecked(deviation[:, None] * torch.linalg.cholesky(covariance), True)
+
+
+def _best_start(
+    likelihood: Likelihood, structure: str, residuals: Data, groups: Tensor
+) -> Objective:
+    data, shares = likelihood.setup.data, likelihood.scored.shares
+    size = data.count ** (-1 / (data.samples.shape[1] + 4))
+    usual, rivals = (
+        [_best_size(likelihood, scaled(shape, size), 0.5, 1) for shape in shapes]
+        for shapes in _shapes(data, structure, residuals)
+    )
+    best = max(usual, key=lambda objective: objective.best_value)
+    for rival in rivals:
+        if rival.best_value > best.best_value:
+            gains = likelihood.scores(rival.result()) - likelihood.scores(best.result())
+            best = rival if gains_clearly(gains, shares, groups) else best
+    return best
+
+
+def fit_shared(likelihood: Likelihood, structure: str, residuals: Data, groups: Tensor) -> Outcome:
+    """`residuals` are the samples less what the predicted quantity explains of them, and
+    `groups` are those of the scored rows."""
+    kernel, d = likelihood.setup.kernel, residuals.samples.shape[1]
+    # The Gaussian's score is smooth at every size, so it finds the shape for all kernels.
+    gaussian = likelihood.with_kernel(GAUSSIAN)
+    first = _best_start(gaussian, structure, residuals, groups)
+    start = first.result()
+    if structure == "full":
+        start = Bandwidth.unchecked(start.scale_tril, True)
+    shares = likelihood.scored.shares
+    rows = effective_size(shares) / dependence(gaussian.scores(start), shares, groups)
+    objective = Objective(gaussian, _Family(start, structure, rows, _ceiling(gaussian)))
+    converged = ascend(objective, ENOUGH / rows)
+    history = first.history + objective.history[1:]
+    if kernel is not GAUSSIAN:
+        start = scaled(objective.result(), 1 / math.sqrt(kernel.variance(d)))
+        objective = _best_size(likelihood, start, 0.25, 4)
+        history = objective.history
+    return Outcome(objective.result(), history, converged, [])
