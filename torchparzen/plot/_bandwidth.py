@@ -5,7 +5,6 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
