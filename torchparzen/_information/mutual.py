@@ -1,0 +1,231 @@
+"""Mutual information on normal scores, with a learned window.
+
+A window that is too wide or too narrow makes the estimate low, so several are tried and the
+highest estimate is kept. There is no search that branches on values, so this also compiles.
+
+- *Tilted* windows have the shape of the scores' covariance. The widest is infinite: its
+  estimate is the information of a normal with that covariance.
+- *Upright* windows serve tied values, on which a tilted window would count its own tilt on
+  top of the information in the ties. A column of few values is taken as categories.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._compat import may_differentiate, readable
+from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.groups import group_weights
+from torchparzen._estimate.selection import apply_rule
+from torchparzen._information.ranks import Ranks, rank
+from torchparzen._information.ratio import information_at, log_prior_share, scrambled
+from torchparzen._kernels import GAUSSIAN
+from torchparzen._tensors import constants
+
+SIZES = (2.0, 1.0, 1 / 2, 1 / 4, 1 / 8, 1 / 16)  # in multiples of Scott's rule
+CATEGORY_GAP = 3.0  # in scores, between neighbouring categories
+MOST_SEEN = 0.8  # the share of the information that plain values must show to give the gradient
+HALF_STEP = 3.0  # times the variance within a cell, this is the square of half its width
+
+
+class _Rows(NamedTuple):
+    """How the rows count."""
+
+    shares: Tensor  # (*batch, n, 1)
+    size: Tensor  # (*batch, 1), the effective number of rows that are not copies
+    groups: Tensor | None  # (*batch, n), the same for copies; None if there are known to be none
+
+
+class _Windows(NamedTuple):
+    """Windows to try, along a first axis, and the points that they are for."""
+
+    points: Tensor  # (*batch, n, d)
+    covariance: Tensor  # (k, *batch, d, d)
+    chance: Tensor  # (k, *batch), what each window's tilt would be for independent data
+    log_prior: Tensor  # (*batch, 1)
+
+
+def _possibly(condition: Tensor) -> bool:
+    return not readable(condition) or bool(condition.any())
+
+
+def _count_rows(ranks: Ranks, shares: Tensor) -> _Rows:
+    """Copies of a row would vouch for each other, so they are left out together.
+
+    Equal rows are copies if they are few, and alone in a cell. Otherwise they are draws of
+    a discrete variable.
+    """
+    (n, d), device = ranks.codes.shape[-2:], shares.device
+    keys = ranks.codes * d + torch.arange(d, device=device)
+    labels = (scrambled(keys) * 2**10 + keys).sum(-1)
+    weights = shares.detach().expand_as(labels)
+    squares = weights.square().sum(-1, keepdim=True)
+    equal = group_weights(labels, weights, labels)
+    alone = ranks.masses.amin(-1) < equal * (1 + 1e-3)
+    copied = alone & (equal > weights * (1 + 1e-3)) & (equal < squares.sqrt()) & (weights > 0)
+    size = 1 / (weights * equal.where(copied, weights)).sum(-1, keepdim=True)
+    own = -1 - torch.arange(n, device=device)
+    return _Rows(shares[..., None], size, labels.where(copied, own) if _possibly(copied) else None)
+
+
+def _standardised(columns: Tensor, shares: Tensor, variance: Tensor) -> Tensor:
+    """With mean zero and this variance, so that a shift or a scaling has no gradient."""
+    centred = columns - (shares * columns).sum(-2, keepdim=True)
+    size = (shares * centred.abs()).sum(-2, keepdim=True).detach()
+    unit = centred / size.where(size > 0, 1)  # whose squares neither overflow nor vanish
+    own = (shares * unit.square()).sum(-2, keepdim=True).where(size > 0, 1)
+    return unit * own.rsqrt() * variance.sqrt()
+
+
+def _covariance(scores: Tensor, rows: _Rows) -> tuple[Tensor, Tensor, Tensor]:
+    """That of the scores, and the diagonal matrices that are added to it.
+
+    The first is the variance within the cells. The second keeps many features from fitting
+    few rows exactly.
+    """
+    between = scores.mT @ (rows.shares * scores)
+    within = (1 - between.detach().diagonal(dim1=-2, dim2=-1)).clamp_min(1e-6)
+    ridge = (2 * (1 - within).sum(-1, keepdim=True) / (rows.size - 1).clamp_min(1) - 1).relu()
+    return between, within.diag_embed(), ridge.expand_as(within).diag_embed()
+
+
+def _chance_tilt(between: Tensor, window: Tensor, split: int, size: Tensor) -> Tensor:
+    """The mean tilt of a window fitted to independent data: that of Wilks's statistic."""
+    # The features that count: constant, tied and repeated columns count for less than one.
+    a, b = (
+        torch.linalg.solve_ex(window[..., part, part], between[..., part, part].detach())[0]
+        .diagonal(dim1=-2, dim2=-1)
+        .sum(-1)
+        .detach()
+        for part in (slice(split), slice(split, None))
+    )
+    free = (size[..., 0] - 1.5).maximum(a + b + 1e-3)
+    terms = [x * x.log() for x in (free, free - a, free - b, free - a - b)]
+    return (terms[0] - terms[1] - terms[2] + terms[3]) / 2
+
+
+def _normal_information(scores: Tensor, rows: _Rows, split: int) -> Tensor:
+    between, within, ridge = _covariance(scores, rows)
+    whole = between + within + ridge
+    a, b, both = (
+        torch.linalg.cholesky_ex(whole[..., part, part])[0].diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        for part in (slice(split), slice(split, None), slice(None))
+    )
+    return a + b - both - _chance_tilt(between, whole, split, rows.size)
+
+
+def _squared_sizes(rows: _Rows, features: Tensor, given: Tensor | None) -> Tensor:
+    """Of shape (k, *batch, 1, 1)."""
+    if given is not None:
+        return given[None, ..., None].square()
+    scott = rows.size ** (-1 / (features + 4))
+    return (scott[..., None] * constants(SIZES, scott)).movedim(-1, 0)[..., None].square()
+
+
+def _tilted(
+    scores: Tensor, rows: _Rows, features: Tensor, split: int, given: Tensor | None
+) -> _Windows:
+    between, within, ridge = _covariance(scores, rows)
+    squares = _squared_sizes(rows, features, given)
+    # No window is thinner than half a cell, so none tells ties from their neighbours.
+    covariance = squares * (between + within + ridge) + HALF_STEP * within
+    chance = _chance_tilt(squares * between, covariance, split, rows.size)
+    # With so many features that they need the ridge, distances show only what chance fitted.
+    chance = chance.masked_fill(ridge[..., 0, 0] > 0, math.inf)
+    return _Windows(scores, covariance, chance, log_prior_share(rows.size, features))
+
+
+def _upright(points: Tensor, rows: _Rows, features: Tensor, given: Tensor | None) -> _Windows:
+    squares = _squared_sizes(rows, features, given)
+    identity = torch.eye(points.shape[-1], dtype=points.dtype, device=points.device)
+    chance = torch.zeros_like(squares[..., 0, 0])
+    return _Windows(points, squares * identity, chance, log_prior_share(rows.size, features))
+
+
+def _estimates(
+    setup: Setup, windows: _Windows, rows: _Rows, split: int, chosen: Tensor | None = None
+) -> Tensor:
+    """Of shape (k, *batch), for all the windows or for one `chosen` for each problem."""
+    covariance, chance = windows.covariance, windows.chance
+    if chosen is not None:
+        covariance = covariance.take_along_dim(chosen[..., None, None], 0)
+        chance = chance.take_along_dim(chosen, 0)
+    dtype, d = setup.data.samples.dtype, windows.points.shape[-1]
+    data = replace(setup.data, samples=windows.points.to(dtype), domain=None)
+    trils = torch.linalg.cholesky_ex(covariance / setup.kernel.variance(d))[0].to(dtype)
+    joint = replace(setup, data=data).estimate(Bandwidth.unchecked(trils, is_matrix=True))
+    return information_at(joint, split, windows.log_prior, rows.groups) - chance
+
+
+def _steadiest(
+    estimate: Callable[[Tensor], Tensor], value: Tensor, values: Tensor, scores: Tensor
+) -> Tensor:
+    """The estimate to differentiate: on the `values`, if that sees most of the scores' `value`.
+
+    Any monotone map would do in theory. But ranks magnify the noise in an image's flat
+    background and hide its edges, while plain values lose the detail of a skewed column.
+    """
+    plain = estimate(values)
+    skewed = plain < MOST_SEEN * value
+    return plain.where(~skewed, estimate(scores)) if _possibly(skewed) else plain
+
+
+def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
+    """Between the features before `split` and the rest. A `rule` fixes the windows' size."""
+    data, ranks = setup.data, rank(setup.data)
+    shares = data.shares()
+    shares = torch.ones_like(ranks.masses[..., 0]) / data.count if shares is None else shares
+    rows, given = _count_rows(ranks, shares), None
+    levels, present = ranks.codes.amax(-2, keepdim=True), (rows.shares > 0).sum(-2, keepdim=True)
+    varying, few = levels > 1, levels * levels <= present
+    variance = (rows.shares * ranks.scores.square()).sum(-2, keepdim=True).detach()
+    scores = _standardised(ranks.scores, rows.shares, variance)
+    if rule is not None:
+        normal = replace(data, samples=scores.detach(), domain=None)
+        given = apply_rule(normal, GAUSSIAN, rule, "scalar").scale[..., :1].detach()
+
+    def tilted(points: Tensor, chosen: Tensor | None = None) -> Tensor:
+        windows = _tilted(points, rows, varying.sum(-1).to(points), split, given)
+        return _estimates(setup, windows, rows, split, chosen)
+
+    def upright(points: Tensor, chosen: Tensor | None = None) -> Tensor:
+        points = points.where(~few, CATEGORY_GAP * ranks.codes)
+        windows = _upright(points, rows, (~few).sum(-1).to(points), given)
+        return _estimates(setup, windows, rows, split, chosen)
+
+    def widest(points: Tensor, chosen: Tensor | None = None) -> Tensor:
+        return _normal_information(points, rows, split)[None]
+
+    tied = (varying & (levels < 0.9 * present)).any(-1)[..., 0]
+    kinds = [widest, tilted, upright] if _possibly(tied) else [widest, tilted]
+    with torch.no_grad():
+        highest = [kind(scores).max(0, keepdim=True) for kind in kinds]
+        found = [x.values for x in highest]
+        found[2:] = [x.where(tied, -math.inf) for x in found[2:]]
+        value, winner = torch.cat(found).max(0)
+    result = value.clamp_min(0)
+    if not may_differentiate(data.samples, data.log_weights):
+        return result.to(data.samples.dtype)
+
+    plain = data.unwrapped().to(scores).where(varying & (rows.shares > 0), 0)
+    values = _standardised(plain, rows.shares, variance)
+    source = torch.zeros_like(value)
+    for number, (kind, best) in enumerate(zip(kinds, highest, strict=True)):
+        if _possibly(winner == number):
+            estimate = partial(kind, chosen=best.indices)
+            source = source + _steadiest(estimate, value, values, scores)[0].where(
+                winner == number, 0
+            )
+    if len(kinds) == 3:
+        # Categories lie too far apart to pull on each other, yet a mask or an image of few
+        # shades must be able to start moving.
+        fixed = rows._replace(shares=rows.shares.detach())
+        pull = _normal_information(values.where(few, values.detach()), fixed, split)
+        source = source + pull.where(winner == 2, 0)
+    return (result + (source - source.detach())).to(data.samples.dtype)
