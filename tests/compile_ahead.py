@@ -16,6 +16,8 @@ from benchmarks.assembly import (
 from tests.compile_jobs import JOBS
 from tests.oracle import FLAT, KERNELS
 
+# On an H100, tiles of products that spill a few registers beat smaller ones that spill none.
+PRODUCT_SPILL_BYTES = 192
 SINGLE, DOUBLE = torch.float32, torch.float64
 MOMENTS = {"first": True, "second": True}
 FULL = MOMENTS | {"extras": True}
@@ -110,6 +112,20 @@ def recompilations(capability):
             yield f"changing {change} compiles again"
 
 
+def confusions(launches, capability):
+    """Launches that would be given one another's compiled kernel."""
+    hashes = {}
+    for launch in launches:
+        unaligned = {
+            name: x.new_empty(x.numel() + 1)[1:] if isinstance(x, torch.Tensor) else x
+            for name, x in launch.arguments.items()
+        }
+        for call in (launch, launch._replace(arguments=unaligned)):
+            found = specialise(call, capability)[0].hash()
+            if hashes.setdefault(call.key, found) != found:
+                yield f"two forms of {call.kernel.__name__} have one key"
+
+
 def faults(capability, exhaustive):
     launches = [
         (f"{launch.kernel.__name__} {launch.options} of {x}", x.dtype, launch)
@@ -119,11 +135,13 @@ def faults(capability, exhaustive):
     launches += [(job, job[2], job[0](*job[1:], 700)) for job in JOBS]
     for variant, dtype, launch in launches:
         compiled = compile_for(launch, capability)
-        if compiled.spilled_bytes and dtype == torch.float32:
+        allowed = PRODUCT_SPILL_BYTES if "factors" in launch.arguments else 0
+        if compiled.spilled_bytes > allowed and dtype == torch.float32:
             yield f"{variant} spills {compiled.spilled_bytes} bytes"
         if compiled.shared_bytes > SHARED_BYTES[capability]:
             yield f"{variant} takes {compiled.shared_bytes} bytes of shared memory"
     yield from recompilations(capability)
+    yield from confusions([launch for *_, launch in launches], capability)
     launch = Variant().launch()
     if capability == 90 and (count := instructions_per_pair(launch, compile_for(launch, 90))) > 9.6:
         yield f"the Gaussian at d=3 takes {count:.1f} instructions a pair"

@@ -173,12 +173,12 @@ def _offsets(
 
 
 @triton.jit
-def _piece(low: tl.tensor, form: Form) -> tl.tensor:
+def _piece(low: tl.tensor, FEATURES: tl.constexpr) -> tl.tensor:
     """Four features a thread, whatever the dtype and the tile.
 
     That saves converting layouts, and a replay adds them in the forward sweep's order.
     """
-    return tl.max_contiguous(low + tl.arange(0, form.block), 4)[None, :]
+    return tl.max_contiguous(low + tl.arange(0, FEATURES), 4)[None, :]
 
 
 @triton.jit
@@ -197,7 +197,7 @@ def measure_again(
         column, taken = _take_one(pending)
         exact = tl.full((t.shape[0],), 0.0, t.dtype)
         for low in range(0, at.d, form.block):
-            u = _offsets(column, _piece(low, form), own, tile, inputs, factors, at, form)
+            u = _offsets(column, _piece(low, form.block), own, tile, inputs, factors, at, form)
             exact += tl.sum(u * u, 1)
         t, pending = tl.where(taken, exact[:, None] * tile.sample.stretch, t), pending & ~taken
     return t
@@ -216,10 +216,11 @@ def add_doubtful_moments(
     at: Place,
     form: Form,
 ) -> None:
+    features: tl.constexpr = 32 if form.second and form.block > 32 else form.block
     if rounds > 0:
-        for low in range(0, at.d, form.block):
-            piece, left = _piece(low, form), pending
-            first = tl.zeros((form.own, form.block), form.dtype)
+        for low in range(0, at.d, features):
+            piece, left = _piece(low, features), pending
+            first = tl.zeros((form.own, features), form.dtype)
             second = first
             for _ in range(rounds):
                 column, taken = _take_one(left)

@@ -43,17 +43,21 @@ class Call(NamedTuple):
                 self.kernel[(self.programs,)](**self.arguments, **self.options)
         return self.arguments
 
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Calls with equal keys take the same compiled kernel."""
+        sizes = self.kernel.do_not_specialize  # of these, only the integer's width matters
+        kinds = [
+            x >> 31 if isinstance(x, int) and name in sizes else _kind(x)
+            for name, x in self.arguments.items()
+        ]
+        return (id(self.kernel), *self.options.items(), *self.arguments, *kinds)
+
     def _run_compiled(self, device: torch.device) -> None:
         """Triton's own search for the compiled kernel takes longer than a small problem does."""
-        kernel, sizes = self.kernel, self.kernel.do_not_specialize
-        given = [self.arguments[name] for name in kernel.arg_names]
-        kinds = [
-            x >> 31 if name in sizes else _kind(x)
-            for name, x in zip(kernel.arg_names, given, strict=True)
-        ]
-        key = (id(kernel), device, *self.options.items(), *kinds)
+        given, key = [self.arguments[name] for name in self.kernel.arg_names], (device, self.key)
         if (compiled := _COMPILED.get(key)) is None:
-            _COMPILED[key] = kernel[(self.programs,)](*given, **self.options)
+            _COMPILED[key] = self.kernel[(self.programs,)](*given, **self.options)
         else:
             compiled[self.programs, 1, 1](*given)
 

@@ -70,7 +70,9 @@ def _blocks(sweep: Sweep) -> tuple[int, int, int]:
     d, size = sweep.pairs.samples.shape[2], sweep.pairs.samples.element_size()
     if d * size > tilings.resident_bytes(sweep.pairs.samples.device):
         block = BLOCKS[-1] * 4 // size
-        return block, 0, block if sweep.second or not sweep.first else 2 * block
+        return block, 0, block
+    if d > BLOCKS[-1] and sweep.second:  # the sums of squares would not fit the registers
+        return BLOCKS[-1], 0, BLOCKS[-1]
     block = next((block for block in BLOCKS if block >= d), BLOCKS[-1])
     return block, -(-d // block), d + -d % block
 

@@ -127,10 +127,11 @@ def add_in_memory(
     pulled: Pulled, own: Span, span: Span, factors: Factors, out: Outputs, at: Place, form: Form
 ) -> None:
     """Add one tile's moments to the outputs."""
-    for low in range(0, at.d, form.block):
-        features = low + tl.arange(0, form.block)[None, :]
+    piece: tl.constexpr = 32 if form.second and form.block > 32 else form.block
+    for low in range(0, at.d, piece):
+        features = low + tl.arange(0, piece)[None, :]
         others = load_block(factors.other.high, factors.other.low, span, features, at.d, form)
-        gathered = start_gathering(form.block, form)
+        gathered = start_gathering(piece, form)
         gathered = gather(gathered, pulled, others, span, features, factors, at, form)
         put(gathered, features, own, factors, out, at, form, True)
     tl.debug_barrier()

@@ -78,7 +78,7 @@ def _roomy_tiling(sweep: Sweep, block: int, blocks: int) -> Tiling:
         return Tiling(128, 128 if is_plain and not sweep.second else 64, 8, 3)
     if blocks == 1 and is_plain and not sweep.second:
         return Tiling(64, 128, 4, 3, 168) if block == 16 else Tiling(64, 64, 4, 2, 168)
-    is_crowded = sweep.second and (blocks > 1 or sweep.pairs.stretch is not None)
+    is_crowded = sweep.second and sweep.pairs.stretch is not None
     return Tiling(64, 32 if is_crowded else 64, 4, 2)
 
 
