@@ -75,7 +75,7 @@ def _roomy_tiling(sweep: Sweep, block: int, blocks: int) -> Tiling:
             return Tiling(64, 128, 4, 3, 128) if block <= 32 else Tiling(128, 128, 8, 2, 128)
         return Tiling(128, 128, 8, 2 if blocks else 3)
     if not blocks:
-        return Tiling(128, 128 if is_plain and not sweep.second else 64, 8, 3)
+        return Tiling(128, 32 if sweep.second else 128 if is_plain else 64, 8, 3)
     if blocks == 1 and is_plain and not sweep.second:
         return Tiling(64, 128, 4, 3, 168) if block == 16 else Tiling(64, 64, 4, 2, 168)
     is_crowded = sweep.second and sweep.pairs.stretch is not None
