@@ -58,19 +58,21 @@ def for_differences(sweep: Sweep, held_features: int, held_columns: int) -> Tili
     if samples.dtype == torch.float64 and load <= 8:
         return Tiling(128, 8, 4)
     if not moments:
-        if load <= 8 and is_plain and not sweep.upstream:
-            return Tiling(128, 16, 1, 1, 128 if load <= 3 else 255)
+        if is_plain and not sweep.upstream and samples.dtype == torch.float32:
+            registers = 128 if load <= 3 or 6 <= load <= 8 else 255
+            return Tiling(128, 16 if load <= 5 else 8, 1, 1, registers)
         return Tiling(128, 16, 1 if load <= 4 else 2) if load <= 8 else Tiling(128, 8, 4)
     if load <= 4:
         return Tiling(128, 16, 2, 1, 168) if moments == 1 and is_plain else Tiling(128, 8, 2)
-    return Tiling(128, 4, 4)
+    is_light = load <= 8 and moments == 1 and not (sweep.columns or sweep.drift or sweep.tree)
+    return Tiling(128, 8, 2) if is_light else Tiling(128, 4, 4)
 
 
 def _roomy_tiling(sweep: Sweep, block: int, blocks: int) -> Tiling:
     is_plain = not _has_extras(sweep) and sweep.kernel.name == "gaussian"
     if not (sweep.first or sweep.second):
         if not is_plain or sweep.upstream or sweep.pairs.log_weights is not None:
-            return Tiling(128, 64, 8, 3)
+            return Tiling(64, 64, 4, 3, 168) if blocks == 1 else Tiling(128, 64, 8, 3)
         if blocks == 1:
             return Tiling(64, 128, 4, 3, 128) if block <= 32 else Tiling(128, 128, 8, 2, 128)
         return Tiling(128, 128, 8, 2 if blocks else 3)
