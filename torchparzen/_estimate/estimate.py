@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, log_determinant
 from torchparzen._compat import readable
-from torchparzen._engine import Pairs, Plan, Settings, Totals, log_density_at_once, plan
+from torchparzen._engine import Plan, Settings, Totals, log_density_at_once, plan
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.folding import narrowest
 from torchparzen._estimate.groups import log_weight_outside, row_labels
@@ -68,9 +68,7 @@ class Estimate:
         )
         if window.is_matrix or any(step is not None for step in steps):
             return None
-        pairs = Pairs(
-            x, data.samples, window.factor, data.log_weights, None, None, None, labels, labels
-        )
+        pairs, _ = operands(data.samples, data.log_weights, window, x, labels, labels)
         log_divisor = log_weight + self.kernel.log_mass(x.shape[-1])
         return log_density_at_once(self.kernel, pairs, log_divisor, settings)
 

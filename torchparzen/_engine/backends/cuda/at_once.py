@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchparzen._engine.backends.cuda import ends, layout
 from torchparzen._engine.backends.cuda.launching import Call, as_constants
-from torchparzen._engine.backends.cuda.records import BATCHED, Form, Inputs, Operand, Outputs, Side
+from torchparzen._engine.backends.cuda.operands import as_operand
+from torchparzen._engine.backends.cuda.records import Form, Inputs, Outputs, Side
 from torchparzen._engine.backends.cuda.tilings import IN_PLACE
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.sweep import Sweep, Upstream
@@ -32,15 +33,9 @@ def _form(
     return as_constants(layout.layout_of(sweep, False).form._replace(at_once=True))
 
 
-def _operand(tensor: Tensor | None, axes: int) -> Any:
-    if tensor is None:
-        return None
-    return Operand(tensor.contiguous(), BATCHED * (tensor.ndim > axes and tensor.shape[0] > 1))
-
-
 def _samples(pairs: Pairs) -> Side:
-    groups, bias = _operand(pairs.sample_groups, 1), _operand(pairs.log_weights, 1)
-    return Side(_operand(pairs.samples, 2), groups=groups, bias=bias)
+    groups, bias = as_operand(pairs.sample_groups, 1), as_operand(pairs.log_weights, 1)
+    return Side(as_operand(pairs.samples, 2), groups=groups, bias=bias)
 
 
 def _call(kernel: Any, batch: tuple[int, ...], arguments: dict[str, Any]) -> Call:
@@ -63,9 +58,9 @@ def evaluating(
     if needs:
         sums = queries.new_empty((*batch, d * (first + second) + 2, m))
         kept = sums, torch.empty_like(results), torch.empty_like(results)
-    own = Side(_operand(queries, 2), groups=_operand(pairs.query_groups, 1))
+    own = Side(as_operand(queries, 2), groups=as_operand(pairs.query_groups, 1))
     arguments = {
-        "inputs": Inputs(own, _samples(pairs), _operand(pairs.width, 1)),
+        "inputs": Inputs(own, _samples(pairs), as_operand(pairs.width, 1)),
         "out": Outputs(kept[0], None) if kept else NO_OUTPUTS,
         "shifts": kept and kept[1],
         "totals": kept and kept[2],
@@ -94,15 +89,15 @@ def pulling(
     ]
     sums = samples.new_empty((*batch, d + 2, n)) if needs[1] or needs[3] else None
     other = Side(
-        _operand(pairs.queries, 2),
-        groups=_operand(pairs.query_groups, 1),
-        shift=_operand(shifts, 1),
-        total=_operand(totals, 1),
-        gain=_operand(gain, 1),
+        as_operand(pairs.queries, 2),
+        groups=as_operand(pairs.query_groups, 1),
+        shift=as_operand(shifts, 1),
+        total=as_operand(totals, 1),
+        gain=as_operand(gain, 1),
     )
     kind = (kernel, d, samples.dtype, pairs.log_weights is not None)
     arguments = {
-        "inputs": Inputs(_samples(pairs), other, _operand(pairs.width, 1)),
+        "inputs": Inputs(_samples(pairs), other, as_operand(pairs.width, 1)),
         "out": Outputs(sums, None),
         "swept": swept,
         "of_queries": found[0],

@@ -65,16 +65,15 @@ def may_use_products(sweep: Sweep) -> bool:
     )
 
 
-def _blocks(sweep: Sweep) -> tuple[int, int, int]:
-    """The `block`, `blocks` and `group` of a `Form`."""
+def _blocks(sweep: Sweep) -> tuple[int, int]:
+    """The `block` and `blocks` of a `Form`."""
     d, size = sweep.pairs.samples.shape[2], sweep.pairs.samples.element_size()
-    if d * size > tilings.resident_bytes(sweep.pairs.samples.device):
-        block = BLOCKS[-1] * 4 // size
-        return block, 0, block
-    if d > BLOCKS[-1] and sweep.second:  # the sums of squares would not fit the registers
-        return BLOCKS[-1], 0, BLOCKS[-1]
+    # Beyond one block, the sums of squares would not fit the registers.
+    is_crowded = sweep.second and d > BLOCKS[-1]
+    if is_crowded or d * size > tilings.resident_bytes(sweep.pairs.samples.device):
+        return BLOCKS[-1] * 4 // size, 0
     block = next((block for block in BLOCKS if block >= d), BLOCKS[-1])
-    return block, -(-d // block), d + -d % block
+    return block, -(-d // block)
 
 
 def _held_columns(sweep: Sweep, by_product: bool) -> int:
@@ -88,7 +87,7 @@ def layout_of(sweep: Sweep, by_product: bool) -> Layout:
     in_place = small and not (by_product or sweep.columns or drift or sweep.tree)
     holds = d < (HELD_IN_PLACE if in_place else PRODUCT_FROM) and not (by_product and not drift)
     held_features, held_columns = d * holds, _held_columns(sweep, by_product)
-    block, blocks, group = _blocks(sweep) if by_product else (0, 0, 0)
+    block, blocks = _blocks(sweep) if by_product else (0, 0)
     if by_product:
         tiling = tilings.for_products(sweep, block, blocks)
     elif in_place:
@@ -126,7 +125,7 @@ def layout_of(sweep: Sweep, by_product: bool) -> Layout:
         held_columns=held_columns,
         block=block,
         blocks=blocks,
-        group=group,
+        group=block * max(blocks, 1),
         careful=False,
         by_point=by_product and drift is None and (sweep.first or sweep.second),
     )

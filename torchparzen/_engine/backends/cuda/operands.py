@@ -20,10 +20,11 @@ from torchparzen._engine.backends.cuda.records import (
 from torchparzen._engine.sweep import Sweep
 
 
-def _operand(tensor: Tensor | None) -> Any:
+def as_operand(tensor: Tensor | None, axes: int = 0) -> Any:
+    """A tensor with no more than `axes` axes has no batch."""
     if tensor is None:
         return None
-    return Operand(tensor.contiguous(), BATCHED * (tensor.shape[0] > 1))
+    return Operand(tensor.contiguous(), BATCHED * (tensor.ndim > axes and tensor.shape[0] > 1))
 
 
 def _whole(count: int, tile: int) -> int:
@@ -77,8 +78,8 @@ def inputs_of(sweep: Sweep, form: Form, origin: Tensor | None) -> Inputs:
         pairs.pair_log_weights,
         None if logs is None else logs.amax(1),
     )
-    own, other = (Side._make(map(_operand, side)) for side in (own, other))
-    return Inputs(own, other, *map(_operand, shared), sweep.live)  # type: ignore[call-arg]
+    own, other = (Side._make(map(as_operand, side)) for side in (own, other))
+    return Inputs(own, other, *map(as_operand, shared), sweep.live)  # type: ignore[call-arg]
 
 
 def _batch_of(*operands: Any) -> int:
@@ -91,19 +92,19 @@ def packing_others(sweep: Sweep, inputs: Inputs, form: Form) -> tuple[Inputs, li
     _, size, d = points.shape
     padded, rows = _whole(size, form.padding), (d, d, form.held_columns or sweep.columns)
     fields = [
-        x and _operand(x.data.new_empty(len(x.data), rows[field] if field < 3 else 1, padded))
+        x and as_operand(x.data.new_empty(len(x.data), rows[field] if field < 3 else 1, padded))
         for field, x in enumerate(inputs.other)
     ]
     if form.centred:
         batch = _batch_of(inputs.other.points, inputs.origin, inputs.scale)
         if batch > len(points):
-            fields[0] = _operand(points.new_empty(batch, d, padded))
+            fields[0] = as_operand(points.new_empty(batch, d, padded))
     elif form.block and not form.drifting:
         fields[0] = None  # no offset is taken feature by feature
     packed = Side._make(fields)
     # Padding samples are left out by their weight, or in a product by their norm.
     if packed.bias is None and not (form.owns_samples or form.block):
-        packed = packed._replace(bias=_operand(points.new_empty(1, 1, padded)))
+        packed = packed._replace(bias=as_operand(points.new_empty(1, 1, padded)))
     arguments = {"inputs": inputs, "packed": packed, "size": size, "d": d}
     arguments |= {"columns": sweep.columns, "form": as_constants(form, packing.READS)}
     programs = _batch_of(*packed) * -(-padded // packing.RUN.value)
@@ -123,7 +124,7 @@ def _splitting(points: Operand, inputs: Inputs, form: Form, is_own: bool) -> tup
         for wanted in (True, single, squares, squares and single)
     ]
     copy, norms = points.data.new_empty(shape), points.data.new_empty(batch, padded)
-    found = Halves._make(map(_operand, [copy, *parts, norms]))
+    found = Halves._make(map(as_operand, [copy, *parts, norms]))
     arguments: dict[str, Any] = {"points": points, "halves": found, "origin": inputs.origin}
     arguments |= {"scale": inputs.scale, "live": inputs.live}
     arguments |= {"size": size, "d": d, "form": as_constants(form, halves.READS)}

@@ -139,7 +139,7 @@ def add_in_memory(
 
 @triton.jit
 def _find_aside(out: Outputs, slot: tl.tensor, form: Form, OTHERS: tl.constexpr) -> Any:
-    """The addresses of some pulls' first part, the step to the next, and those of their numbers."""
+    """The addresses of some pulls' first part, and of their tile's first number."""
     start = out.aside + tl.program_id(0).to(tl.int64) * (form.own * ASIDE_ROWS)
     lanes, tile = tl.arange(0, form.own)[:, None], slot * OTHERS // form.others
     parts = start if form.dtype == tl.float64 else start.to(tl.pointer_type(tl.float16))

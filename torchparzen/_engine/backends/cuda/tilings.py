@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from torchparzen._engine.sweep import Sweep
+from torchparzen._kernels import GAUSSIAN
 
 ROOMY_BYTES = 200 * 1024  # of shared memory, on cards whose tensor cores read factors from there
 
@@ -69,7 +70,7 @@ def for_differences(sweep: Sweep, held_features: int, held_columns: int) -> Tili
 
 
 def _roomy_tiling(sweep: Sweep, block: int, blocks: int) -> Tiling:
-    is_plain = not _has_extras(sweep) and sweep.kernel.name == "gaussian"
+    is_plain = not _has_extras(sweep) and sweep.kernel is GAUSSIAN
     if not (sweep.first or sweep.second):
         if not is_plain or sweep.upstream or sweep.pairs.log_weights is not None:
             return Tiling(64, 64, 4, 3, 168) if blocks == 1 else Tiling(128, 64, 8, 3)
