@@ -18,6 +18,7 @@ from triton.runtime.jit import create_function_from_signature
 from torchparzen._engine import backends
 from torchparzen._engine.backends.cuda import layout, tilings
 from torchparzen._engine.backends.cuda.backend import prepare
+from torchparzen._engine.folds import LIMITS
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.sweep import Drift, Sweep, Tree, Upstream
 from torchparzen._kernels import KERNELS
@@ -39,6 +40,7 @@ class Variant(NamedTuple):
     drift: tuple[str, ...] = ()  # the operands that drift
     small: bool = False  # whether it may run as a small problem
     live: bool = False  # whether the number of queries is left on the device
+    bounded: bool = False
 
     def launch(self, *sizes, **named):
         """The launch that does most of the work."""
@@ -57,6 +59,7 @@ class Variant(NamedTuple):
             ones(d),
             values=ones(n, self.columns) if self.columns else None,
             pair_log_weights=ones(m, n) if self.pair_weights else None,
+            limits=ones(d, LIMITS) if self.bounded else None,
         )
         if self.extras:
             pairs = pairs._replace(log_weights=ones(n), stretch=ones(n))

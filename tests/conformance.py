@@ -18,12 +18,20 @@ from tests import oracle
 from torchparzen._engine import backends, dispatch
 from torchparzen._engine.grid import fit_grid
 from torchparzen._engine.methods import Offer, lattice, levels, pruned
-from torchparzen._estimate import estimate
+from torchparzen._estimate import estimate, folding
 
 MODULES = {"torch": "dense", "numba": "cpu.backend", "triton": "cuda.backend"}
 SIZE_LIMITS = {"numba": "cpu.backend.PRODUCT_WORK", "triton": "SMALL_ON_GPU"}
 DTYPES = [torch.float32, torch.float64]
 FORMS = ["scalar", "diagonal", "full", "per_sample"]
+# Every kind of bounds around the unit interval from 3, as (low, high, periodic).
+AXES = [
+    (3, 4.125, False),
+    (2.875, 4.125, True),
+    (3, math.inf, False),
+    (-math.inf, math.inf, False),
+    (-math.inf, 4.125, False),
+]
 
 
 @contextlib.contextmanager
@@ -89,7 +97,10 @@ def forcing(method, must_run=True):
     assert ran or not must_run, f"the {method} method never ran"
 
 
-def evaluate(tensors, kernel, groups=None, **options):
+def evaluate(tensors, kernel, groups=None, axes=None, **options):
+    if axes is not None:
+        low, high, periodic = zip(*axes, strict=True)
+        options |= {"bounds": (low, high), "periodic": periodic}
     form = {
         name: tensors[name] for name in ("scale", "scale_tril", "per_sample") if name in tensors
     }
@@ -99,10 +110,14 @@ def evaluate(tensors, kernel, groups=None, **options):
     return tp.loo_log_density(tensors["samples"], tp.Bandwidth(**form), groups=groups, **options)
 
 
-def reference(tensors, kernel, groups=None):
+def reference(tensors, kernel, groups=None, axes=None):
     if "x" not in tensors:
         groups = torch.arange(tensors["samples"].shape[-2]) if groups is None else groups
-    return oracle.log_density(**{"x": tensors["samples"]} | tensors, kernel=kernel, groups=groups)
+    given = {"x": tensors["samples"], "kernel": kernel, "groups": groups} | tensors
+    if axes is None:
+        return oracle.log_density(**given)
+    widest = tensors["scale"].max() * tensors.get("per_sample", torch.ones(1)).max()
+    return oracle.product_log_density(**given, axes=axes, rings=2 + int(8 * widest))
 
 
 def _log_peak(tensors, kernel):
@@ -113,7 +128,7 @@ def _log_peak(tensors, kernel):
     return oracle.log_kernels(origin[..., :1, :], origin, kernel, **form).amax(-1)
 
 
-def _effect_of_two_ulps(exact, kernel, groups, expected, dtype, centred):
+def _effect_of_two_ulps(exact, kernel, groups, expected, dtype, centred, axes):
     """What the promise allows for the inputs' last places."""
     eps, effect = 2 * torch.finfo(dtype).eps, torch.zeros_like(expected)
     name = "scale" if "scale" in exact else "scale_tril"
@@ -129,7 +144,7 @@ def _effect_of_two_ulps(exact, kernel, groups, expected, dtype, centred):
         (slope,) = torch.autograd.grad(logs.nan_to_num(neginf=0).sum(), x)
         effect += (2 * eps * (slope * (x - origin)).abs().sum(-1)).detach()
     for trial in trials:
-        effect += (reference(trial, kernel, groups) - expected).abs().nan_to_num(0, 0) / 2
+        effect += (reference(trial, kernel, groups, axes) - expected).abs().nan_to_num(0, 0) / 2
     return effect
 
 
@@ -146,13 +161,15 @@ def check(
     }
     result = evaluate(ours, kernel, None if groups is None else groups.to(device), **options)
     leaves = {name: x.clone().requires_grad_(gradients) for name, x in exact.items()}
-    expected = reference(leaves, kernel, groups)
+    expected = reference(leaves, kernel, groups, options.get("axes"))
     assert (result.dtype, result.shape) == (dtype, expected.shape)
 
     found, finite = result.detach().cpu().double(), expected.isfinite()
     assert torch.equal(found == -math.inf, ~finite), "the densities are zero in different places"
     allowed = oracle.allowance(expected.detach(), dtype, _log_peak(exact, kernel))
-    allowed += _effect_of_two_ulps(exact, kernel, groups, expected.detach(), dtype, centred)
+    allowed += _effect_of_two_ulps(
+        exact, kernel, groups, expected.detach(), dtype, centred, options.get("axes")
+    )
     excess = ((found - expected.detach()).abs() / allowed)[finite]
     assert (excess <= 1).all(), f"the error is {excess.max():.2f} times the promise"
     if not gradients:
@@ -181,6 +198,7 @@ class Case(NamedTuple):
     scoring: str = "queries"  # or "loo", or "groups"
     method: str = "direct"
     small: bool = False  # whether to run as a problem of this size would, not as a large one
+    bounded: bool = False  # whether the features take the `AXES` in turn, summed inside each pair
 
     def __str__(self):
         return "-".join(str(field).removeprefix("torch.") for field in self).replace(" ", "")
@@ -224,7 +242,12 @@ class Case(NamedTuple):
             return
         groups = torch.arange(self.n) * 7 % 5 if self.scoring == "groups" else None
         route = contextlib.nullcontext() if self.method == "direct" else forcing(self.method)
-        with route as routed, watching(backend, not self.small) as sweeps:
+        axes = [AXES[k % len(AXES)] for k in range(self.d)] if self.bounded else None
+        with (
+            route as routed,
+            watching(backend, not self.small) as sweeps,
+            mock.patch.object(folding, "MOST_LISTED", 0),
+        ):
             check(
                 self.tensors(),
                 self.kernel,
@@ -232,11 +255,13 @@ class Case(NamedTuple):
                 device,
                 groups,
                 centred=self.form == "full",
+                axes=axes,
                 backend=backend,
             )
         ran = routed or [call.args[0] for call in sweeps.call_args_list]
         replays = self.weighted or self.form == "per_sample" or self.kernel not in oracle.FLAT
         assert {sweep.owns_samples for sweep in ran} == {False, replays}
+        assert {sweep.pairs.limits is not None for sweep in ran} == {self.bounded}
         if self.method not in ("lattice", "levels"):
             trees = {call.args[0].tree is not None for call in sweeps.call_args_list}
             assert trees == {self.method == "pruned"}
@@ -258,6 +283,25 @@ def _direct_cases():
     yield Case("student", "diagonal", torch.float32, d=300, m=65, n=70)
     yield Case("gaussian", "scalar", torch.float32, m=3, n=10_007, weighted=True)
     yield Case("gaussian", "scalar", torch.float32, m=1, n=1)
+
+
+def _bounded_cases(backend):
+    many = backend != "triton"  # whose interpreter is slow
+    sizes = {"m": 67 if many else 5, "n": 70 if many else 6, "bounded": True}
+    for dtype in DTYPES:
+        yield Case("gaussian", "per_sample", dtype, 5, **sizes, weighted=True, scoring="groups")
+    yield Case("hypercube", "per_sample", torch.float32, 5, **sizes, weighted=True)
+    yield Case(
+        "gaussian",
+        "diagonal",
+        torch.float32,
+        35 if many else 2,
+        5,
+        6,
+        (2,),
+        small=True,
+        bounded=True,
+    )
 
 
 def _routed_cases():
@@ -306,7 +350,8 @@ def _small_cases():
 
 def cases(backend):
     routed = _routed_cases() if backend != "torch" else ()
-    return [*_direct_cases(), *routed, *(_small_cases() if backend == "triton" else ())]
+    small = _small_cases() if backend == "triton" else ()
+    return [*_direct_cases(), *_bounded_cases(backend), *routed, *small]
 
 
 def hard_inputs():

@@ -66,30 +66,49 @@ def log_kernels(x, samples, kernel="gaussian", scale=None, scale_tril=None, per_
 
 
 def log_density(x, samples, kernel="gaussian", weights=None, groups=None, **bandwidth):
-    logs = log_kernels(x, samples, kernel, **bandwidth)
-    shares = torch.ones(samples.shape[-2], dtype=x.dtype) if weights is None else weights
+    return _mixture(log_kernels(x, samples, kernel, **bandwidth), weights, groups)
+
+
+def _mixture(logs, weights, groups):
+    shares = torch.ones(logs.shape[-1], dtype=logs.dtype) if weights is None else weights
     shares = shares[..., None, :]
     if groups is not None:
         shares = shares * (groups[..., :, None] != groups[..., None, :])
     shares = shares / shares.sum(-1, keepdim=True)
     logs = logs + shares.where(shares > 0, 1).log().where(shares > 0, -math.inf)
-    empty = (logs == -math.inf).all(-1)
-    return logs.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, -math.inf)
+    return _log_sum(logs, -1)
+
+
+def _log_sum(logs, axis):
+    empty = (logs == -math.inf).all(axis, keepdim=True)
+    total = logs.masked_fill(empty, 0).logsumexp(axis, keepdim=True)
+    return total.masked_fill(empty, -math.inf).squeeze(axis)
+
+
+def _images(column, low, high, periodic, rings):
+    if math.isinf(high - low):
+        return [column] + [2 * edge - column for edge in (low, high) if math.isfinite(edge)]
+    period = (high - low) * (1 if periodic else 2)
+    bases = [column] if periodic else [column, 2 * low - column]
+    return [y + k * period for y in bases for k in range(-rings, rings + 1)]
 
 
 def folded_log_density(x, samples, low, high, periodic, rings=6, **options):
     """The sum over every image of x within `rings` copies of the domain."""
-    choices = []
-    for column, a, b, wraps in zip(x.unbind(-1), low, high, periodic, strict=True):
-        if math.isinf(b - a):
-            choices.append([column] + [2 * edge - column for edge in (a, b) if math.isfinite(edge)])
-        else:
-            period, bases = (b - a, [column]) if wraps else (2 * (b - a), [column, 2 * a - column])
-            choices.append([y + k * period for y in bases for k in range(-rings, rings + 1)])
+    axes = zip(x.unbind(-1), low, high, periodic, strict=True)
+    choices = [_images(*axis, rings) for axis in axes]
     images = (torch.stack(image, -1) for image in itertools.product(*choices))
-    logs = torch.stack([log_density(image, samples, **options) for image in images])
-    empty = (logs == -math.inf).all(0)
-    return logs.masked_fill(empty, 0).logsumexp(0).masked_fill(empty, -math.inf)
+    return _log_sum(torch.stack([log_density(image, samples, **options) for image in images]), 0)
+
+
+def product_log_density(x, samples, axes, scale, rings=6, weights=None, groups=None, **options):
+    """The same for a product kernel, a feature at a time. Each axis is (low, high, periodic)."""
+    logs, scale = 0, scale.expand(*scale.shape[:-1], len(axes))
+    for k, axis in enumerate(axes):
+        images = _images(x[..., k, None], *axis, rings)
+        column = {"samples": samples[..., k, None], "scale": scale[..., k, None]} | options
+        logs = logs + _log_sum(torch.stack([log_kernels(y, **column) for y in images]), 0)
+    return _mixture(logs, weights, groups)
 
 
 def allowance(expected, dtype, peak):

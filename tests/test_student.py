@@ -44,7 +44,7 @@ def test_what_has_no_exact_answer_is_refused():
         student(samples).condition(0, 0.5)
     with pytest.raises(NotImplementedError, match="student"):
         student(samples).box_prob(0, 1)
-    with pytest.raises(MemoryError, match="long tails"):
+    with pytest.raises(ValueError, match="student kernel.*4096 images"):
         tp.log_density(x, samples, 1e9, kernel="student", bounds=(0, 1))
 
     def mapped(bounds):

@@ -22,7 +22,8 @@ def exact_matmul(left: Tensor, right: Tensor) -> Tensor:
 def constants(values: Sequence[float], like: Tensor) -> Tensor:
     """A few numbers as a tensor. A GPU fills them in, as a copy would break a CUDA graph."""
     if like.is_cuda:
-        return torch.stack([like.new_full((), value) for value in values])
+        filled = {value: like.new_full((), value) for value in values}
+        return torch.stack([filled[value] for value in values])
     return like.new_tensor(values)
 
 

@@ -15,6 +15,7 @@ from torchparzen._engine.backends import check_device
 from torchparzen._engine.backends.product_form import typical_values
 from torchparzen._engine.boxes import Boxes
 from torchparzen._engine.dispatch import Plan
+from torchparzen._engine.folds import Limits
 from torchparzen._engine.masses import sum_masses
 from torchparzen._engine.neighbours import kth_nearest
 from torchparzen._engine.ordering import OrderMemo
@@ -25,6 +26,7 @@ from torchparzen._engine.settings import Settings
 
 __all__ = [
     "Boxes",
+    "Limits",
     "OrderMemo",
     "Pairs",
     "Plan",

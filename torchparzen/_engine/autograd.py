@@ -37,6 +37,7 @@ class Reduction:
     run: Runner
     may_read: bool  # whether values can be read without waiting for a device
     swept: tuple[int, int] = (0, 0)  # the forward sweep's `_layout`, which vmap may change later
+    bulk: int = 1  # as in `RowMap`
 
     def __call__(self, operands: Tensors) -> Totals:
         pairs = Pairs(*operands)
@@ -56,7 +57,7 @@ class Reduction:
             second = False  # the replay for the stretch gives the width's gradient too
         if second and self.may_read and pairs.samples.requires_grad:
             (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
-            if d >= TIED_FROM and m * n * d >= TIED_WORK:
+            if d >= TIED_FROM and m * n * d >= TIED_WORK and pairs.limits is None:
                 first, second = True, False
         return _Sums.apply(self, (first, second), *pairs)
 
@@ -65,7 +66,8 @@ class Reduction:
         def function(tensors: Tensors) -> Tensors:
             return dense.totals(self.kernel, Pairs(*tensors[: len(NAMES)]))
 
-        return RowMap(function, PAIR_AXES + SUM_AXES, TOTAL_AXES, shortcut=self._fused)
+        inputs = PAIR_AXES + SUM_AXES
+        return RowMap(function, inputs, TOTAL_AXES, shortcut=self._fused, bulk=self.bulk)
 
     def _in_plain_chunks(self, pairs: Pairs) -> Totals:
         """torch drops the outer tangent inside a custom jvp. Forward mode keeps no chunk."""
@@ -78,7 +80,8 @@ class Reduction:
         pairs, sums = Pairs(*tensors[: len(NAMES)]), Sums(*tensors[len(NAMES) : APPENDED])
         regrouped = _layout(pairs) != self.swept
         forward = Forward(self.kernel, self.run, pairs, sums, self.may_read, regrouped)
-        drifts = self.kernel is GAUSSIAN and pairs.values is None and pairs.pair_log_weights is None
+        extras = (pairs.values, pairs.pair_log_weights, pairs.limits)
+        drifts = self.kernel is GAUSSIAN and all(x is None for x in extras)
         batch = max([x.shape[0] for x in tensors if x is not None])
 
         def named(indices: tuple[int, ...], values: Tensors) -> ByName:

@@ -138,6 +138,7 @@ def gradient(
         and sums.second is None
         and sums.first is not None
         and forward.may_read
+        and pairs.limits is None
         and width.shape[1] >= TIED_FROM
         and "samples" in found
     )

@@ -5,8 +5,9 @@ For each query ``i``, the pair with sample ``j`` has the *term*::
     K_ij = exp(log_weights_j + pair_log_weights_ij) · k(‖u_ij‖² / stretch_j²),
     u_ij = (query_i - sample_j) / width,
 
-which is zero if the two are in the same group. The results are ``log Σ_j K_ij`` and, given
-values, their mean ``Σ_j K_ij values_j / Σ_j K_ij``.
+which is zero if the two are in the same group. With `limits`, it is summed over the sample's
+images; see `folds`. The results are ``log Σ_j K_ij`` and, given values, their mean
+``Σ_j K_ij values_j / Σ_j K_ij``.
 """
 
 from collections.abc import Callable
@@ -35,6 +36,8 @@ class Pairs(NamedTuple):
     sample_groups: Annotated[Tensor | None, "n"] = None
     # Log sums that the results will be added to, beside which they need less accuracy.
     floor: Annotated[Tensor | None, "m"] = None
+    # Each feature's `Limits`, which hold all the points. Only for a product kernel.
+    limits: Annotated[Tensor | None, "dl"] = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Pairs":
         return Pairs._make(None if field is None else function(field) for field in self)

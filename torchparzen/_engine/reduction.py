@@ -13,6 +13,7 @@ from torchparzen._engine.autograd import Reduction
 from torchparzen._engine.backends import dense
 from torchparzen._engine.batches import Tensors, over_batch
 from torchparzen._engine.dispatch import Plan
+from torchparzen._engine.folds import with_flat_excess
 from torchparzen._engine.problem import PAIR_AXES, Pairs, Totals
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Runner, Sums, Sweep
@@ -28,6 +29,8 @@ def sum_pairs(kernel: Kernel, pairs: Pairs, settings: Settings) -> Totals:
     Unless the kernel is compact, a query that is not finite gives a log sum that is not, in
     its own row alone.
     """
+    if pairs.limits is not None and not kernel.box:
+        pairs = with_flat_excess(pairs)
     if torch.compiler.is_compiling():
         from torchparzen._engine.traced import traced_totals
 
@@ -52,7 +55,8 @@ def reduce_with(router: Router, kernel: Kernel, pairs: Pairs, settings: Settings
 def _is_dense(pairs: Pairs, settings: Settings) -> bool:
     """Whether the formula, with all pairs at once, takes the place of sweeps."""
     work = dispatch.work_of(pairs, math.prod(pairs.batch_shape))
-    if not work <= backends.SMALL:
+    # The formula's number of images would have to be fixed without a look at the bandwidth.
+    if not work <= (backends.SMALL if pairs.limits is None else 0):
         return False
     return work == 0 or backends.choose(settings.backend, pairs.samples, work) is backends.TORCH
 
@@ -64,6 +68,7 @@ def _sum_arranged(router: Router, kernel: Kernel, pairs: Pairs, settings: Settin
         reduction = Reduction(
             kernel, router(settings), pairs.samples.is_cpu and router is dispatch.Route
         )
+        reduction.bulk = 1 if pairs.limits is None else dense.FOLDED_BULK
         if not kernel.box:
             return reduction(pairs)
         return _exactly(
@@ -79,7 +84,7 @@ def _exactly(
     """A box's counts are exact only in float64, or where the back end settles ties itself."""
     if not kernel.box or pairs.samples.device.type == "mps":
         return function(pairs)
-    if backend is backends.NUMBA and pairs.stretch is None:
+    if backend is backends.NUMBA and pairs.stretch is None and pairs.limits is None:
         return function(pairs)
     wide = function(pairs.map(lambda x: x.double() if x.is_floating_point() else x))
     return Totals._make(x if x is None else x.to(pairs.samples.dtype) for x in wide)

@@ -47,6 +47,7 @@ class RowMap:
     steps: Steps = ()  # how this map was derived from the first
     # A faster way to evaluate the map after some steps. It returns None where it knows none.
     shortcut: Callable[[Steps, Tensors], Tensors | None] | None = None
+    bulk: int = 1  # how many times the usual memory a pair takes
 
     def __call__(self, tensors: Tensors) -> Tensors:
         if transformed() or may_differentiate(*tensors):
@@ -56,7 +57,7 @@ class RowMap:
     def chunks(self, tensors: Tensors) -> Iterator[tuple[slice, slice, Tensors]]:
         """Some problems, some of their queries, and the inputs for those with the whole batch."""
         (batch,), m = batch_shape_of(tensors, self.inputs), tensors[0].shape[1]
-        budget = max(1, tile_elements(tensors[1].device) // tensors[1][0].numel())
+        budget = max(1, tile_elements(tensors[1].device) // (self.bulk * tensors[1][0].numel()))
         problems = min(batch, budget)
         rows = budget // problems
         whole = [x if x is None else x.expand(batch, *x.shape[1:]) for x in tensors]

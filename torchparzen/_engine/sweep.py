@@ -17,6 +17,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchparzen._engine.folds import LIMITS
 from torchparzen._engine.problem import PAIR_AXES, Pairs, declared_axes, select
 from torchparzen._kernels import Kernel
 
@@ -178,6 +179,7 @@ class Sweep(NamedTuple):
         queries, samples = self.pairs.queries, self.pairs.samples
         sizes = {"m": queries.shape[1], "n": samples.shape[1], "d": samples.shape[-1]}
         sizes["c"], batch, device, real = self.columns, self.batch, samples.device, samples.dtype
+        sizes["l"] = LIMITS
         if real not in (torch.float32, torch.float64):
             raise TypeError(f"samples is {real}, but the kernels take float32 or float64.")
         records = (

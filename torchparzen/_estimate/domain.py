@@ -83,6 +83,10 @@ class Domain:
         return any(axis.periodic for axis in self.axes)
 
     @property
+    def bounded_count(self) -> int:
+        return sum(not axis.is_open for axis in self.axes)
+
+    @property
     def closed_count(self) -> int:
         """How many features lie between two bounds, and so have endless images."""
         return sum(axis.length < math.inf for axis in self.axes)

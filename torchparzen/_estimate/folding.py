@@ -1,7 +1,13 @@
-"""Sum an unbounded estimate over the images of its queries; see `domain`."""
+"""Sum an unbounded estimate over the images of its queries; see `domain`.
+
+While the images are few, they are listed and summed as further queries, which every method of the
+engine can serve. Their number grows exponentially with the bounded features, so beyond that a
+product kernel leaves them to the engine, which sums each feature's images inside a pair's term.
+"""
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,13 +15,24 @@ from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._compat import readable
-from torchparzen._engine import Pairs, Settings, Totals, lowest_shift, skipped_share
+from torchparzen._engine import (
+    Limits,
+    Pairs,
+    Settings,
+    Totals,
+    lowest_shift,
+    skipped_share,
+    sum_pairs,
+)
 from torchparzen._estimate.domain import Domain
 from torchparzen._estimate.whitening import median_row, whitened_sum
 from torchparzen._kernels import GAUSSIAN, Kernel, Student
 from torchparzen._tensors import constants, require_memory, widest_float
 
 FLAT_FROM = 3  # a Gaussian this many intervals wide folds to a constant, to within 1e-19
+# Listing is refused past both of these: the coordinates of all images, and the images of each query.
+MOST_COORDINATES, MOST_IMAGES = 2**24, 4096
+MOST_LISTED = 12  # bounded features, beyond which a product kernel does not try to list
 
 
 def narrowest(kernel: Kernel, domain: Domain, bandwidth: Bandwidth) -> Bandwidth:
@@ -36,23 +53,24 @@ class _Images(NamedTuple):
 
 def _find_images(
     domain: Domain,
-    queries: _Images,
     origin: Tensor,
     scale: Tensor,
     rings: list[int],
     round_: bool,
     prune: bool,
-    request: str,
-) -> _Images:
+    queries: _Images,
+    most: float,
+) -> _Images | None:
     """The images, other than the queries themselves, that have the domain within their reach.
 
     Distance is Euclidean if `round_`, else the largest along any axis. Without `prune`, every
-    image in the `rings` is returned. The `request` names the job if there is no room for it.
+    image in the `rings` is returned. None says that there are more than `most`.
     """
 
-    def along(k: int, source: _Images) -> _Images:
+    def along(k: int, source: _Images) -> _Images | None:
         axis, x, centre = domain.axes[k], source.points, origin[..., k]
-        require_memory(8 * source.room.numel() * rings[k], x, request)
+        if axis.length < math.inf and x.shape[-2] * rings[k] > 4 * most:
+            return None
         copies = axis.copies(rings[k])
         moved = axis.images(x[..., k].contiguous(), copies, centre).movedim(0, -2)
         outside, count = moved.detach(), x.shape[-2]  # (..., copies, count)
@@ -63,9 +81,11 @@ def _find_images(
             chosen = reached.reshape(-1, len(copies) * count).any(0).nonzero()[:, 0]
         else:
             chosen = torch.arange(len(copies) * count, device=x.device)
+        if len(chosen) > most:
+            return None
         index = chosen % count
         each = math.prod(x.shape[:-2]) * x.shape[-1] + math.prod(source.room.shape[:-1])
-        require_memory(8 * each * len(chosen), x, request)
+        require_memory(8 * each * len(chosen), x, "Listing the images at these bounds")
         room = source.room.index_select(-1, index)
         room = room - used.flatten(-2).index_select(-1, chosen) if round_ else room
         coordinate = moved.flatten(-2).index_select(-1, chosen)
@@ -76,6 +96,8 @@ def _find_images(
     for k, axis in enumerate(domain.axes):
         if not axis.is_open:
             parts = [found, along(k, queries)] + ([along(k, found)] if found.rows.numel() else [])
+            if any(x is None for x in parts) or sum(len(x.rows) for x in parts if x) > most:
+                return None
             points, room, rows = zip(*parts, strict=True)
             found = _Images(torch.cat(points, -2), torch.cat(room, -1), torch.cat(rows))
     return found
@@ -156,6 +178,53 @@ def folded_sum(
     kernel: Kernel, pairs: Pairs, shear: Tensor | None, settings: Settings, domain: Domain
 ) -> Totals:
     """The sums over each query's images. The queries lie inside the domain."""
+    m = pairs.queries.shape[-2]
+    if kernel.separable and shear is None:
+        if _may_list(pairs, settings, domain):
+            most = m * _images_worth_listing(pairs, settings, domain)
+            if (found := _listed_sum(kernel, pairs, None, settings, domain, most)) is not None:
+                return found
+        return sum_pairs(kernel, with_limits(pairs, domain), settings)
+    most = max(MOST_COORDINATES // len(domain.axes), m * MOST_IMAGES)
+    if (found := _listed_sum(kernel, pairs, shear, settings, domain, most)) is None:
+        window = "a bandwidth matrix" if kernel.separable else f"the {kernel.name} kernel"
+        raise ValueError(
+            f"With {window}, these bounds give each query over {MOST_IMAGES} images. Use "
+            "kernel='gaussian' with one length for each feature, which takes any number of "
+            "bounds; or bound fewer features, or narrow the bandwidth."
+        )
+    return found
+
+
+def with_limits(pairs: Pairs, domain: Domain) -> Pairs:
+    dtype = pairs.samples.dtype
+    numbers = [x for axis in domain.axes for x in Limits.of(*axis, dtype)]
+    return pairs._replace(limits=constants(numbers, pairs.samples).view(len(domain.axes), -1))
+
+
+def _may_list(pairs: Pairs, settings: Settings, domain: Domain) -> bool:
+    """Listing reads values. A GPU that must not wait does so only where a lattice may repay it."""
+    (n, d), m = pairs.samples.shape[-2:], pairs.queries.shape[-2]
+    may_wait = settings.may_sync or pairs.samples.is_cpu or (d <= 3 and m * n >= 2**30)
+    return may_wait and domain.bounded_count <= MOST_LISTED and readable(*pairs)
+
+
+def _images_worth_listing(pairs: Pairs, settings: Settings, domain: Domain) -> float:
+    """For each query, the number of images that cost as much as summing them inside the pairs."""
+    n, d = pairs.samples.shape[-2:]
+    on_lattice = n / 500 if d <= 3 and settings.method == "auto" else 0
+    return max(40 * domain.bounded_count / (6 + d), on_lattice)
+
+
+def _listed_sum(
+    kernel: Kernel,
+    pairs: Pairs,
+    shear: Tensor | None,
+    settings: Settings,
+    domain: Domain,
+    most: float,
+) -> Totals | None:
+    """None if there are more than `most` images."""
     at_queries = whitened_sum(kernel, pairs, shear, settings)
     base = at_queries.log_sum.detach()
     if base.numel() == 0:
@@ -189,11 +258,16 @@ def folded_sum(
     every_row = torch.arange(base.shape[-1], device=base.device)
     queries = _Images(pairs.queries - origin, reach.square(), every_row)
     wide_origin = origin.to(widest_float(base.device))
-    tails = "the student kernel's long tails" if isinstance(kernel, Student) else "this bandwidth"
-    request = f"Folding {tails} at these bounds"
-    points, _, rows = _find_images(
-        domain, queries, wide_origin, scale, rings, round_, exact, request
-    )
+    find = partial(_find_images, domain, wide_origin, scale, rings, round_, exact)
+    # A few queries show at little cost that there are far too many.
+    step, worst = len(every_row) // 16, math.prod(1 + 2 * count for count in rings)
+    if step > 16 and worst * len(every_row) > 16 * most:
+        few = _Images(queries.points[..., ::step, :], queries.room[..., ::step], every_row[::step])
+        if find(few, 2 * most / step) is None:
+            return None
+    if (listed := find(queries, most)) is None:
+        return None
+    points, _, rows = listed
     groups = pairs.query_groups
     images = pairs._replace(
         queries=points,

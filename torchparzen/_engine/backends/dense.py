@@ -1,14 +1,19 @@
 """The reduction in ordinary torch: the dense formula, and a sweep of it tile by tile."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchparzen._compat import readable
+from torchparzen._engine import folds
 from torchparzen._engine.backends import product_form
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift
 from torchparzen._engine.sweep import BITS_PER_NAT, Drift, Sums, Sweep, merge
 from torchparzen._kernels import GAUSSIAN, Kernel, support_edge
+
+FOLDED_BULK = 16  # times the usual memory that autograd keeps of a pair with images
 
 
 def tile_elements(device: torch.device) -> int:
@@ -35,6 +40,37 @@ def _squared_distances(kernel: Kernel, pairs: Pairs) -> tuple[Tensor, Tensor]:
     return offsets, (offsets * offsets).sum(-3)
 
 
+class _Folded(NamedTuple):
+    pairs: Pairs  # with what further images add in their weights
+    t: Tensor  # the squared distances to the nearest images
+    first: Tensor  # (..., d, m, n), the images' mean offset, if it is wanted
+    second: Tensor
+
+
+def _folded(kernel: Kernel, pairs: Pairs, moments: bool, of_samples: bool = False) -> _Folded:
+    assert pairs.limits is not None
+    sides = pairs.queries.mT.contiguous().unsqueeze(-1), pairs.samples.mT.contiguous().unsqueeze(-2)
+    *ends, period, steepest = pairs.limits[..., None, None, :].unbind(-1)
+    starts = folds.run_starts(*(sides[::-1] if of_samples else sides), *ends)
+    width = pairs.width[..., None, None]
+    if pairs.stretch is not None:
+        width = width * pairs.stretch[..., None, None, :]
+    if kernel.box:
+        total = folds.count_in_box(starts, period, width / 2).detach()
+        t = first = second = (starts[0] / width).nan_to_num() * 0 + 2 * ~(total > 0)
+    else:
+        needed = folds.rings_needed(pairs)
+        most = folds.most_rings(width.dtype, needed.shape[-1])
+        rings = max(1, int(needed.max())) if readable(needed) else most
+        scale = (width.detach() * steepest).clamp_min(1) / width
+        t, total, first, second = folds.sum_gaussians(starts, period, scale, rings, moments)
+    logs = total.where(total > 0, 1).log().sum(-3)
+    logs = logs if pairs.pair_log_weights is None else logs + pairs.pair_log_weights
+    if moments:
+        first, second = first / total, second / total
+    return _Folded(pairs._replace(pair_log_weights=logs), t.sum(-3), first, second)
+
+
 def _with_weights(log_terms: Tensor, pairs: Pairs) -> Tensor:
     """The terms are in bits, because torch's `exp2` is twice as fast as its `exp`."""
     if pairs.log_weights is not None:
@@ -55,8 +91,11 @@ def _in_bits(kernel: Kernel, t: Tensor, d: int) -> Tensor:
 
 def totals(kernel: Kernel, pairs: Pairs) -> Totals:
     """The whole reduction at once. Autograd gives its derivatives of every order."""
-    t, d = _squared_distances(kernel, pairs)[1], pairs.samples.shape[-1]
-    logs = _with_weights(_in_bits(kernel, t, d), pairs)
+    if pairs.limits is None:
+        t = _squared_distances(kernel, pairs)[1]
+    else:
+        pairs, t, *_ = _folded(kernel, pairs, False)
+    logs = _with_weights(_in_bits(kernel, t, pairs.samples.shape[-1]), pairs)
     top = logs.detach().amax(-1)
     shift = top.clamp_min(lowest_shift(logs.dtype)).unsqueeze(-1)
     # Denormal results would make the exponential many times slower.
@@ -114,9 +153,14 @@ def _drift_of_offsets(sweep: Sweep, drift: Drift, offsets: Tensor) -> Tensor:
 
 def _sweep_tile(sweep: Sweep) -> Sums:
     pairs, upstream, drift = sweep.pairs, sweep.upstream, sweep.drift
-    offsets, t = _squared_distances(sweep.kernel, pairs)
-    shift, terms, pulls = _shifted_terms(sweep, t)
     axis, sign = (-2, -1) if sweep.owns_samples else (-1, 1)
+    moments, mean_squares = sweep.first or sweep.second, None
+    if pairs.limits is None:
+        offsets, t = _squared_distances(sweep.kernel, pairs)
+    else:
+        pairs, t, offsets, mean_squares = _folded(sweep.kernel, pairs, moments, sweep.owns_samples)
+        sweep, sign = sweep._replace(pairs=pairs), 1
+    shift, terms, pulls = _shifted_terms(sweep, t)
     carried = first = second = None
     if sweep.carried and (values := sweep.values[1]) is not None:
         carried = _product(terms.mT if sweep.owns_samples else terms, values)
@@ -135,11 +179,13 @@ def _sweep_tile(sweep: Sweep) -> Sums:
             factor = factor.where(terms > 0, 0)  # a far pair's rate may have overflowed
         terms, pulls = terms * factor, pulls * factor
 
-    if sweep.first or sweep.second:
+    if moments:
         linear = pulls[:, None] * offsets
         if drift is not None:
             linear = linear + still * moved
-        if sweep.second:
+        if sweep.second and mean_squares is not None:
+            second = (pulls[:, None] * mean_squares).sum(axis).mT
+        elif sweep.second:
             squares = linear if drift is None else linear + still * moved
             second = (squares * offsets).sum(axis).mT
         if sweep.first:

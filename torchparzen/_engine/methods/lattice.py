@@ -145,7 +145,9 @@ def fits_a_lattice(sweep: Sweep) -> bool:
     return (
         sweep.kernel is GAUSSIAN
         and pairs.samples.shape[2] <= MAX_FEATURES
-        and all(x is None for x in (pairs.values, pairs.pair_log_weights, sweep.drift))
+        and all(
+            x is None for x in (pairs.values, pairs.pair_log_weights, pairs.limits, sweep.drift)
+        )
         and (sweep.upstream is None or sweep.owns_samples)
     )
 

@@ -113,7 +113,8 @@ class PrunedMethod:
 
     def serves(self, sweep: Sweep) -> bool:
         pairs = sweep.pairs
-        return pairs.samples.shape[2] <= MAX_FEATURES and pairs.pair_log_weights is None
+        by_pair = pairs.pair_log_weights is not None or pairs.limits is not None
+        return pairs.samples.shape[2] <= MAX_FEATURES and not by_pair
 
     def offer(self, task: Task, limit: float) -> Offer | None:
         pairs, costs, every_pair = task.sweep.pairs, task.costs, task.every_pair_cost

@@ -13,6 +13,7 @@ from torchparzen._engine.backends.cpu.nearest import NearestJob, search_panel
 from torchparzen._engine.backends.cpu.panel import TILE, StandardJob, write_standard
 from torchparzen._engine.backends.cpu.sweep import sum_panel
 from torchparzen._engine.backends.cpu.sweep_job import SweepJob
+from torchparzen._engine.folds import rings_needed
 from torchparzen._engine.problem import lowest_shift, skipped_share
 from torchparzen._engine.sweep import BITS_PER_NAT, Drift, Sums, Sweep, merge
 from torchparzen._kernels import GAUSSIAN, support_edge
@@ -39,8 +40,12 @@ def _panel_constants(sweep: Sweep) -> Fields:
     (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
     # The choice is the same in both directions, which must measure the same distances.
     product = d >= PRODUCT_FROM and m > 64 and n > 4 and m * n * d >= PRODUCT_WORK
+    folded = pairs.limits is not None
+    product = product and not folded
     lanes, register = _lanes(own), _lanes(own, few=True)
-    if own.shape[1] <= 2 * register and other.shape[1] >= 10_000:
+    if folded:  # its four images fill the registers
+        lanes = 2 * register
+    elif own.shape[1] <= 2 * register and other.shape[1] >= 10_000:
         lanes = register
     elif product and other.shape[1] <= 16:  # loading is then most of the work, and must stay cached
         lanes = 2 * register
@@ -48,7 +53,7 @@ def _panel_constants(sweep: Sweep) -> Fields:
         "dtype": own.dtype,
         "lanes": lanes,
         "register": register,
-        "features": d if d <= UNROLLED_UP_TO else 0,
+        "features": d if d <= UNROLLED_UP_TO and not folded else 0,
         "owns_samples": sweep.owns_samples,
         "compact": kernel.compact,
         "box": kernel.box,
@@ -67,7 +72,8 @@ def _sweep_constants(sweep: Sweep) -> Fields:
     filled = -(-d // register)
     extras = {
         "replay": sweep.upstream is not None,
-        "by_pair": pairs.pair_log_weights is not None,
+        "by_pair": pairs.pair_log_weights is not None or pairs.limits is not None,
+        "folded": pairs.limits is not None,
         "drifts": sweep.drift is not None,
     }
     return {
@@ -91,7 +97,7 @@ def _in_safe_units(sweep: Sweep) -> Sweep:
     """Rescale by exact powers of two if squared differences could leave the dtype's range."""
     pairs = sweep.pairs
     least, greatest = pairs.width.aminmax()
-    if least.item() > 1e-9 and greatest.item() < 1e9:
+    if (least.item() > 1e-9 and greatest.item() < 1e9) or pairs.limits is not None:
         return sweep
     unit = pairs.width.log2().round().exp2()[:, None]
     pairs = pairs._replace(
@@ -193,6 +199,8 @@ def _sweep_fields(sweep: Sweep, constants: Fields) -> Fields:
     }
     padded = d + -d % constants["register"]
     fields["sparse_length"] = padded * (1 + sweep.second) * constants["sifts"]
+    if pairs.limits is not None:
+        fields |= {"limits": pairs.limits, "rings": rings_needed(pairs)}
     if pairs.log_weights is not None:
         fields["log_weights"] = pairs.log_weights * BITS_PER_NAT
     if upstream is None:
@@ -225,7 +233,7 @@ def run(sweep: Sweep) -> Sums:
     fields["splits"] = splits
     # Loading and storing a panel costs as much as a few other points.
     work = lanes * (-(-other_count // splits) + 4) * (d + 4 + sweep.columns)
-    work *= 4 if sweep.drift else 1
+    work *= 4 if sweep.drift else 32 * int(fields["rings"].max() + 1) if constants["folded"] else 1
     launch(routine(SweepJob, **constants), fields, panels * splits, work)
     return parts if splits == 1 else merge(parts)
 

@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from torchparzen import _kernels
+from torchparzen._engine import folds
 from torchparzen._engine.backends.cpu.lanes import call, constant, define_unary, has, pick
 
 
@@ -114,5 +115,6 @@ def _log1p(builder: Any, x: Any) -> Any:
 
 
 define_unary(_kernels.log1p, _log1p)
-define_unary(exp2, lambda builder, x: _emit(builder, x, floored=False))
+for _exact in (exp2, folds.power_of_two):
+    define_unary(_exact, lambda builder, x: _emit(builder, x, floored=False))
 define_unary(floored_exp2, lambda builder, x: _emit(builder, x, floored=True))

@@ -17,6 +17,7 @@ from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from torchparzen import _kernels
+from torchparzen._engine import folds
 
 intrinsic: Callable[[Any], Any] = extending.intrinsic  # callers omit the first argument
 
@@ -143,25 +144,30 @@ define_binary(operator.le, _compare("<="), is_test=True)
 define_binary(operator.gt, _compare(">"), is_test=True)
 define_binary(operator.eq, _compare("=="), is_test=True)
 define_binary(maximum, lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
-define_binary(minimum, lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
+for _lesser in (minimum, folds.lesser):
+    define_binary(_lesser, lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
 define_unary(operator.neg, lambda b, x: b.fneg(x))
 define_unary(operator.invert, lambda b, x: b.not_(x))
 define_unary(abs, lambda b, x: call(b, "fabs", x))
+define_unary(folds.floor, lambda b, x: call(b, "floor", x))
 define_unary(_kernels.root, lambda b, x: call(b, "sqrt", x))
 define_unary(_kernels.inverse_root, _inverse_root)
 
 
-@intrinsic
-def where(typing: Any, mask: Any, left: Any, right: Any) -> Any:
-    """Choose in each lane; at least one of the two choices is a vector."""
-    lanes = left if isinstance(left, Lanes) else right
+where: Any = folds.choose  # in each lane; at least one of the two choices is a vector
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        chosen = _broadcast(context, builder, values[1], left, lanes)
-        otherwise = _broadcast(context, builder, values[2], right, lanes)
-        return builder.select(values[0], chosen, otherwise)
 
-    return lanes(mask, left, right), emit
+@type_callable(where)
+def _type_where(context: Any) -> Any:
+    return lambda mask, left, right: left if isinstance(left, Lanes) else right
+
+
+@lower_builtin(where, Lanes, types.Any, types.Any)
+def _lower_where(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    choices = zip(values[1:], signature.args[1:], strict=True)
+    return builder.select(
+        values[0], *(_broadcast(context, builder, *x, signature.return_type) for x in choices)
+    )
 
 
 @intrinsic

@@ -7,7 +7,7 @@ the moments and the carried values.
 
 from typing import Any
 
-from torchparzen._engine.backends.cpu import drift, moments, sparse, terms
+from torchparzen._engine.backends.cpu import drift, folds, moments, sparse, terms
 from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.distances import distance_to_node, measure
 from torchparzen._engine.backends.cpu.exponential import exp2
@@ -61,8 +61,6 @@ def _write_terms(job: SweepJob, start: int, count: int) -> None:
 
 @compiled
 def _weigh(job: SweepJob, start: int, count: int) -> Any:
-    if job.by_pair:
-        terms.load_pair_bias(job, start, count)
     if not job.replay and not job.settled:
         terms.raise_shift(job, start, count)
     if job.drifts:
@@ -78,7 +76,12 @@ def _add_tile(job: SweepJob, start: int, count: int) -> None:
     if job.streams and job.settled and not excludes:
         total = terms.stream(job, start, count)
     else:
-        close = measure(job, start, count)
+        if job.by_pair:
+            terms.load_pair_bias(job, start, count)
+        if job.folded:
+            folds.measure(job, start, count)
+        else:
+            close = measure(job, start, count)
         if excludes:
             terms.exclude_own_group(job, start, count)
         total = _weigh(job, start, count)
@@ -87,6 +90,8 @@ def _add_tile(job: SweepJob, start: int, count: int) -> None:
     if job.moments:
         if job.drifts:
             drift.add_drifting_moments(job, start, count)
+        elif job.folded:
+            folds.add_moments(job, start, count)
         elif job.sifts and sparse.is_faster(job, count, close):
             sparse.add_moments(job, start, count)
         elif job.product and not close:

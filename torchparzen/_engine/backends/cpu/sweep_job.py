@@ -6,6 +6,7 @@ import torch
 
 from torchparzen._engine.backends.cpu.job import array, constant, number, rows
 from torchparzen._engine.backends.cpu.panel import TILE, PanelJob
+from torchparzen._engine.folds import LIMITS
 
 DOUBLE, INTEGER = torch.float64, torch.int64
 
@@ -18,7 +19,8 @@ class SweepJob(PanelJob):
     replay: bool = constant()
     moments: bool = constant()
     has_values: bool = constant()
-    by_pair: bool = constant()  # whether there are pair weights
+    by_pair: bool = constant()  # whether each pair has a weight: a given one, or from its images
+    folded: bool = constant()  # whether there are limits
     drifts: bool = constant()
     rescales: bool = constant()  # whether the width or the stretch drifts
     streams: bool = constant()  # whether a tile may go through `terms.stream`
@@ -31,6 +33,8 @@ class SweepJob(PanelJob):
     log_weights: Any = array("sample_count")  # in bits
     ceiling: Any = array(1)  # the largest of those
     pair_log_weights: Any = array("query_count", "sample_count")  # in nats
+    limits: Any = array("d", LIMITS)
+    rings: Any = array("d", dtype=INTEGER)
     own_groups: Any = array("own_count", dtype=INTEGER)
     other_groups: Any = array("other_count", dtype=INTEGER)
     own_values: Any = array("own_count", "columns")

@@ -45,6 +45,10 @@ def exclude_own_group(job: SweepJob, start: int, count: int) -> None:
 @compiled
 def load_pair_bias(job: SweepJob, start: int, count: int) -> None:
     step = job.sample_count
+    if not given(job.pair_log_weights):
+        for j in range(count):
+            job.pair_bias[j] = fill(job.tile, 0.0)
+        return
     if not job.owns_samples:
         pack(job, at(job.pair_log_weights, start), step, count, job.pair_bias)
         return

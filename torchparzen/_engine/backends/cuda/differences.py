@@ -10,6 +10,7 @@ all of a program's rows have settled, it goes on in a loop that keeps no shift.
 import triton
 import triton.language as tl
 
+from torchparzen._engine.backends.cuda.folds import measure_folded
 from torchparzen._engine.backends.cuda.offsets import add_moments, measure
 from torchparzen._engine.backends.cuda.places import is_idle, locate, locate_others, share_of_tiles
 from torchparzen._engine.backends.cuda.records import (
@@ -44,7 +45,11 @@ def _add_tiles(
 ) -> Running:
     for index in range(start, stop):
         tile = load_tile(inputs, kept, at, locate_others(at, index, form), form)
-        t = without_own_group(measure(tile, inputs, at, form), tile, inputs)
+        if inputs.limits is None:
+            t = measure(tile, inputs, at, form)
+        else:
+            t, tile = measure_folded(tile, inputs, at, form)
+        t = without_own_group(t, tile, inputs)
         sums, pulls = add_terms(sums, t, tile, kept, inputs, out, at, form, SETTLED)
         if form.first or form.second:
             sums = add_moments(sums, pulls, tile, inputs, out, at, form)

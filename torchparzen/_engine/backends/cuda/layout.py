@@ -45,11 +45,11 @@ def _sizes(sweep: Sweep) -> tuple[int, int, int, int]:
 
 
 def _is_plain_gaussian(sweep: Sweep) -> bool:
-    return sweep.kernel is GAUSSIAN and sweep.pairs.stretch is None
+    return sweep.kernel is GAUSSIAN and sweep.pairs.stretch is None and sweep.pairs.limits is None
 
 
 def needs_products(sweep: Sweep) -> bool:
-    wide = sweep.pairs.samples.shape[2] >= PRODUCT_FROM
+    wide = sweep.pairs.samples.shape[2] >= PRODUCT_FROM and sweep.pairs.limits is None
     return wide and not (sweep.kernel.box or is_small(sweep))
 
 
@@ -86,6 +86,7 @@ def layout_of(sweep: Sweep, by_product: bool) -> Layout:
     d, dtype = pairs.samples.shape[2], pairs.samples.dtype
     in_place = small and not (by_product or sweep.columns or drift or sweep.tree)
     holds = d < (HELD_IN_PLACE if in_place else PRODUCT_FROM) and not (by_product and not drift)
+    holds = holds and pairs.limits is None
     held_features, held_columns = d * holds, _held_columns(sweep, by_product)
     block, blocks = _blocks(sweep) if by_product else (0, 0)
     if by_product:
@@ -96,7 +97,8 @@ def layout_of(sweep: Sweep, by_product: bool) -> Layout:
         tiling = tilings.for_differences(sweep, held_features, held_columns)
     plain = _is_plain_gaussian(sweep) and not small
     centred = plain and not by_product and dtype == torch.float32
-    across, pair_weights = by_product or in_place, pairs.pair_log_weights is not None
+    across = by_product or in_place
+    pair_weights = pairs.pair_log_weights is not None or pairs.limits is not None
     may_settle = dtype == torch.float32 and not (across or pair_weights or kernel.compact)
     form = Form(
         formula=for_triton(kernel.formula),

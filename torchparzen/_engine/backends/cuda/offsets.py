@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from torchparzen._engine.backends import product_form
+from torchparzen._engine.backends.cuda.folds import folded_moments
 from torchparzen._engine.backends.cuda.records import (
     Form,
     Inputs,
@@ -135,7 +136,10 @@ def add_moments(
             seconds = seconds + (tl.fma(sums.second[k], pulls.decay, second),)
     if form.held_features == 0:
         for feature in range(at.d):
-            first, second = _moments(pulls, tile, inputs, at, feature, form)
+            if inputs.limits is None:
+                first, second = _moments(pulls, tile, inputs, at, feature, form)
+            else:
+                first, second = folded_moments(pulls.pull, tile, inputs, at, feature, form)
             if form.first:
                 first = in_bandwidths(tl.sum(first, form.axis, keep_dims=True), 1, form)
                 add_to_row(out, feature, pulls.decay, first, at, form)

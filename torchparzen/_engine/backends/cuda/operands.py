@@ -17,6 +17,7 @@ from torchparzen._engine.backends.cuda.records import (
     Operand,
     Side,
 )
+from torchparzen._engine.folds import rings_needed
 from torchparzen._engine.sweep import Sweep
 
 
@@ -77,6 +78,8 @@ def inputs_of(sweep: Sweep, form: Form, origin: Tensor | None) -> Inputs:
         drift and drift.width,
         pairs.pair_log_weights,
         None if logs is None else logs.amax(1),
+        pairs.limits,
+        None if pairs.limits is None else rings_needed(pairs).int(),
     )
     own, other = (Side._make(map(as_operand, side)) for side in (own, other))
     return Inputs(own, other, *map(as_operand, shared), sweep.live)  # type: ignore[call-arg]

@@ -89,6 +89,8 @@ class Inputs(NamedTuple):
     width_rate: Operand | None = None
     pair_log_weights: Operand | None = None  # (batch, m, n), not padded
     heaviest: Operand | None = None  # (batch,), the largest log weight
+    limits: Operand | None = None  # (batch, d, limits), as in `Pairs`
+    rings: Operand | None = None  # (batch, d), int32
     live: Any = None  # as in `Sweep`
 
 

@@ -53,6 +53,8 @@ def for_differences(sweep: Sweep, held_features: int, held_columns: int) -> Tili
     moments, samples = sweep.first + sweep.second, sweep.pairs.samples
     held = samples.shape[2] * (2 if sweep.drift else 1) + held_columns
     load = held * samples.element_size() // 4
+    if sweep.pairs.limits is not None:
+        return Tiling(128, 4, 4)
     if sweep.pairs.pair_log_weights is not None or sweep.terms or not held_features:
         return Tiling(128, 4 if moments and held_features else 8, 4)
     is_plain = not (_has_extras(sweep) or sweep.tree or sweep.drift)
