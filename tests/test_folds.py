@@ -70,6 +70,32 @@ def test_compiled_and_mapped_bounds_give_the_eager_values(kernel, width):
     assert_close(*(torch.autograd.grad(y, samples, ones) for y in (compiled, expected)))
 
 
+LISTED = [("exponential", False), ("student", False), ("epanechnikov", False), ("gaussian", True)]
+
+
+def listed_problem(kernel, matrix):
+    def score(x, samples, scale):
+        bandwidth = tp.Bandwidth(scale_tril=scale.diag_embed() @ shear) if matrix else scale
+        return tp.log_density(x, samples, bandwidth, bounds=(0, [1, INF]), kernel=kernel)
+
+    shear = torch.tensor([[1, 0], [0.5, 1]]).double()
+    scale = torch.tensor([2.5 if kernel == "epanechnikov" else 0.6, 0.3]).double()
+    return score, [y.requires_grad_() for y in (uniform(5, 2), uniform(7, 2), scale)]
+
+
+@pytest.mark.parametrize(("kernel", "matrix"), LISTED)
+def test_listed_images_under_vmap(kernel, matrix):
+    score, (x, samples, scale) = listed_problem(kernel, matrix)
+    expected = score(x, samples, scale)
+    slopes, values = torch.vmap(torch.func.grad_and_value(score), (0, None, None))(
+        x, samples, scale
+    )
+    assert_close((values, slopes), (expected, *torch.autograd.grad(expected.sum(), x)))
+    scales = torch.stack([scale / 9, scale], 1)
+    twice = torch.vmap(torch.vmap(score, (None, None, 1)), (0, None, None))(x, samples, scales)
+    assert_close(twice, torch.stack([score(x, samples, scale / 9), expected], 1))
+
+
 @pytest.fixture
 def never_listed():
     with mock.patch.object(folding, "MOST_LISTED", 0):

@@ -44,15 +44,8 @@ def test_what_has_no_exact_answer_is_refused():
         student(samples).condition(0, 0.5)
     with pytest.raises(NotImplementedError, match="student"):
         student(samples).box_prob(0, 1)
-    with pytest.raises(ValueError, match="student kernel.*4096 images"):
+    with pytest.raises(ValueError, match="student kernel, these bounds"):
         tp.log_density(x, samples, 1e9, kernel="student", bounds=(0, 1))
-
-    def mapped(bounds):
-        return torch.vmap(lambda y: student(samples, 0.1, bounds=bounds).log_prob(y))(x)
-
-    with pytest.raises(NotImplementedError, match="number of images"):
-        mapped((0, 1))
-    assert_close(mapped((0, INF)), student(samples, 0.1, bounds=(0, INF)).log_prob(x))
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])

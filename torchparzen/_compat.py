@@ -25,6 +25,23 @@ def readable(*tensors: Tensor | None) -> bool:
     return True
 
 
+def greatest_over_maps(tensor: Tensor) -> Tensor:
+    """Under vmap, the greatest of each element among all mapped problems, which may be read."""
+    if torch.compiler.is_compiling() or not transformed():
+        return tensor
+    mapped: list[int] = []
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            axis = _functorch.maybe_get_bdim(tensor)
+            mapped = [axis, *(x + (x >= axis) for x in mapped)]
+        tensor = _functorch.get_unwrapped(tensor)
+    if not mapped:
+        return tensor
+    if not tensor.numel():
+        return tensor.sum(mapped).to(tensor.dtype)
+    return tensor.detach().amax(mapped)
+
+
 def version(tensor: Tensor) -> int:
     """A count of its changes in place. It misses writes through ``.data`` and in inference mode."""
     return 0 if tensor.is_inference() else tensor._version

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
-from torchparzen._compat import readable
+from torchparzen._compat import greatest_over_maps, readable
 from torchparzen._engine import (
     Limits,
     Pairs,
@@ -30,7 +30,7 @@ from torchparzen._kernels import GAUSSIAN, Kernel, Student
 from torchparzen._tensors import constants, require_memory, widest_float
 
 FLAT_FROM = 3  # a Gaussian this many intervals wide folds to a constant, to within 1e-19
-# Listing is refused past both of these: the coordinates of all images, and the images of each query.
+# Listing is refused past both of these: the coordinates of all images, and images for each query.
 MOST_COORDINATES, MOST_IMAGES = 2**24, 4096
 MOST_LISTED = 12  # bounded features, beyond which a product kernel does not try to list
 
@@ -78,7 +78,8 @@ def _find_images(
         used = (outside.clamp(low, high).sub_(outside) / scale[..., k, None, None]).square()
         if prune:
             reached = used <= source.room[..., None, :]
-            chosen = reached.reshape(-1, len(copies) * count).any(0).nonzero()[:, 0]
+            chosen = greatest_over_maps(reached.reshape(-1, len(copies) * count).any(0))
+            chosen = chosen.nonzero()[:, 0]
         else:
             chosen = torch.arange(len(copies) * count, device=x.device)
         if len(chosen) > most:
@@ -240,14 +241,13 @@ def _listed_sum(
         span = beside_nearest if kernel.separable and shear is None else reach
     rings_needed = span.amax(-1, keepdim=True) * in_lengths
 
-    exact = readable(rings_needed, reach)
-    if exact:
-        counts = rings_needed.nan_to_num(0, 0).reshape(-1, d).amax(0)
+    counts = greatest_over_maps(rings_needed.nan_to_num(0, 0).reshape(-1, d).amax(0))
+    if exact := readable(counts):
         rings = [int(count) + 1 for count in counts.tolist()]
     elif isinstance(kernel, Student) and domain.closed_count:
         raise NotImplementedError(
             "Between two bounds the student kernel's tails need a number of images that depends "
-            "on the data, so it cannot be mapped or compiled; call it eagerly, or use another "
+            "on the data, so it cannot be traced; call it eagerly, or use another "
             "kernel."
         )
     else:
