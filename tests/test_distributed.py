@@ -4,6 +4,7 @@ import datetime
 import math
 import os
 
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -104,6 +105,23 @@ def raise_together(rank):
             distributed.loo_log_density(samples, bandwidth)
 
 
+def match_labels(cuts, rank):
+    frame = pd.DataFrame(torch.rand(N, 2).double().numpy(), columns=["a", "b"])
+    weights, groups = frame.a + 1, pd.Series(range(N)) % 3
+    mine = slice(*cuts[rank : rank + 2])
+    shard, options = frame[mine], {"weights": weights[mine][::-1], "groups": groups[mine][::-1]}
+    expected = tp.loo_log_density(
+        frame.to_numpy(), [0.1, 0.4], weights=weights.to_numpy(), groups=groups.to_numpy()
+    )
+    assert_close(
+        distributed.loo_log_density(shard, {"b": 0.4, "a": 0.1}, **options), expected[mine]
+    )
+    found = distributed.log_density(frame, shard if rank else shard.to_numpy())
+    assert_close(found, tp.log_density(frame, frame))
+    with pytest.raises(ValueError, match="agree on the columns"):
+        distributed.loo_log_density(shard if rank else shard[["b", "a"]])
+
+
 def train_in_parallel(rank, size):
     samples, batches = torch.randn(500, 2), torch.randn(size, 8, 2)
     alone, shared = (torch.nn.Sequential(tp.nn.ParzenDensity(samples)) for _ in range(2))
@@ -123,6 +141,7 @@ def process(rank, cuts, store):
     compare_gradients(cuts, rank)
     compare_learning(cuts, rank)
     raise_together(rank)
+    match_labels(cuts, rank)
     train_in_parallel(rank, size)
     dist.barrier()
     if rank < size - 1:  # the last rank is gone

@@ -36,7 +36,7 @@ def test_importing_and_a_small_call_load_no_compiler():
     script = """
         x = torch.randn(100, 2, requires_grad=True)
         tp.log_density(x, x).sum().backward()
-        heavy = {"numba", "triton", "sklearn", "matplotlib", "scipy", "torch._dynamo"}
+        heavy = {"narwhals", "numba", "triton", "sklearn", "matplotlib", "scipy", "torch._dynamo"}
         print(heavy & set(sys.modules))
     """
     assert run(script) == "set()"

@@ -1,6 +1,7 @@
 """Turn what users pass into tensors, and say what is wrong when that cannot be done."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from torchparzen._compat import readable, transformed
+from torchparzen._frames import read_frame
 from torchparzen._tensors import converted, widest_float
 
-ArrayLike = Any  # a tensor, a NumPy array, a pandas object, a number or nested lists
+ArrayLike = Any  # a tensor, a NumPy array, a frame or a series, a number or nested lists
 
 
 def is_plain(value: Any) -> bool:
@@ -20,20 +22,20 @@ def is_plain(value: Any) -> bool:
     return isinstance(value, int | float | range)
 
 
-def _from_pandas(value: Any, name: str) -> np.ndarray:
-    dtypes = value.dtypes.items() if value.ndim == 2 else [(value.name, value.dtype)]
-    for column, dtype in dtypes:
-        if dtype.kind not in "biuf" and str(dtype) != "object":
-            raise TypeError(
-                f"{name} has a column {column!r} of dtype {dtype}; drop it or convert it to "
-                "numbers."
-            )
-    return value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value.to_numpy()
+def has_integers(value: Any) -> bool:
+    """Whether this is an array or a series of an integer dtype, which Arrow calls its type."""
+    dtype = value.dtype if hasattr(value, "dtype") else getattr(value, "type", "")
+    return "int" in str(dtype).lower()
 
 
-def _as_numpy(value: Any, name: str) -> np.ndarray:
-    if hasattr(value, "isna") and hasattr(value, "ndim"):
-        value = _from_pandas(value, name)
+def as_numpy(value: Any, name: str) -> np.ndarray:
+    """An array of numbers whose memory torch can share."""
+    if (table := read_frame(value, name)) is not None:
+        value = table
+    elif isinstance(value, Mapping):
+        raise TypeError(
+            f"{name} cannot be a dict here: its keys are matched only with a frame's column names."
+        )
     elif np.ma.is_masked(value):
         value = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
     try:
@@ -65,7 +67,7 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
     elif torch.compiler.is_compiling() and is_plain(value):
         return torch.tensor(value, dtype=torch.float64)
     else:
-        tensor = torch.from_numpy(_as_numpy(value, name))
+        tensor = torch.from_numpy(as_numpy(value, name))
 
     if tensor.dtype in (torch.float32, torch.float64) and tensor.layout == torch.strided:
         return tensor
@@ -177,28 +179,10 @@ def require_one_per_row(tensor: Tensor, n: int, name: str) -> None:
 def as_labels(groups: ArrayLike, n: int, device: torch.device) -> Tensor:
     """Group labels as int64."""
     if not isinstance(groups, Tensor):
-        groups = torch.as_tensor(_as_numpy(groups, "groups"), device=device)
+        groups = torch.as_tensor(as_numpy(groups, "groups"), device=device)
     if groups.device != device:
         raise ValueError(f"groups is on {groups.device} but samples is on {device}; move one.")
     require_one_per_row(groups, n, "groups")
     if groups.is_floating_point():
         require(groups, groups % 1 == 0, "groups", "a group's label must be an integer")
     return groups.long()
-
-
-def column_names(table: Any) -> tuple[Any, ...] | None:
-    return (
-        None if isinstance(table, Tensor) or not hasattr(table, "columns") else tuple(table.columns)
-    )
-
-
-def in_column_order(table: Any, columns: tuple[Any, ...] | None, name: str) -> Any:
-    """A data frame with its columns in the order of the samples' columns."""
-    found = column_names(table)
-    if columns is None or found is None or found == columns:
-        return table
-    if len(found) == len(columns) and set(found) == set(columns):
-        return table[list(columns)]
-    if all(isinstance(column, str) for column in (*found, *columns)):
-        raise ValueError(f"{name} has columns {list(found)}, but samples has {list(columns)}.")
-    return table

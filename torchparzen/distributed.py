@@ -21,14 +21,17 @@ from torchparzen._compat import may_differentiate
 from torchparzen._engine import Settings, check_device
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
+from torchparzen._estimate.groups import row_labels
 from torchparzen._estimate.process_group import GroupShards
 from torchparzen._estimate.reading import Inputs, Options, read_inputs
 from torchparzen._estimate.selection import apply_rule
-from torchparzen._inputs import ArrayLike, as_labels
+from torchparzen._inputs import ArrayLike
 from torchparzen._kernels import get_kernel
 from torchparzen._learning.fit import BandwidthFit, learn, read_held_out
 
 __all__ = ["learn_bandwidth", "log_density", "loo_log_density"]
+
+_COLUMNS = "the columns and their order"  # on which a rank that has an array has no say
 
 
 def _role(tensor: Tensor | None) -> str:
@@ -41,7 +44,7 @@ def _facts(inputs: Inputs, groups: ArrayLike | None, queries: Tensor | None) -> 
     """What the processes must agree on, after the checks that one can make alone."""
     (data, weights, bandwidth), samples = inputs, inputs.rows.samples
     values = None if weights is None else weights.checked()
-    labels = None if groups is None else as_labels(groups, samples.shape[-2], samples.device)
+    labels = None if groups is None else row_labels(data, groups)
     batched = [x.ndim > 1 for x in (values, labels) if x is not None]
     if data.batch_shape or any(batched) or (bandwidth is not None and bandwidth.batch_shape):
         raise ValueError(
@@ -59,6 +62,7 @@ def _facts(inputs: Inputs, groups: ArrayLike | None, queries: Tensor | None) -> 
     may_be_dormant = weights is not None and not weights.are_logs and may_differentiate(values)
     return {
         "the number of features": samples.shape[-1],
+        _COLUMNS: data.columns,
         "the dtype": samples.dtype,
         "bounds": data.domain,
         "bandwidth": window,
@@ -83,7 +87,8 @@ def _agreement(shards: GroupShards) -> Iterator[dict[str, Any]]:
         if isinstance(report, str):
             raise ValueError(f"Rank {rank} has bad input. {report}")
     for name in reports[0]:
-        if len(set(values := [report.get(name) for report in reports])) > 1:
+        values = [report.get(name) for report in reports]
+        if len(set(values) - ({None} if name == _COLUMNS else set())) > 1:
             raise ValueError(f"All ranks must agree on {name}, but they have {values}.")
 
 

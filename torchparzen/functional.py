@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth.value import Bandwidth, BandwidthLike
+from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, labelled
 from torchparzen._engine import Plan
 from torchparzen._estimate.nearest import log_radius
 from torchparzen._estimate.queries import at_any_value, over_any_shape
@@ -18,6 +18,7 @@ from torchparzen._information.mutual import learned_information
 from torchparzen._information.ratio import fixed_information
 from torchparzen._inputs import ArrayLike, align, as_rows
 from torchparzen._kernels import get_kernel, log_ball_volume
+from torchparzen._matching import Table, pair_up
 from torchparzen._tensors import broadcast_batches
 
 
@@ -40,6 +41,9 @@ def log_density(
     to one and ``L_i`` is sample i's bandwidth. It is differentiable in the queries, the
     samples, the weights and the bandwidth, and takes memory linear in their sizes.
 
+    If the samples are a frame, labelled arguments are matched with it: features by column
+    name, and weights by index.
+
     Parameters
     ----------
     x : array of shape (*batch, m, d)
@@ -55,7 +59,7 @@ def log_density(
         Relative weights of the samples, or their logarithms.
     bounds : (low, high), optional
         Limits at which the estimate is reflected, each a number or one for each feature,
-        infinite where open.
+        infinite where open. For a frame, also ``{name: (low, high)}``.
     periodic : bool or sequence of d bools
         Features that wrap around at their bounds instead.
     method : {"auto", "direct"}
@@ -194,7 +198,8 @@ def select_bandwidth(
     Bandwidth(scale=[8.734])
     """
     data = read_data(samples, Options(kernel, weights, log_weights, bounds, periodic))
-    return apply_rule(data, get_kernel(kernel), rule, structure, h0)
+    found = apply_rule(data, get_kernel(kernel), rule, structure, h0)
+    return labelled(found, data.columns, data.index)
 
 
 def entropy(
@@ -278,13 +283,15 @@ def mutual_information(
     >>> round(tp.mutual_information(coin, 5 - coin).item(), 1)  # log 2
     0.7
     """
+    b, columns, index = pair_up(a, b)
     first, second = (as_rows(x, name) for x, name in zip(align(a=a, b=b), "ab", strict=True))
     if first.shape[-2] != second.shape[-2]:
         raise ValueError(
             f"a has {first.shape[-2]} rows and b {second.shape[-2]}, but they must be paired."
         )
     batch = broadcast_batches(a=first.shape[:-2], b=second.shape[:-2])
-    paired = torch.cat([x.expand(*batch, *x.shape[-2:]) for x in (first, second)], -1)
+    joined = torch.cat([x.expand(*batch, *x.shape[-2:]) for x in (first, second)], -1)
+    paired = Table(joined, columns, index)
     options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
     if bandwidth is None or isinstance(bandwidth, str):
         return learned_information(read_setup(paired, options), first.shape[-1], bandwidth)

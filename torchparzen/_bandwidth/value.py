@@ -2,14 +2,17 @@
 
 import math
 from array import array
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchparzen._compat import readable
+from torchparzen._frames import column_names, row_index
 from torchparzen._inputs import (
     ArrayLike,
+    as_numpy,
     as_tensor,
     common_format,
     is_plain,
@@ -17,6 +20,8 @@ from torchparzen._inputs import (
     require_one_per_row,
     require_positive,
 )
+from torchparzen._kernels import get_kernel
+from torchparzen._matching import Names, column_order, feature_names, row_order, stack_features
 from torchparzen._tensors import broadcast_batches, exact_matmul
 
 
@@ -25,6 +30,9 @@ class Bandwidth:
 
     Sample ``i`` gets the window ``per_sample[i] * L``, where ``L`` is `scale_tril` or the
     diagonal matrix of `scale`. Gradients flow to the tensors that it was built from.
+
+    One that is built from a dict, a Series or a frame, or chosen for a frame, keeps the labels
+    in `columns` and `index`. They are matched with those of the samples that it is used with.
 
     Parameters
     ----------
@@ -45,6 +53,9 @@ class Bandwidth:
     is_matrix: bool
     is_plain: bool  # built from Python numbers, so it takes the data's dtype and device
     per_sample: Tensor | None
+    columns: Names | None = None  # the names of the features
+    index: Any = None  # the labels of the rows that `per_sample` is for
+    _needs_names = False  # it came from a dict, whose order means nothing
     _length: float | None = None  # what every entry of `factor` is, if the host knows it
 
     def __init__(
@@ -61,7 +72,17 @@ class Bandwidth:
         self.is_matrix = scale_tril is not None
         name = "scale_tril" if self.is_matrix else "scale"
         given = {name: scale_tril if self.is_matrix else 1.0 if scale is None else scale}
+        if not isinstance(given[name], Tensor | float):
+            self.columns = feature_names(given[name], "bandwidth")
+            if isinstance(scale, Mapping):
+                given[name] = stack_features(list(scale.values()), "bandwidth")
+                self._needs_names = True
+            elif self.is_matrix:
+                given[name] = _rows_as_columns(scale_tril, name)
         if per_sample is not None:
+            self.index = row_index(per_sample)
+            if self.index is not None and per_sample.ndim == 2:
+                self.index = per_sample.columns
             given["per_sample"] = per_sample
         self.is_plain = all(is_plain(value) for value in given.values())
         tensors = {key: as_tensor(value, f"bandwidth {key}") for key, value in given.items()}
@@ -81,7 +102,7 @@ class Bandwidth:
     @classmethod
     def from_covariance(cls, covariance: ArrayLike) -> "Bandwidth":
         """The bandwidth whose ``L Lᵀ`` is this symmetric positive definite matrix."""
-        matrix = as_tensor(covariance, "covariance")
+        matrix = as_tensor(_rows_as_columns(covariance, "covariance"), "covariance")
         _require_square(matrix, "covariance")
         lengths = matrix.detach().diagonal(dim1=-2, dim2=-1).abs().sqrt()
         slack = 1e-4 * lengths[..., None] * lengths[..., None, :]
@@ -94,6 +115,7 @@ class Bandwidth:
         )
         bandwidth = cls.unchecked(tril.where(failure[..., None, None] == 0, math.nan), True)
         bandwidth.is_plain = is_plain(covariance)
+        bandwidth.columns = column_names(covariance, "covariance")
         return bandwidth
 
     @classmethod
@@ -132,12 +154,23 @@ class Bandwidth:
     def to(self, *args: Any, **kwargs: Any) -> "Bandwidth":
         """The same bandwidth on another device or in another dtype, as `Tensor.to`."""
         per_sample = None if self.per_sample is None else self.per_sample.to(*args, **kwargs)
-        return self.unchecked(self.factor.to(*args, **kwargs), self.is_matrix, per_sample)
+        moved = self.unchecked(self.factor.to(*args, **kwargs), self.is_matrix, per_sample)
+        moved.columns, moved.index, moved._needs_names = self.columns, self.index, self._needs_names
+        return moved
 
     def of_rows(self, rows: Tensor) -> "Bandwidth":
         """The bandwidth for some of the samples, given by indices or a mask."""
         per_sample = None if self.per_sample is None else self.per_sample[..., rows]
-        return self.unchecked(self.factor, self.is_matrix, per_sample)
+        return labelled(self.unchecked(self.factor, self.is_matrix, per_sample), self.columns, None)
+
+    def of_features(self, features: list[int]) -> "Bandwidth":
+        """The bandwidth of some features, in this order. A matrix keeps their covariance."""
+        if not self.is_matrix:
+            return self.unchecked(self.factor[..., features], False, self.per_sample)
+        # QR, because forming L Lᵀ would square its condition number.
+        upper = torch.linalg.qr(self.factor[..., features, :].mT).R
+        factor = upper.mT * upper.diagonal(dim1=-2, dim2=-1).sign()[..., None, :]
+        return self.unchecked(factor, True, self.per_sample)
 
     def fitted_to(self, samples: Tensor) -> "Bandwidth":
         """With the samples' dtype, device and d features, after checking that it suits them."""
@@ -175,7 +208,47 @@ class Bandwidth:
         text = f"{'scale_tril' if self.is_matrix else 'scale'}={show(self.factor)}"
         if self.per_sample is not None:
             text += f", per_sample={show(self.per_sample)}"
+        if self.columns is not None and len(self.columns) <= 16:
+            text += f", columns={list(self.columns)}"
         return f"Bandwidth({text})"
+
+
+def labelled(bandwidth: Bandwidth, columns: Names | None, index: Any) -> Bandwidth:
+    """With the labels of the samples that it is for."""
+    if columns is None and index is None:
+        return bandwidth
+    result = Bandwidth.unchecked(bandwidth.factor, bandwidth.is_matrix, bandwidth.per_sample)
+    result.columns, result.index = columns, None if bandwidth.per_sample is None else index
+    return result
+
+
+def matched(bandwidth: Bandwidth, columns: Names | None, index: Any, kernel: str) -> Bandwidth:
+    """With its features and its per-sample factors in the order of samples with these labels."""
+    if bandwidth.columns is None and bandwidth.index is None:
+        return bandwidth
+    if bandwidth._needs_names and not set(bandwidth.columns or ()) & set(columns or ()):
+        raise ValueError(
+            f"bandwidth names {list(bandwidth.columns or ())}, but samples has no such columns."
+        )
+    features = column_order(bandwidth.columns, columns, "bandwidth")
+    if (rows := row_order(bandwidth.index, index, "the bandwidth's per_sample")) is not None:
+        bandwidth = bandwidth.of_rows(torch.from_numpy(rows))
+    if features is None:
+        return bandwidth
+    if bandwidth.is_matrix and (profile := get_kernel(kernel)).flat and profile.separable:
+        raise ValueError(
+            f"bandwidth is a matrix for the columns {list(bandwidth.columns or ())}, and in "
+            "another order no triangular matrix gives the same hypercube; reorder samples."
+        )
+    return bandwidth.of_features(features)
+
+
+def _rows_as_columns(matrix: ArrayLike, name: str) -> ArrayLike:
+    """A frame that is a matrix of the features, with its rows in the order of its columns."""
+    if (index := row_index(matrix)) is None or matrix.ndim == 1:
+        return matrix
+    order = column_order(tuple(index.tolist()), column_names(matrix, name), f"{name}.T")
+    return matrix if order is None else matrix.take(order)
 
 
 def _narrowed(factor: Tensor, dtype: torch.dtype, is_matrix: bool) -> Tensor:
@@ -217,14 +290,16 @@ def as_bandwidth(value: Bandwidth | ArrayLike) -> Bandwidth:
         return value
     if isinstance(value, HoldsBandwidth):
         return value.bandwidth
-    if value is None or isinstance(value, bool) or hasattr(value, "bandwidth"):
-        hint = (
-            "pass its .bandwidth"
-            if hasattr(value, "bandwidth")
-            else "give a length or a rule's name"
-        )
+    is_owner = hasattr(value, "bandwidth") and row_index(value) is None  # not a column of that name
+    if value is None or isinstance(value, bool) or is_owner:
+        hint = "pass its .bandwidth" if is_owner else "give a length or a rule's name"
         raise TypeError(f"bandwidth cannot be a {type(value).__name__}; {hint}.")
-    if not isinstance(value, int | float) and (tensor := as_tensor(value, "bandwidth")).ndim > 1:
+    if (columns := column_names(value, "bandwidth")) is not None and len(value) == 1:
+        # A summary, as `frame.std()` gives in Polars.
+        return labelled(Bandwidth(scale=as_numpy(value, "bandwidth")[0]), columns, None)
+    if isinstance(value, int | float | Mapping):
+        return Bandwidth(scale=value)
+    if (tensor := as_tensor(value, "bandwidth")).ndim > 1:
         raise ValueError(
             f"bandwidth has shape {tuple(tensor.shape)}, which could mean several things. Say "
             "which: Bandwidth(scale=...), Bandwidth(scale_tril=...), Bandwidth(per_sample=...) "

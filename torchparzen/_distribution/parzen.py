@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.distributions import Distribution, constraints
 
-from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, handed_out
+from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, handed_out, labelled
 from torchparzen._compat import transformed
 from torchparzen._distribution import intervals, sampling
 from torchparzen._distribution.conditional import Conditional
@@ -21,6 +21,7 @@ from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.reading import Options, read_estimate
 from torchparzen._inputs import ArrayLike, align, as_tensor, require
 from torchparzen._kernels import GAUSSIAN, Student
+from torchparzen._matching import by_column
 from torchparzen._tensors import broadcast_batches
 
 Features = int | str | Sequence[int | str]
@@ -99,7 +100,8 @@ class Parzen(Distribution):
 
     @property
     def bandwidth(self) -> Bandwidth:
-        return handed_out(self._form.bandwidth)
+        data = self._form.data
+        return labelled(handed_out(self._form.bandwidth), data.columns, data.index)
 
     def __repr__(self) -> str:
         kernel, shape = self._form.kernel.name, tuple(self._form.data.samples.shape)
@@ -269,6 +271,7 @@ class Parzen(Distribution):
         self._require_product("box_prob")
         d = self._features
         if self.event_shape:
+            low, high = (by_column(x, self._form.data.columns, "A limit") for x in (low, high))
             low, high = ([x] * d if as_tensor(x, "A limit").ndim == 0 else x for x in (low, high))
         low = self._form.data.accept(low, "low")
         estimate = self._estimate.to(low.dtype)

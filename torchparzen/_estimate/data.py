@@ -1,7 +1,7 @@
 """The samples of an estimate, with their weights and their domain."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch import Tensor
 from torchparzen._estimate.domain import Domain
 from torchparzen._estimate.shards import WHOLE, Shards
 from torchparzen._estimate.weights import GivenWeights, Weights
-from torchparzen._inputs import ArrayLike, as_tensor, common_format, in_column_order
+from torchparzen._frames import column_names
+from torchparzen._inputs import ArrayLike, as_tensor, common_format
+from torchparzen._matching import by_column
 from torchparzen._tensors import broadcast_batches
 
 
@@ -23,6 +25,7 @@ class Data:
     is_scalar: bool = False  # the samples came as (n,)
     columns: tuple[Any, ...] | None = None
     divided: Shards | None = None  # given if other processes hold more rows
+    index: Any = None  # the labels of the rows, if they came from pandas
 
     @property
     def shards(self) -> Shards:
@@ -56,7 +59,7 @@ class Data:
     def with_rows(self, samples: Tensor, log_weights: Tensor | None) -> "Data":
         """Other rows of the same features, with relative log weights."""
         given = None if log_weights is None else GivenWeights(log_weights, are_logs=True)
-        return replace(self, samples=samples, weights=None).weighted(given)
+        return replace(self, samples=samples, weights=None, index=None).weighted(given)
 
     def shares(self) -> Tensor | None:
         """The weights in the widest dtype, summing to one in its digits."""
@@ -106,16 +109,19 @@ class Data:
 
     def accept(self, x: ArrayLike, name: str = "x") -> Tensor:
         """Points (..., d) on the samples' device, in their dtype or, if `x` has it, a wider one."""
-        samples = self.samples
-        points = as_tensor(
-            x if self.columns is None else in_column_order(x, self.columns, name), name
-        )
+        samples, is_scalar = self.samples, self.is_scalar
+        if self.columns is not None:
+            is_scalar = is_scalar and not isinstance(x, Mapping)  # which has an axis of features
+            # To a single feature a Series is so many values, and its index labels rows.
+            if not is_scalar or column_names(x, name) is not None:
+                x = by_column(x, self.columns, name)
+        points = as_tensor(x, name)
         if points.dtype is not samples.dtype or points.device != samples.device:
             given = {"samples": samples, name: x}
             dtype, device = common_format(given, given | {name: points})
             points = points.to(device, dtype)
         shape, d = points.shape, samples.shape[-1]
-        if self.is_scalar:
+        if is_scalar:
             return points[..., None]
         if shape and shape[-1] == d:
             return points

@@ -202,13 +202,5 @@ class Estimate:
 
     def select(self, features: list[int]) -> Self:
         """The estimate of some features, with their part of the bandwidth."""
-        bandwidth = self.bandwidth
-        if bandwidth.is_matrix:
-            rows = bandwidth.factor[..., features, :]
-            # QR, because forming L Lᵀ would square its condition number.
-            upper = torch.linalg.qr(rows.mT).R
-            factor = upper.mT * upper.diagonal(dim1=-2, dim2=-1).sign()[..., None, :]
-        else:
-            factor = bandwidth.factor[..., features]
-        bandwidth = Bandwidth.unchecked(factor, bandwidth.is_matrix, bandwidth.per_sample)
+        bandwidth = self.bandwidth.of_features(features)
         return replace(self, data=self.data.select(features), bandwidth=bandwidth)

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torchparzen._engine import Totals
 from torchparzen._estimate.data import Data
 from torchparzen._inputs import ArrayLike, as_labels, require
+from torchparzen._matching import by_row
 from torchparzen._tensors import widest_float
 
 _NOTHING = -1e30  # a log weight of nothing that, unlike -inf, has finite gradients
@@ -18,7 +19,7 @@ def row_labels(data: Data, groups: ArrayLike | None) -> Tensor:
     """Labels (*batch, n) from `groups`, or a label of its own for each row."""
     n, device = data.samples.shape[-2], data.samples.device
     if groups is not None:
-        return as_labels(groups, n, device)
+        return as_labels(by_row(groups, data.index, "groups"), n, device)
     start, count = data.shards.count(n, device)
     if count < 2:
         raise ValueError("samples has one row, but leaving a row out takes at least two.")

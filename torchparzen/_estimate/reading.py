@@ -1,13 +1,16 @@
 """From what users pass to checked data, a setup or an estimate."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from torchparzen._bandwidth.value import (
     Bandwidth,
     BandwidthLike,
     given_bandwidth,
+    matched,
     uniform_bandwidth,
 )
 from torchparzen._engine import Settings
@@ -20,13 +23,14 @@ from torchparzen._inputs import (
     ArrayLike,
     as_rows,
     as_tensor,
-    column_names,
     common_format,
+    has_integers,
     is_plain,
     require_finite_rows,
     require_one_per_row,
 )
 from torchparzen._kernels import get_kernel
+from torchparzen._matching import Names, as_table, by_column, by_row, domain_by_column
 from torchparzen._tensors import converted
 
 
@@ -50,6 +54,13 @@ class Inputs(NamedTuple):
     bandwidth: Bandwidth | None  # if one was given, rather than a name
 
 
+def _queries_with_a_say(x: ArrayLike, samples: ArrayLike, columns: Names) -> ArrayLike | None:
+    """Readable as an array; or None, to spare reading a frame that cannot change the format."""
+    if isinstance(x, Tensor | Mapping | list | tuple):
+        return by_column(x, columns, "x")
+    return None if isinstance(samples, np.ndarray) and samples.dtype == np.float64 else x
+
+
 def read_inputs(
     samples: ArrayLike,
     options: Options,
@@ -59,6 +70,10 @@ def read_inputs(
     """The queries `x` only have their say in the dtype and the device."""
     if samples is None:
         raise TypeError("samples is None; give an array of shape (n,) or (*batch, n, d).")
+    columns = index = None
+    if not isinstance(samples, Tensor):
+        samples, columns, index = as_table(samples, "samples")
+        x = x if columns is None else _queries_with_a_say(x, samples, columns)
     given, weights, are_logs = {"samples": samples}, options.weights, options.weights is None
     name = "log_weights" if are_logs else "weights"
     if options.log_weights is not None:
@@ -66,7 +81,7 @@ def read_inputs(
             raise ValueError("Give weights or log_weights, not both.")
         weights = options.log_weights
     if weights is not None:
-        given[name] = weights
+        given[name] = weights if index is None else by_row(weights, index, name)
     if isinstance(x, Tensor) or not (x is None or is_plain(x)):
         given["x"] = x
     if isinstance(window, Bandwidth) and not window.is_plain and window.factor.ndim:
@@ -74,21 +89,24 @@ def read_inputs(
 
     tensors = {key: as_tensor(value, key) for key, value in given.items()}
     values = tensors.get(name)
-    if not are_logs and "int" in str(getattr(weights, "dtype", "")):
+    if not are_logs and has_integers(weights):
         tensors[name] = tensors[name].float()  # weights are relative, so counts widen nothing
     points = converted(tensors["samples"], *common_format(given, tensors))
 
     rows = as_rows(points, "samples")
     require_finite_rows(rows, "samples")
-    if (domain := as_domain(options.bounds, options.periodic, rows.shape[-1])) is not None:
+    bounds, periodic = options.bounds, options.periodic
+    if bounds is not None or periodic is not False:
+        bounds, periodic = domain_by_column(bounds, periodic, columns)
+    if (domain := as_domain(bounds, periodic, rows.shape[-1])) is not None:
         rows = domain.checked(rows)
     if values is not None:
         require_one_per_row(values, rows.shape[-2], name)
     if isinstance(window, Bandwidth):
-        window = window.fitted_to(rows)
+        window = matched(window, columns, index, options.kernel).fitted_to(rows)
     elif window is not None:
         window = uniform_bandwidth(window, rows)
-    data = Data(rows, None, domain, points.ndim == 1, column_names(samples))
+    data = Data(rows, None, domain, points.ndim == 1, columns, None, index)
     return Inputs(data, None if values is None else GivenWeights(values, are_logs), window)
 
 

@@ -19,6 +19,7 @@ from torchparzen._estimate.scatter import heaviest_row, scatter
 from torchparzen._estimate.shards import WHOLE
 from torchparzen._inputs import ArrayLike, require_positive
 from torchparzen._kernels import Kernel
+from torchparzen._matching import by_column
 
 # A column whose deviation is within this share of its size is a constant with float noise.
 NOISE = {torch.float32: 1.5 * 2.0**-23, torch.float64: 4 * 2.0**-52}
@@ -56,6 +57,7 @@ def apply_rule(
     require_structure(structure)
     samples = data.samples
     if rule == "root-n":
+        h0 = by_column(h0, data.columns, "h0")
         return root_n_bandwidth(h0, _effective_size(data, data.shares()), samples)
     if rule == "sheather-jones":
         if samples.shape[-1] != 1 or data.shards.size > 1:

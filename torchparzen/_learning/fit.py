@@ -13,13 +13,16 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.rules import require_structure
-from torchparzen._bandwidth.value import Bandwidth, HoldsBandwidth
+from torchparzen._bandwidth.value import Bandwidth, HoldsBandwidth, labelled
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.groups import row_labels
 from torchparzen._estimate.reading import Options, read_setup
-from torchparzen._inputs import ArrayLike, as_labels, require_finite_rows
+from torchparzen._frames import row_index
+from torchparzen._inputs import ArrayLike, require_finite_rows
 from torchparzen._learning.classes import learn_shared
 from torchparzen._learning.single import Outcome, Request, learn_one
+from torchparzen._matching import by_row
 from torchparzen._tensors import broadcast_batches
 
 QUIET_SECONDS = 2.0  # a fit shorter than this shows no progress bar
@@ -113,7 +116,7 @@ def learn(
         raise ValueError("Give held_out or groups, not both.")
     samples, shapes = setup.data.samples, {"samples": setup.data.batch_shape}
     if groups is not None:
-        groups = as_labels(groups, samples.shape[-2], samples.device)
+        groups = row_labels(setup.data, groups)
         shapes["groups"] = groups.shape[:-1]
     if held_out is not None:
         held_out = read_held_out(setup.data, held_out)
@@ -147,6 +150,7 @@ def learn(
     if not converged:
         hint = "" if robust else " With ties or repeated rows, use robust=True."
         warnings.warn(f"learn_bandwidth did not converge.{hint}", RuntimeWarning, stacklevel=3)
+    bandwidth = labelled(bandwidth, setup.data.columns, setup.data.index)
     return BandwidthFit(bandwidth, history[-1], history, converged, tuple(notes))
 
 
@@ -215,5 +219,7 @@ def learn_bandwidth(
     setup = read_setup(samples, options, held_out)
     if labels is None and held_out_labels is None:
         return learn(setup, held_out, groups, structure, adaptive, robust, progress)
+    labels = by_row(labels, setup.data.index, "labels")
+    held_out_labels = by_row(held_out_labels, row_index(held_out), "held_out_labels", "held_out")
     fit_one = functools.partial(learn_shared, labels, held_out_labels)
     return learn(setup, held_out, groups, structure, adaptive, robust, progress, fit_one)

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchparzen._frames import as_list, row_index
 from torchparzen._inputs import ArrayLike
+from torchparzen._matching import feature_names, is_numbered
 
 
 def _checked(labels: ArrayLike, n: int, name: str) -> list[Any]:
-    values = np.array(labels.tolist() if hasattr(labels, "tolist") else labels, dtype=object)
+    values = np.array(as_list(labels, name), dtype=object)
     if values.shape != (n,):
         raise ValueError(
             f"{name} has shape {values.shape}, but there are {n} rows; give one for each."
@@ -44,6 +46,18 @@ def read_held_out_labels(labels: ArrayLike, held_out: Tensor, classes: list[Any]
                 f"held_out_labels[{row}] is {value!r}, but no sample has that label; drop the row."
             )
     return torch.tensor([place_of[value] for value in values], device=held_out.device)
+
+
+def in_class_order(priors: Any, classes: list[Any]) -> Any:
+    """Priors given by label, in a dict or a pandas Series, as a list."""
+    if not hasattr(priors, "items") or (found := feature_names(priors, "priors")) is None:
+        return priors
+    if len(found) == len(classes) and set(found) == set(classes):
+        given = dict(priors.items())
+        return [given[label] for label in classes]
+    if row_index(priors) is not None and is_numbered(found):
+        return priors
+    raise ValueError(f"priors has the labels {list(found)}, but the classes are {classes}.")
 
 
 def rows_by_class(places: Tensor, count: int) -> tuple[Tensor, ...]:

@@ -10,19 +10,15 @@ from torchparzen._bandwidth.value import BandwidthLike, given_bandwidth
 from torchparzen._engine import Settings
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
+from torchparzen._estimate.groups import row_labels
 from torchparzen._estimate.reading import Options, read_inputs
-from torchparzen._inputs import ArrayLike, as_labels, as_tensor, require
+from torchparzen._inputs import ArrayLike, as_tensor, require
 from torchparzen._kernels import get_kernel
 from torchparzen._learning.classes import Classes, class_bandwidths
 from torchparzen._learning.fit import learning
-from torchparzen._learning.labels import read_labels, rows_by_class
+from torchparzen._learning.labels import in_class_order, read_labels, rows_by_class
+from torchparzen._matching import by_row
 from torchparzen.nn.density import ParzenDensity, decode, encode, structure_of
-
-
-def in_class_order(priors: Any, classes: list[Any]) -> Any:
-    """Priors given by label, in a dict or a pandas Series, as a list."""
-    by_label = hasattr(priors, "keys") and set(priors.keys()) == set(classes)
-    return [priors[label] for label in classes] if by_label else priors
 
 
 def _log_priors(priors: ArrayLike | None, members: tuple[Tensor, ...], data: Data) -> Tensor:
@@ -115,9 +111,9 @@ class ParzenClassifier(nn.Module):
             raise ValueError(f"shared={shared!r} is unknown; give True, False or None.")
         if batch := data.batch_shape or (given and given.batch_shape):
             raise ValueError(f"A classifier takes samples of shape (n, d), not a batch {batch}.")
-        classes, places = read_labels(labels, data.samples)
+        classes, places = read_labels(by_row(labels, data.index, "labels"), data.samples)
         if groups is not None:
-            groups = as_labels(groups, len(places), places.device)
+            groups = row_labels(data, groups)
             if groups.ndim > 1:
                 raise ValueError(f"groups has shape {tuple(groups.shape)}; expected (n,).")
         if data.log_weights is not None:  # a row of no weight is no row

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchparzen._bandwidth.parametrisation import bandwidth_factor, is_matrix, zero_parameters
 from torchparzen._bandwidth.rules import require_structure
-from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, as_bandwidth
+from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, as_bandwidth, labelled
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._engine import OrderMemo, PlanMemo
 from torchparzen._estimate.data import Data
@@ -77,6 +77,7 @@ class ParzenDensity(nn.Module):
     log_weight_offsets: Tensor | None
     start: Tensor
     raw_bandwidth: Tensor
+    _index: Any = None  # the labels of the rows, which a state does not hold
 
     def __init__(
         self,
@@ -139,7 +140,7 @@ class ParzenDensity(nn.Module):
 
         self.kernel, self._domain = estimate.kernel.name, data.domain
         self._kernel, self._is_scalar, self._columns = estimate.kernel, data.is_scalar, data.columns
-        self._plans = PlanMemo()
+        self._plans, self._index = PlanMemo(), data.index
         self._settings = replace(
             estimate.settings, may_sync=False, memo=OrderMemo(), plans=self._plans
         )
@@ -177,7 +178,8 @@ class ParzenDensity(nn.Module):
         factor = bandwidth_factor(
             self.structure, self._single("start"), self._single("raw_bandwidth")
         )
-        return Bandwidth.unchecked(factor, is_matrix(self.structure), self._single("per_sample"))
+        found = Bandwidth.unchecked(factor, is_matrix(self.structure), self._single("per_sample"))
+        return labelled(found, self._columns, self._index)
 
     def _estimate(self) -> Estimate:
         if not torch.compiler.is_compiling():
@@ -195,7 +197,9 @@ class ParzenDensity(nn.Module):
         if (offsets := self._single("log_weight_offsets")) is not None:
             logs = offsets if logs is None else logs + offsets
         weights = None if logs is None else Weights.from_logs(logs)
-        data = Data(samples, weights, self._domain, self._is_scalar, self._columns)
+        data = Data(
+            samples, weights, self._domain, self._is_scalar, self._columns, None, self._index
+        )
         return Estimate(data, bandwidth, self._kernel, self._settings)
 
     def forward(self, x: ArrayLike) -> Tensor:
@@ -280,6 +284,7 @@ class ParzenDensity(nn.Module):
         self.structure, self._is_scalar = record["structure"], record["scalar"]
         self._domain = record["axes"] and Domain(tuple(Axis(*axis) for axis in record["axes"]))
         self._columns = record["columns"] and tuple(record["columns"])
+        self._index = None  # it labelled other rows
         assign = metadata.get("assign_to_params_buffers")
         like = state[prefix + "samples"] if assign else self.samples.detach()
         for name in _TENSORS:

@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.utils import check_array, check_X_y
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, HoldsBandwidth
+from torchparzen._frames import as_frame, column_names, read_frame, row_index
 from torchparzen._inputs import ArrayLike, as_tensor
+from torchparzen._matching import Names, Table, column_order, require_same_order
 from torchparzen._tensors import widest_float
 
 
@@ -22,17 +25,49 @@ def refuse_masked(**arrays: ArrayLike) -> None:
                 raise ValueError(f"{name} is masked in row {row}; drop or fill such rows.")
 
 
+def refuse_reordered(X: ArrayLike, **per_row: ArrayLike) -> None:
+    """Searches and pipelines cut and pair rows by position, so the estimators must too."""
+    for name, values in per_row.items():
+        require_same_order(values, row_index(X), name, "X")
+
+
+def as_sklearn_array(values: ArrayLike, name: str) -> ArrayLike:
+    """A series of Polars or Arrow as a list, which every version of scikit-learn reads alike."""
+    series: Any = None if row_index(values) is not None else as_frame(values, name)
+    return series.to_list() if hasattr(series, "to_list") else values
+
+
 def _checked_weights(sample_weight: ArrayLike, X: np.ndarray) -> np.ndarray:
     refuse_masked(sample_weight=sample_weight)
+    sample_weight = as_sklearn_array(sample_weight, "sample_weight")
     return _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
 
 
 class Estimator(BaseEstimator):
     device: Any
+    _columns: Names | None = None  # scikit-learn keeps the names only if all are strings
 
     def _validated(self, X: ArrayLike, y: Any = "no_validation", reset: bool = True) -> Any:
         refuse_masked(X=X, y=y)
-        return validate_data(self, X, y, dtype=np.float64, reset=reset)
+        columns, y = column_names(X, "X"), as_sklearn_array(y, "y")
+        if columns is None or row_index(X) is not None:
+            checked = validate_data(self, X, y, dtype=np.float64, reset=reset)
+        else:  # scikit-learn checks the names, but would read a date or a null as a number
+            frame: Any = as_frame(X, "X")
+            validate_data(self, frame.to_native(), reset=reset, skip_check_array=True)
+            X, options = read_frame(frame, "X"), {"dtype": np.float64, "estimator": self}
+            has_y = not (isinstance(y, str) and y == "no_validation")
+            checked = check_X_y(X, y, **options) if has_y else check_array(X, **options)
+        if reset:
+            self._columns = columns
+        order = column_order(columns, self._columns, "X")
+        return checked if order is None else checked[:, order]
+
+    def _samples(self, rows: np.ndarray, X: ArrayLike, bandwidth: Any) -> Table:
+        """The validated `rows` of `X`. Only per-sample factors need the index, and a pickle
+        that held it would need pandas."""
+        needs_index = isinstance(bandwidth, Bandwidth) and bandwidth.index is not None
+        return Table(self._tensor(rows), self._columns, row_index(X) if needs_index else None)
 
     def _tensor(self, array: ArrayLike, name: str = "X") -> Tensor:
         device = torch.device(self.device or "cpu")
@@ -84,6 +119,8 @@ class Density(DensityMixin, Estimator):
         if sample_weight is None:
             return scores.sum()
         refuse_masked(sample_weight=sample_weight)
+        refuse_reordered(X, sample_weight=sample_weight)
+        sample_weight = as_sklearn_array(sample_weight, "sample_weight")
         # A fold of a search may have no weight at all, which scikit-learn's check refuses.
         if np.shape(sample_weight) == scores.shape and not np.any(sample_weight):
             return 0.0

@@ -9,8 +9,8 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from torchparzen import nn
 from torchparzen._inputs import ArrayLike
-from torchparzen.nn.classifier import in_class_order
-from torchparzen.sklearn._base import Estimator, refuse_masked
+from torchparzen._learning.labels import in_class_order
+from torchparzen.sklearn._base import Estimator, as_sklearn_array, refuse_masked, refuse_reordered
 
 
 class ParzenClassifier(ClassifierMixin, Estimator):
@@ -57,23 +57,25 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         groups: ArrayLike | None = None,
     ) -> Self:
         """Fit a density to each class. Rows with equal `groups` are left out together."""
-        X, y = self._validated(X, y)
+        refuse_reordered(X, y=y, sample_weight=sample_weight, groups=groups)
+        rows, y = self._validated(X, y)
         check_classification_targets(y)
         classes, places = np.unique(y, return_inverse=True)
         if groups is not None:
             refuse_masked(groups=groups)
-            groups = np.unique(groups, return_inverse=True)[1]
+            groups = np.unique(as_sklearn_array(groups, "groups"), return_inverse=True)[1]
+        bandwidth = self._on_device(self.bandwidth, rows)
         self.classifier_ = nn.ParzenClassifier(
-            self._tensor(X),
+            self._samples(rows, X, bandwidth),
             places,
-            self._on_device(self.bandwidth, X),
+            bandwidth,
             shared=self.shared,
             groups=groups,
             priors=in_class_order(self.priors, classes.tolist()),
             structure=self.structure,
             learn_bandwidth=False,
             kernel=self.kernel,
-            weights=self._weights(sample_weight, X),
+            weights=self._weights(sample_weight, rows),
         )
         self.classes_ = classes[self.classifier_.classes]
         self.class_prior_ = self.classifier_.log_priors.exp().cpu().numpy()
@@ -99,4 +101,6 @@ class ParzenClassifier(ClassifierMixin, Estimator):
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The weighted share of the rows whose class is predicted."""
         refuse_masked(y=y, sample_weight=sample_weight)
-        return super().score(X, y, sample_weight)
+        refuse_reordered(X, y=y, sample_weight=sample_weight)
+        weights = as_sklearn_array(sample_weight, "sample_weight")
+        return super().score(X, as_sklearn_array(y, "y"), weights)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchparzen import nn
 from torchparzen._inputs import ArrayLike
 from torchparzen._learning.fit import learn_bandwidth
-from torchparzen.sklearn._base import Density
+from torchparzen.sklearn._base import Density, refuse_reordered
 
 
 class KernelDensity(Density):
@@ -80,12 +80,13 @@ class KernelDensity(Density):
                 f"metric={self.metric!r} with metric_params={self.metric_params!r} is not "
                 "available; use 'euclidean', with a bandwidth for each feature to weight them."
             )
-        X = self._validated(X)
-        samples, weights = self._tensor(X), self._weights(sample_weight, X)
-        bandwidth, structure = self._on_device(self.bandwidth, X), None
+        refuse_reordered(X, sample_weight=sample_weight)
+        rows = self._validated(X)
+        bandwidth, structure = self._on_device(self.bandwidth, rows), None
+        samples, weights = self._samples(rows, X, bandwidth), self._weights(sample_weight, rows)
         if isinstance(bandwidth, str) and bandwidth == "learn":
             bandwidth = learn_bandwidth(samples, kernel=self.kernel, weights=weights).bandwidth
-        elif isinstance(bandwidth, Real) or (isinstance(bandwidth, str) and X.shape[1] == 1):
+        elif isinstance(bandwidth, Real) or (isinstance(bandwidth, str) and rows.shape[1] == 1):
             structure = "scalar"
         self.density_ = nn.ParzenDensity(
             samples,
