@@ -6,6 +6,7 @@ import math
 import pickle
 from decimal import Decimal
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -255,6 +256,11 @@ def test_a_frame_of_weights_is_a_batch():
     assert_close(tp.log_density(FRAME, FRAME, weights=[WEIGHTS[::-1], 1 / WEIGHTS]), expected)
 
 
+def test_a_series_of_vectors_is_a_matrix():
+    for series in (pl.Series(ROWS), pa.array(ROWS.tolist())):
+        assert_close(tp.Parzen(series).samples, torch.from_numpy(ROWS))
+
+
 def test_a_list_of_frames_is_a_batch():
     assert_close(tp.log_density(TURNED, [FRAME, TURNED]), tp.log_density(ROWS, [ROWS, ROWS]))
 
@@ -306,6 +312,9 @@ FILTERED, REPEATED = FRAME.reset_index(drop=True)[1:], FRAME.set_axis([0, 1] * 1
         (lambda: tp.entropy(REPEATED, tp.Bandwidth(per_sample=WEIGHTS)), "index of .* per_sample"),
         (lambda: tp.mutual_information(FRAME.a[1:], FRAME.a[:-1]), "index of b"),
         (lambda: tp.log_density({"a": 0, "b": 1}, FRAME), r"lacks \['c'\]"),
+        (lambda: tp.log_density({}, FRAME), "lacks"),
+        (lambda: tp.entropy(pl.DataFrame(ROWS).to_struct()), "Struct"),
+        (lambda: tp.entropy(FRAME, weights=nw.from_native(WEIGHTS, series_only=True)), "index"),
         (lambda: tp.log_density(FRAME.assign(d=1), FRAME), r"adds \['d'\]"),
         (lambda: tp.log_density({0: 1, 1: 1, 2: 1}, FRAME), "x names"),
         (lambda: tp.log_density({"a": 0, "b": [1], "c": [1, 2]}, FRAME), "one shape"),

@@ -28,6 +28,8 @@ def as_frame(value: Any, name: str) -> "DataFrame[Any] | Series[Any] | None":
         return None
     import narwhals.stable.v2 as nw
 
+    if hasattr(type(value), "to_native") and row_index(value.to_native()) is not None:
+        raise TypeError(f"{name} is wrapped, which hides its index; call .to_native() on it.")
     is_stream = False
     if (arrow := nw.dependencies.get_pyarrow()) is not None:  # Narwhals takes only chunked data
         if isinstance(value, arrow.RecordBatch):
@@ -152,7 +154,8 @@ def read_frame(value: Any, name: str) -> np.ndarray | None:
         return np.stack(columns, 1) if columns else np.empty(frame.shape)
     # Identifiers must stay integers. A series of vectors, such as embeddings, is a matrix.
     is_whole = frame.dtype.is_integer() and "128" not in str(frame.dtype)
-    if (is_whole or frame.dtype.is_nested()) and not frame.null_count():
+    is_vectors = frame.dtype.is_nested() and not hasattr(frame.dtype, "fields")
+    if (is_whole or is_vectors) and not frame.null_count():
         array = frame.to_numpy()
         return np.array(array.tolist()) if array.dtype == object else array
     return read_column(frame, name)

@@ -51,7 +51,7 @@ def feature_names(value: Any, name: str) -> Names | None:
 
 def is_numbered(names: Names) -> bool:
     """Whether these are the labels that pandas gives when it is given none."""
-    return names == tuple(range(len(names)))
+    return bool(names) and names == tuple(range(len(names)))
 
 
 def _are_unrelated(found: Names, columns: Names) -> bool:
@@ -190,8 +190,9 @@ def row_order(found: Any, index: Any, name: str, owner: str = "samples") -> np.n
         elif ((order := found.get_indexer(index)) >= 0).all():
             return order
     raise ValueError(
-        f"The index of {name} is {_shown(found)} and that of {owner} {_shown(index)}, but {cause}. "
-        "Give both the same index, or pass one as .to_numpy() to pair the rows by position."
+        f"The index of {name} is {_shown(found)} ({len(found)} rows) and that of {owner} "
+        f"{_shown(index)} ({len(index)} rows), but {cause}. Give both the same index, or pass "
+        "one as .to_numpy() to pair the rows by position."
     )
 
 
