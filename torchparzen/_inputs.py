@@ -59,11 +59,11 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
     if isinstance(value, Tensor):
         tensor = value
     elif isinstance(value, int | float):
-        return torch.tensor(value, dtype=torch.float64)
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
     elif isinstance(value, list | tuple) and any(isinstance(x, Tensor) for x in value):
         return torch.stack(align(**{f"{name}[{i}]": x for i, x in enumerate(value)}))
     elif torch.compiler.is_compiling() and is_plain(value):
-        return torch.tensor(value, dtype=torch.float64)
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
     else:
         tensor = torch.from_numpy(_as_numpy(value, name))
 

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+WITHOUT_FLOAT64 = {"mps"}  # types of device
+
 
 def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
 
 
 def exact_matmul(left: Tensor, right: Tensor) -> Tensor:

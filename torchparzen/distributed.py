@@ -7,8 +7,8 @@ bandwidth's is the same whole on every process.
 """
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -20,15 +20,20 @@ from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, given_bandwid
 from torchparzen._compat import may_differentiate
 from torchparzen._engine import Settings, check_device
 from torchparzen._estimate.data import Data
-from torchparzen._estimate.estimate import Estimate, Setup
-from torchparzen._estimate.process_group import GroupShards
+from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.lockstep import Lockstep
+from torchparzen._estimate.process_group import GroupShards, as_one_node
+from torchparzen._estimate.queries import over_any_shape
 from torchparzen._estimate.reading import Inputs, Options, read_inputs
 from torchparzen._estimate.selection import apply_rule
 from torchparzen._inputs import ArrayLike, as_labels
 from torchparzen._kernels import get_kernel
 from torchparzen._learning.fit import BandwidthFit, learn, read_held_out
+from torchparzen._tensors import widest_float
 
 __all__ = ["learn_bandwidth", "log_density", "loo_log_density"]
+
+_CALLS = itertools.count()
 
 
 def _role(tensor: Tensor | None) -> str:
@@ -59,7 +64,9 @@ def _facts(inputs: Inputs, groups: ArrayLike | None, queries: Tensor | None) -> 
     may_be_dormant = weights is not None and not weights.are_logs and may_differentiate(values)
     return {
         "the number of features": samples.shape[-1],
+        "the columns and their order": data.columns,
         "the dtype": samples.dtype,
+        "the type of device": samples.device.type,
         "bounds": data.domain,
         "bandwidth": window,
         "samples": _role(samples),
@@ -69,61 +76,85 @@ def _facts(inputs: Inputs, groups: ArrayLike | None, queries: Tensor | None) -> 
     }
 
 
-@contextmanager
-def _agreement(shards: GroupShards) -> Iterator[dict[str, Any]]:
-    """Collect facts. If any process fails meanwhile, or their facts differ, every one raises."""
-    facts: dict[str, Any] = {}
-    try:
-        yield facts
-    except Exception as error:
-        shards.gather_objects(f"{type(error).__name__}: {error}")
-        raise
-    reports = shards.gather_objects(facts)
-    for rank, report in enumerate(reports):
-        if isinstance(report, str):
-            raise ValueError(f"Rank {rank} has bad input. {report}")
+def _agree(steps: Lockstep, facts: dict[str, Any]) -> None:
+    """Raise on every process unless their facts are the same."""
+    steps.meet("the start of a call")
+    numbers, reports = zip(*steps.gather_objects((next(_CALLS), facts)), strict=True)
+    steps.call = numbers[0]
     for name in reports[0]:
-        if len(set(values := [report.get(name) for report in reports])) > 1:
+        values = [report.get(name) for report in reports]
+        # Rows with no names are read by position, beside any names.
+        stated = [x for x in values if x is not None] if name.startswith("the columns") else values
+        if any(value != stated[0] for value in stated):
             raise ValueError(f"All ranks must agree on {name}, but they have {values}.")
 
 
 def _read_shard(
+    steps: Lockstep,
+    call: dict[str, Any],
     samples: ArrayLike,
     bandwidth: BandwidthLike,
     options: Options,
-    group: dist.ProcessGroup | None,
-    rows: ArrayLike | None,
     groups: ArrayLike | None,
-    choices: dict[str, Any] | None = None,
-) -> tuple[Setup, Bandwidth | None]:
-    """The setup over all shards, and the bandwidth unless it was a name.
-
-    `rows` are queries, or held-out rows if the `choices` of a fit are given.
-    """
-    shards = GroupShards(group)
-    with _agreement(shards) as facts:
-        kernel, settings = get_kernel(options.kernel), Settings(options.method, options.backend)
-        inputs = read_inputs(samples, options, rows, given_bandwidth(bandwidth))
-        check_device(settings.backend, inputs.rows.samples.device)
-        accept = read_held_out if choices else Data.accept
-        facts |= _facts(inputs, groups, None if rows is None else accept(inputs.rows, rows))
-        facts |= {"kernel": kernel.name, "bandwidth": facts["bandwidth"] or bandwidth} | (
-            choices or {}
-        )
-    data = replace(inputs.rows, divided=shards).weighted(inputs.weights)
-    return Setup(data, kernel, settings), inputs.bandwidth
+    rows: ArrayLike | None = None,
+    accept: Callable[[Data, ArrayLike], Tensor] = Data.accept,
+) -> tuple[Inputs, Tensor | None]:
+    """This process's checked inputs and accepted `rows`, once all agree on them and the `call`."""
+    kernel, settings = get_kernel(options.kernel), Settings(options.method, options.backend)
+    data, weights, window = read_inputs(samples, options, rows, given_bandwidth(bandwidth))
+    check_device(settings.backend, device := data.samples.device)
+    if weights is not None:
+        # One format on every process, whatever each was given, which narrows none of them.
+        weights = weights._replace(values=weights.values.to(device, widest_float(device)))
+    inputs = Inputs(replace(data, divided=GroupShards(steps)), weights, window)
+    queries = None if rows is None else accept(data, rows)
+    facts = _facts(inputs, groups, queries)
+    facts |= {"kernel": kernel.name, "bandwidth": facts["bandwidth"] or bandwidth}
+    _agree(steps, call | facts)
+    return inputs, queries
 
 
-def _estimate(
+def _setup(inputs: Inputs, options: Options) -> Setup:
+    settings = Settings(options.method, options.backend)
+    return Setup(inputs.rows.weighted(inputs.weights), get_kernel(options.kernel), settings)
+
+
+def _scores(
     samples: ArrayLike,
     bandwidth: BandwidthLike,
     options: Options,
     group: dist.ProcessGroup | None,
+    leaves_out: bool,
     x: ArrayLike | None = None,
     groups: ArrayLike | None = None,
-) -> Estimate:
-    setup, given = _read_shard(samples, bandwidth, options, group, x, groups)
-    return setup.estimate(given or apply_rule(setup.data, setup.kernel, str(bandwidth)))
+) -> Tensor:
+    """The log density at `x`, or that of each sample from the other groups."""
+    steps = Lockstep(group)
+    with steps.together():
+        if x is None and not leaves_out:
+            raise TypeError("x is None; a rank with no queries passes an array of no rows.")
+        call = {"the function": "loo_log_density" if leaves_out else "log_density"}
+        inputs, queries = _read_shard(steps, call, samples, bandwidth, options, groups, x)
+        data, weights, window = inputs
+
+        def score(
+            points: Tensor, queries: Any, values: Any, factor: Any, per_sample: Any
+        ) -> Tensor:
+            given = weights and weights._replace(values=values)
+            setup = _setup(Inputs(replace(data, samples=points), given, None), options)
+            estimate = setup.estimate(
+                apply_rule(setup.data, setup.kernel, str(bandwidth))
+                if window is None
+                else Bandwidth.unchecked(factor, window.is_matrix, per_sample)
+            )
+            if queries is None:
+                return estimate.leave_out(groups)
+            return over_any_shape(estimate.at, queries, is_batched=False)
+
+        lengths = (None, None) if window is None else (window.factor, window.per_sample)
+        return as_one_node(
+            steps, score, data.samples, queries, weights and weights.values, *lengths
+        )
 
 
 def log_density(
@@ -145,7 +176,7 @@ def log_density(
     `group` is the process group, by default the world.
     """
     options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
-    return _estimate(samples, bandwidth, options, group, x).evaluate(x)
+    return _scores(samples, bandwidth, options, group, leaves_out=False, x=x)
 
 
 def loo_log_density(
@@ -164,7 +195,7 @@ def loo_log_density(
 ) -> Tensor:
     """`torchparzen.loo_log_density` of this process's samples. Labels in `groups` are global."""
     options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
-    return _estimate(samples, bandwidth, options, group, groups=groups).leave_out(groups)
+    return _scores(samples, bandwidth, options, group, leaves_out=True, groups=groups)
 
 
 def learn_bandwidth(
@@ -189,9 +220,15 @@ def learn_bandwidth(
 
     Any per-sample factors are those of this process's shard.
     """
-    choices = {"structure": structure, "adaptive": adaptive, "robust": robust}
     options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
-    with torch.no_grad():
-        setup, _ = _read_shard(samples, "learn", options, group, held_out, groups, choices)
-    show = progress and setup.data.shards.rank == 0
-    return learn(setup, held_out, groups, structure, adaptive, robust, show)
+    choices = {"structure": structure, "adaptive": adaptive, "robust": robust}
+    call = {"the function": "learn_bandwidth", **choices}
+    steps = Lockstep(group)
+    with steps.together():
+        with torch.no_grad():
+            inputs, _ = _read_shard(
+                steps, call, samples, "learn", options, groups, held_out, read_held_out
+            )
+            setup = _setup(inputs, options)
+        show = progress and steps.rank == 0
+        return learn(setup, held_out, groups, structure, adaptive, robust, show)

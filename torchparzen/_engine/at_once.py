@@ -12,9 +12,11 @@ from torch import Tensor
 
 from torchparzen._compat import is_eager
 from torchparzen._engine import backends
+from torchparzen._engine.pointers import Misfit
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.reduction import sum_pairs
 from torchparzen._engine.settings import Settings
+from torchparzen._engine.sweep import checked_batch
 from torchparzen._kernels import Kernel
 
 DIFFERENTIABLE = 4  # the first operands of `Pairs`
@@ -50,8 +52,12 @@ def log_density_at_once(
     backend = backends.choose(settings.backend, pairs.samples, 0)
     if not isinstance(backend, backends.TritonBackend):
         return None
-    batch = _checked_batch(pairs)
-    if batch is None:
+    try:
+        batch = checked_batch(pairs)
+    except Misfit:  # the other routes take more kinds of operand, or say what is wrong
+        return None
+    problems, m = batch[0] if batch else 1, pairs.queries.shape[-2]
+    if not backends.is_small_on_gpu(problems, m, *pairs.samples.shape[-2:]):
         return None
     request = Request(kernel, pairs, batch, log_divisor, settings, backend)
     operands = pairs[:DIFFERENTIABLE]
@@ -61,35 +67,6 @@ def log_density_at_once(
         return backend.attempt(_evaluate, request, ())[0]
     except backends.GaveWay:
         return None
-
-
-def _checked_batch(pairs: Pairs) -> tuple[int, ...] | None:
-    """The batch, if the kernels can read these operands as they are. Else others say why not."""
-    samples = pairs.samples
-    (n, d), m, device = samples.shape[-2:], pairs.queries.shape[-2], samples.device
-    real, batches = samples.dtype, set()
-    for x, last, dtype in (
-        (pairs.queries, (m, d), real),
-        (samples, (n, d), real),
-        (pairs.width, (d,), real),
-        (pairs.log_weights, (n,), real),
-        (pairs.query_groups, (m,), torch.int64),
-        (pairs.sample_groups, (n,), torch.int64),
-    ):
-        if x is None:
-            continue
-        if x.dtype is not dtype or x.device != device:
-            return None
-        if (shape := x.shape) != last:
-            if shape[1:] != last:
-                return None
-            batches.add(shape[0])
-    problems = max(batches, default=1)
-    if batches - {1, problems} or problems * m * n == 0:
-        return None
-    if not backends.is_small_on_gpu(problems, m, n, d):
-        return None
-    return (problems,) if batches else ()
 
 
 def _evaluate(request: Request, needs: tuple[bool, ...]) -> tuple[Tensor, Any]:

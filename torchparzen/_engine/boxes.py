@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from torchparzen._engine.pointers import Misfit, require, require_points
 from torchparzen._kernels import Kernel
 
 
@@ -32,22 +32,19 @@ class Boxes(NamedTuple):
         return max(len(x) for x in self.tensors.values())
 
     def check(self) -> None:
-        """Raise unless every tensor has the device, dtype and shape that a kernel will assume."""
+        """Raise `Misfit` unless every tensor is what a kernel will assume."""
         samples, counts = self.samples, self.counts or (1,)
-        if samples.dtype not in (torch.float32, torch.float64):
-            raise TypeError(f"samples is {samples.dtype}, but the kernels take float32 or float64.")
-        batch, n, d = self.batch, samples.shape[1], len(counts)
+        require_points("samples", samples, 3)
+        require_points("ends", self.ends, 3)
+        batch, m, n, d = self.batch, self.ends.shape[1], samples.shape[1], len(counts)
+        if min(counts) < 1 or not n:
+            raise Misfit(f"A kernel takes samples and intervals, but there are {n} and {counts}.")
         shapes = {
-            "ends": [(self.ends.shape[1], 2 * sum(counts))],
-            "samples": [(n, d)],
-            "scales": [(n, d), (1, d)],
-            "shares": [(n, 1)],
+            "ends": (m, 2 * sum(counts)),
+            "samples": (n, d),
+            "scales": (1 if self.scales.shape[1:2] == (1,) else n, d),
+            "shares": (n, 1),
         }
         for name, x in self.tensors.items():
-            fits = len(x) in (1, batch) and x.shape[1:] in shapes[name]
-            if not fits or x.dtype != samples.dtype or x.device != samples.device:
-                raise ValueError(
-                    f"{name} is {x.dtype} of shape {tuple(x.shape)} on {x.device}, but a kernel "
-                    f"takes {samples.dtype} of shape {(batch, *shapes[name][0])} on "
-                    f"{samples.device}."
-                )
+            shape = (1 if len(x) == 1 else batch, *shapes[name])
+            require(name, x, shape, samples.dtype, samples.device)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchparzen._engine.ordering import probe
+from torchparzen._engine.pointers import Misfit, require, require_points
 
 
 class Precision(NamedTuple):
@@ -58,6 +59,32 @@ class Grid(NamedTuple):
     @property
     def cell_shape(self) -> tuple[int, ...]:
         return tuple(size // self.precision.cell for size in self.shape)
+
+    def check(
+        self,
+        points: Tensor,
+        sharpness: Tensor | None,
+        weights: Tensor | None = None,
+        masses: Tensor | None = None,
+    ) -> None:
+        """Raise `Misfit` unless a `Transfer` of these stays inside every tensor."""
+        require_points("points", points, 2)
+        (count, d), window = points.shape, self.precision.window_for(sharpness)
+        fits = len(self.shape) == d and 1 <= d <= 3 and self.precision == PRECISION[points.dtype]
+        if not fits or min(self.shape) < window or self.nodes >= 2**31:  # indices have 32 bits
+            raise Misfit(
+                f"A grid of shape {self.shape} with windows of {window} nodes cannot serve "
+                f"{points.dtype} points of {d} features."
+            )
+        for name, x, shape in (
+            ("origin", self.origin, (d,)),
+            ("per_length", self.per_length, (d,)),
+            ("sharpness", sharpness, (count,)),
+            ("weights", weights, (count,)),
+            ("masses", masses, self.shape),
+        ):
+            if x is not None:
+                require(name, x, shape, torch.float64, points.device)
 
     def cells(self, points: Tensor) -> tuple[Tensor, ...]:
         """Along each axis, the index of the cell that holds each point, or is nearest."""

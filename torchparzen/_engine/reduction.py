@@ -18,6 +18,7 @@ from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Runner, Sums, Sweep
 from torchparzen._engine.weightings import sum_weightings
 from torchparzen._kernels import Kernel
+from torchparzen._tensors import widest_float
 
 Router = Callable[[Settings], Runner]  # makes what runs the sweeps of one call
 
@@ -77,11 +78,12 @@ def _exactly(
     function: Callable[[Pairs], Totals], kernel: Kernel, pairs: Pairs, backend: backends.Backend
 ) -> Totals:
     """A box's counts are exact only in float64, or where the back end settles ties itself."""
-    if not kernel.box or pairs.samples.device.type == "mps":
+    if not kernel.box:
         return function(pairs)
     if backend is backends.NUMBA and pairs.stretch is None:
         return function(pairs)
-    wide = function(pairs.map(lambda x: x.double() if x.is_floating_point() else x))
+    widest = widest_float(pairs.samples.device)
+    wide = function(pairs.map(lambda x: x.to(widest) if x.is_floating_point() else x))
     return Totals._make(x if x is None else x.to(pairs.samples.dtype) for x in wide)
 
 

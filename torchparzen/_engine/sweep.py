@@ -17,6 +17,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchparzen._engine.pointers import REALS, Misfit, misfit, require, require_points
 from torchparzen._engine.problem import PAIR_AXES, Pairs, declared_axes, select
 from torchparzen._kernels import Kernel
 
@@ -91,6 +92,11 @@ class Tree(NamedTuple):
     @property
     def depth(self) -> int:
         return len(self.peak).bit_length() - 2
+
+    @property
+    def safe_home(self) -> Tensor:
+        """Held to the leaves without a look at the values. Any leaf gives the right sums."""
+        return self.home.clamp(0, (1 << self.depth) - 1)
 
 
 class Sweep(NamedTuple):
@@ -174,57 +180,88 @@ class Sweep(NamedTuple):
         )
 
     def check(self) -> None:
-        """Raise unless every tensor has the device, dtype and shape that a kernel will assume."""
-        queries, samples = self.pairs.queries, self.pairs.samples
-        sizes = {"m": queries.shape[1], "n": samples.shape[1], "d": samples.shape[-1]}
-        sizes["c"], batch, device, real = self.columns, self.batch, samples.device, samples.dtype
-        if real not in (torch.float32, torch.float64):
-            raise TypeError(f"samples is {real}, but the kernels take float32 or float64.")
-        records = (
-            (self.pairs, PAIR_AXES),
-            (self.upstream, UPSTREAM_AXES),
-            (self.drift, DRIFT_AXES),
-        )
-        for record, axes in records:
-            if record is None:
-                continue
-            for name, x, last in zip(record._fields, record, axes, strict=True):
-                if x is None:
-                    continue
-                dtype = torch.int64 if name.endswith("groups") else real
-                shape = (1 if x.shape[0] == 1 else batch, *[sizes[axis] for axis in last])
-                if x.shape != shape or x.dtype != dtype or x.device != device:
-                    raise ValueError(
-                        f"{name} is {x.dtype} of shape {tuple(x.shape)} on {x.device}, but the "
-                        f"samples and queries call for {dtype} of shape {shape} on {device}."
-                    )
-        for both in (self.groups, self.values if self.upstream else (None, None)):
-            if (both[0] is None) != (both[1] is None):
-                raise ValueError("Groups, and a replay's values, must be given for both sides.")
-        live = self.live
-        if live is not None and (live.ndim, live.dtype, live.device) != (0, torch.int64, device):
-            raise ValueError(f"live is {live.dtype} on {live.device}, not one int64 on {device}.")
+        """Raise `Misfit` unless every tensor is what a kernel will assume."""
+        pairs, upstream, drift = self.pairs, self.upstream, self.drift
+        require_points("samples", pairs.samples, 3)
+        checked_batch(pairs, upstream, drift, needs_batch=True)
+        if upstream is None:
+            if self.owns_samples or drift is not None:
+                raise Misfit("Only a replay can own the samples or have a drift.")
+        elif (upstream.value_gain is None) != (pairs.values is None):
+            raise Misfit("A replay's values must be given for both sides.")
+        if self.terms and not self.owns_samples:
+            raise Misfit("Only a replay that owns the samples gives terms.")
+        if self.live is not None:
+            require("live", self.live, (), torch.int64, pairs.samples.device)
         if self.tree is not None:
             _check_tree(self, self.tree)
+
+    def check_search(self, k: int) -> None:
+        """`check`, for a search of each query's k-th nearest sample."""
+        self.check()
+        if not 1 <= k <= (n := self.pairs.samples.shape[1]):
+            raise Misfit(f"k={k} must be from 1 to the number of samples, {n}.")
+
+
+_FIELDS = [  # of the three records in turn: the name, the last axes, and whether it holds labels
+    (name, last, name.endswith("groups"))
+    for record, axes in ((Pairs, PAIR_AXES), (Upstream, UPSTREAM_AXES), (Drift, DRIFT_AXES))
+    for name, last in zip(record._fields, axes, strict=True)
+]
+
+
+def checked_batch(
+    pairs: Pairs,
+    upstream: Upstream | None = None,
+    drift: Drift | None = None,
+    needs_batch: bool = False,
+) -> tuple[int, ...]:
+    """The batch shape of operands that agree in device, dtype and sizes; else raise `Misfit`.
+
+    Each has one batch axis or, unless it `needs_batch`, none. Every microsecond here shows.
+    """
+    samples, values = pairs.samples, pairs.values
+    (n, d), m = samples.shape[-2:], pairs.queries.shape[-2]
+    real, device = samples.dtype, samples.device
+    if real not in REALS or not n * d:
+        raise misfit("samples", samples, "some rows of float32 or float64")
+    if (pairs.query_groups is None) != (pairs.sample_groups is None):
+        raise Misfit("Groups must be given for both sides.")
+    shapes = {"md": (m, d), "nd": (n, d), "d": (d,), "m": (m,), "n": (n,), "mn": (m, n)}
+    c = 0 if values is None else values.shape[-1]
+    shapes["mc"], shapes["nc"] = (m, c), (n, c)
+    batch: tuple[int, ...] = ()
+    operands = pairs if upstream is None else (*pairs, *upstream, *(drift or ()))
+    for x, (name, axes, is_label) in zip(operands, _FIELDS, strict=False):
+        if x is None:
+            continue
+        shape, last, dtype = x.shape, shapes[axes], torch.int64 if is_label else real
+        if shape == last:
+            fits = not needs_batch
+        else:
+            if not batch or batch[0] == 1:
+                batch = tuple(shape[:1])
+            fits = shape == batch + last or shape == (1, *last)
+        if not fits or x.dtype is not dtype or x.device != device:
+            raise misfit(name, x, f"{dtype} of shape {batch + last} on {device}")
+    if not m or 0 in batch:
+        raise misfit("queries", pairs.queries, "at least one query and one problem")
+    return batch
 
 
 def _check_tree(sweep: Sweep, tree: Tree) -> None:
     """Raise unless a walk stays inside the tree's tensors and can reach every point."""
     own, other = sweep.sides
     if max(len(own), len(other), len(sweep.pairs.width)) > 1:
-        raise ValueError("A tree serves one problem, but the points or the width are a batch.")
+        raise Misfit("A tree serves one problem, but the points or the width are a batch.")
     if sweep.pairs.pair_log_weights is not None:
-        raise ValueError("A tree cannot bound pairs that have weights of their own.")
+        raise Misfit("A tree cannot bound pairs that have weights of their own.")
     nodes = 2 << max(tree.depth, ((other.shape[1] - 1) // LEAF).bit_length())
     box, runs = (nodes, own.shape[2]), -(-own.shape[1] // LEAF)
     shapes = {"low": box, "high": box, "peak": (nodes,), "stretch": (nodes,), "home": (runs,)}
     for name, shape in shapes.items():
-        x, dtype = getattr(tree, name), torch.int64 if name == "home" else own.dtype
-        if x.shape != shape or x.dtype != dtype or x.device != own.device:
-            raise ValueError(
-                f"The tree's {name} is {x.dtype} of shape {tuple(x.shape)} on {x.device}, but "
-                f"the points call for {dtype} of shape {shape} on {own.device}."
-            )
+        dtype = torch.int64 if name == "home" else own.dtype
+        require(f"The tree's {name}", getattr(tree, name), shape, dtype, own.device)
 
 
 Runner = Callable[[Sweep], Sums]

@@ -1,5 +1,6 @@
 """`Shards` over a `torch.distributed` process group."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,47 +9,58 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchparzen._estimate.lockstep import CARRIED_BYTES, Lockstep
 from torchparzen._estimate.shards import Operands, Shards
 
 
-class GroupShards(Shards):
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        if not dist.is_initialized():
-            raise RuntimeError(
-                "torchparzen.distributed needs a process group; start the script with torchrun and "
-                "call torch.distributed.init_process_group first."
-            )
-        self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
+def _described(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)}"
 
-    def gather_objects(self, value: Any) -> list[Any]:
-        values = [None] * self.size
-        dist.all_gather_object(values, value, self.group)
-        return values
+
+class GroupShards(Shards):
+    """Whatever may fail, such as taking memory, comes before the meeting that opens a step."""
+
+    def __init__(self, steps: Lockstep) -> None:
+        self.steps, self.rank, self.size = steps, steps.rank, steps.size
 
     def stacked(self, tensor: Tensor) -> Tensor:
-        parts = [
-            torch.empty_like(tensor, memory_format=torch.contiguous_format)
-            for _ in range(self.size)
-        ]
-        dist.all_gather(parts, tensor.detach().contiguous(), self.group)
-        return torch.stack(parts)
+        step, shape = f"gathering {_described(tensor)}", (self.size, *tensor.shape)
+        if tensor.nbytes <= CARRIED_BYTES:
+            parts = self.steps.meet(step, tensor)[:, : tensor.nbytes].view(tensor.dtype)
+            return parts.reshape(shape).to(tensor.device, copy=True)
+        parts, mine = tensor.new_empty(shape), tensor.detach().contiguous()
+        self.steps.meet(step)
+        self.steps.collective(dist.all_gather, list(parts), mine)
+        return parts
 
     def each(self, tensor: Tensor) -> Iterator[Tensor]:
-        lengths = self.stacked(torch.tensor(len(tensor), device=tensor.device)).tolist()
+        return (shard for (shard,) in self.each_together([tensor]))
+
+    def each_together(self, tensors: Operands) -> Iterator[list[Any]]:
+        """`each`, for tensors of one length of which the first is given."""
+        first: Any = tensors[0]
+        lengths = self.stacked(torch.tensor(len(first), device="cpu")).tolist()
         for rank, length in enumerate(lengths):
-            mine = rank == self.rank
-            shard = (
-                tensor.detach().contiguous()
-                if mine
-                else tensor.new_empty(length, *tensor.shape[1:])
-            )
+            if rank == self.rank:
+                shard = [x if x is None else x.detach().contiguous() for x in tensors]
+            else:
+                shard = [x if x is None else x.new_empty(length, *x.shape[1:]) for x in tensors]
             if length:
-                dist.broadcast(shard, group=self.group, group_src=rank)
+                self.from_or_to(dist.broadcast, [x for x in shard if x is not None], group_src=rank)
             yield shard
 
+    def from_or_to(self, operation: Callable[..., Any], tensors: list[Tensor], **rank: int) -> None:
+        """Broadcast or reduce contiguous tensors."""
+        self.steps.meet(f"passing {', '.join(map(_described, tensors))} with {rank}")
+        for tensor in tensors:
+            self.steps.collective(operation, tensor, **rank)
+
     def summed(self, tensor: Tensor) -> Tensor:
+        if tensor.nbytes <= CARRIED_BYTES:  # in the ranks' order, so that all get the same bits
+            return functools.reduce(torch.add, self.stacked(tensor))
         total = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=self.group)
+        self.steps.meet(f"adding {_described(total)}")
+        self.steps.collective(dist.all_reduce, total)
         return total
 
     def total(self, tensor: Tensor) -> Tensor:
@@ -60,16 +72,40 @@ class GroupShards(Shards):
     def log_sum(self, function: Callable[..., Tensor], own: Operands, shard: Operands) -> Tensor:
         return _LogSumOverShards.apply(self, function, len(own), *own, *shard)
 
-    def each_together(self, tensors: Operands) -> Iterator[list[Any]]:
-        streams = [iter([None] * self.size) if x is None else self.each(x) for x in tensors]
-        return map(list, zip(*streams, strict=True))
+
+def as_one_node(steps: Lockstep, function: Callable[..., Tensor], *operands: Any) -> Tensor:
+    """``function(*operands)``, whose whole backward pass the processes then take together."""
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands):
+        return _OneNode.apply(steps, function, *operands)
+    return function(*operands)
 
 
-def _refuse_second_derivatives() -> None:
-    if torch.is_grad_enabled():
-        raise NotImplementedError(
-            "torchparzen.distributed has first derivatives only; drop create_graph."
-        )
+class _OneNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, steps: Lockstep, function: Any, *operands: Any) -> Tensor:
+        needs = zip(operands, ctx.needs_input_grad[2:], strict=True)
+        leaves = [x.detach().requires_grad_() if needed else x for x, needed in needs]
+        with torch.enable_grad():
+            result = function(*leaves)
+        ctx.steps = steps
+        ctx.save_for_backward(result, *leaves)  # so that torch frees the inner graph when it is due
+        return result.detach().clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        with ctx.steps.together():
+            if torch.is_grad_enabled():
+                raise NotImplementedError(
+                    "torchparzen.distributed has first derivatives only; drop create_graph."
+                )
+            (result, *leaves), needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+            wanted = [x for x, needed in zip(leaves, needs, strict=True) if needed]
+            found = iter(
+                torch.autograd.grad(result, wanted, gradient, retain_graph=True, allow_unused=True)
+                if result.requires_grad
+                else ()
+            )
+        return None, None, *(next(found, None) if needed else None for needed in needs)
 
 
 class _Total(torch.autograd.Function):
@@ -92,7 +128,6 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        _refuse_second_derivatives()
         return None, ctx.shards.summed(gradient)
 
 
@@ -112,7 +147,6 @@ class _LogSumOverShards(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        _refuse_second_derivatives()
         shards, split, (total, *operands) = ctx.shards, ctx.split, ctx.saved_tensors
         wanted = [index for index, flag in enumerate(ctx.needs_input_grad[3:]) if flag]
         found = {index: torch.zeros_like(operands[index]) for index in wanted}
@@ -129,10 +163,11 @@ class _LogSumOverShards(torch.autograd.Function):
                 parts = list(
                     torch.autograd.grad(logs, leaves, gradient * share, materialize_grads=True)
                 )
+            parts = [part.contiguous() for part in parts]
+            owed = [part for index, part in zip(wanted, parts, strict=True) if index >= split]
+            if owed and len(visitor[0]):
+                shards.from_or_to(dist.reduce, owed, group_dst=rank)
             for index, part in zip(wanted, parts, strict=True):
-                if index >= split and len(part):
-                    part = part.contiguous()
-                    dist.reduce(part, group=shards.group, group_dst=rank)
                 if index < split or rank == shards.rank:
                     found[index] += part
         return None, None, None, *(found.get(index) for index in range(len(operands)))

@@ -110,7 +110,7 @@ class BlendFit:
         self._centre = samples.new_tensor([shards.quantiles(x, [0.5])[0] for x in samples.T])
         self._samples, self._unrounded = self._standard(samples), self._standard(unrounded)
         self._candidates = Candidates.of(self._unrounded, likelihood.labels, shards)
-        self._metric = torch.eye(len(spread)).to(spread)  # in which neighbours are near
+        self._metric = torch.ones_like(spread).diag()  # in which neighbours are near
 
     def _standard(self, points: Tensor) -> Tensor:
         return (points - self._centre) / self._spread.to(points)
@@ -126,7 +126,7 @@ class BlendFit:
         mean = shards.total(shares @ bulk) / shards.total(shares.sum()).clamp_min(1e-30)
         offsets = (x / distance[:, None] for k in used for x in neighbours.offsets[k])
         found = [_correlation(x, shares, shards) for x in ([bulk - mean], offsets)]
-        correlations = torch.stack([torch.eye(len(mean)).to(mean), *found])
+        correlations = torch.stack([torch.ones_like(mean).diag(), *found])
         return Measures(correlations, isolation if self._adaptive else None)
 
     def _family(self, ceiling: Tensor) -> Blend:

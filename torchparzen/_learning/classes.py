@@ -81,7 +81,8 @@ def _with_groups_found(rows: Labelled, template: Setup, notes: list[str]) -> Lab
     # Blocks of all rows could hold a whole class, if the classes follow one another.
     blocks = torch.empty_like(rows.classes)
     for indices in rows_by_class(rows.classes, 0):
-        blocks[indices] = torch.arange(len(indices)).to(blocks) * BLOCKS // max(len(indices), 1)
+        places = torch.arange(len(indices), device=blocks.device)
+        blocks[indices] = places * BLOCKS // max(len(indices), 1)
     return rows._replace(groups=blocks)
 
 

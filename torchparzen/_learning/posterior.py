@@ -66,7 +66,8 @@ class Labelled(NamedTuple):
         shares = self.class_shares().clamp_min(torch.finfo(self.log_weights.dtype).tiny)
         importance = self.log_weights - shares.log()[self.classes]
         generator = torch.Generator().manual_seed(most)
-        luck = torch.rand(len(importance), generator=generator, device="cpu").to(importance)
+        luck = torch.rand(len(importance), generator=generator, dtype=torch.float32, device="cpu")
+        luck = luck.to(importance)
         priority, order = (importance - (-luck).log1p()).topk(most + 1)
         log_chance = (importance - priority[-1]).clamp_max(0)
         return self._replace(log_weights=self.log_weights - log_chance).take(order[:-1].sort()[0])

@@ -131,7 +131,7 @@ def _guard(rows: Rows, varying: list[int], template: Setup, notes: list[str]) ->
                 "one out."
             )
         if rows.labels is not None and not varying_columns(
-            replace(rows.points, samples=rows.labels[:, None].double())
+            replace(rows.points, samples=rows.labels[:, None].to(widest_float(rows.labels.device)))
         ):
             notes.append("groups: only one was left, so rows were left out singly")
             rows = rows._replace(labels=None)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchparzen._engine.backends import dense
 from torchparzen._engine.boxes import Boxes
 from torchparzen._engine.grid import Transfer
+from torchparzen._engine.pointers import Misfit
 from torchparzen._engine.sweep import Sums, Sweep
 
 SMALL = 2**16  # pairs times features that torch sums faster than a kernel is launched
@@ -144,21 +145,19 @@ class TritonOrTorchBackend(TritonBackend):
         if not self.failed:
             try:
                 return job(*arguments)
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, Misfit):
                 raise
             except Exception as error:  # Triton's compilers and loaders share no error class
                 self.give_up(error)
         raise GaveWay
 
     def run(self, sweep: Sweep) -> Sums:
-        sweep.check()  # bad input is no failure of Triton's
         return self.attempt(super().run, sweep)
 
     def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
         return self.attempt(super().kth_nearest, sweep, k)
 
     def sum_masses(self, boxes: Boxes) -> Tensor | None:
-        boxes.check()
         return self.attempt(super().sum_masses, boxes)
 
     def transfer(self) -> Transfer:

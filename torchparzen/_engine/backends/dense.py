@@ -9,6 +9,7 @@ from torchparzen._engine.backends import product_form
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift
 from torchparzen._engine.sweep import BITS_PER_NAT, Drift, Sums, Sweep, merge
 from torchparzen._kernels import GAUSSIAN, Kernel, support_edge
+from torchparzen._tensors import widest_float
 
 
 def tile_elements(device: torch.device) -> int:
@@ -73,7 +74,7 @@ def totals(kernel: Kernel, pairs: Pairs) -> Totals:
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """A matrix product that neither autocast nor TF32 can coarsen."""
-    wide = left.dtype if left.device.type == "mps" else torch.float64
+    wide = widest_float(left.device)
     return torch.einsum("...ij,...jk->...ik", left.to(wide), right.to(wide)).to(left.dtype)
 
 

@@ -138,7 +138,7 @@ def _panel_fields(sweep: Sweep, product: bool) -> Fields:
         )
     if tree is not None:
         fields |= {"nodes": 2 << tree.depth, "depth": tree.depth, "homes": -(-own.shape[1] // TILE)}
-        fields |= {"low": tree.low, "high": tree.high, "peak": tree.peak, "home": tree.home}
+        fields |= {"low": tree.low, "high": tree.high, "peak": tree.peak, "home": tree.safe_home}
         fields["node_stretch"] = sweep.fused_stretch(tree.stretch)
     return fields
 
@@ -232,13 +232,11 @@ def run(sweep: Sweep) -> Sums:
 
 def kth_nearest(sweep: Sweep, k: int) -> Tensor:
     """The index of each query's k-th nearest sample."""
-    sweep.check()
+    sweep.check_search(k)
     constants: Fields = _panel_constants(sweep)
     constants |= {"task": search_panel, "collects": k > INSERTED_UP_TO}
     fields = _panel_fields(sweep, constants["product"])
     (_, m, d), n = sweep.pairs.queries.shape, fields["other_count"]
-    if not 1 <= k <= n:
-        raise ValueError(f"k={k} must be from 1 to the number of samples, {n}.")
     if k > 1024:  # so that the candidates stay in the cache
         constants["lanes"] = _lanes(sweep.pairs.queries, few=True)
     rows = sweep.pairs.queries.new_empty((fields["batch"], m), dtype=torch.int64)

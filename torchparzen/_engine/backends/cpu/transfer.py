@@ -117,6 +117,7 @@ class WindowTransfer:
     def spread(
         self, grid: Grid, points: Tensor, weights: Tensor | None, sharpness: Tensor | None = None
     ) -> Tensor:
+        grid.check(points, sharpness, weights=weights)
         if _in_pieces(grid, points, sharpness):
             return _spread_in_pieces(grid, points, weights)
         order = _visiting_order(grid, points)
@@ -134,6 +135,7 @@ class WindowTransfer:
         moments: bool,
         sharpness: Tensor | None = None,
     ) -> Tensor:
+        grid.check(points, sharpness, masses=masses)
         out = points.new_empty(len(points), 1 + 2 * points.shape[1] * moments)
         if _in_pieces(grid, points, sharpness):
             _run(

@@ -68,13 +68,3 @@ def as_constants(record: Any, read: tuple[str, ...] | None = None) -> Any:
     kept = (x if name in (read or record._fields) else None for name, x in record._asdict().items())
     constants = record._make(map(tl.constexpr, kept))
     return _CONSTANTS.setdefault(id(constants), constants)
-
-
-def require(
-    tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> None:
-    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
-        raise ValueError(
-            f"A kernel takes {dtype} of shape {shape} on {device}, not {tensor.dtype} of shape "
-            f"{tuple(tensor.shape)} on {tensor.device}."
-        )

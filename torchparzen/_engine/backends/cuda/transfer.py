@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from torchparzen._engine.backends.cuda import windows
-from torchparzen._engine.backends.cuda.launching import Call, as_constants, require
+from torchparzen._engine.backends.cuda.launching import Call, as_constants
 from torchparzen._engine.grid import Grid
+from torchparzen._engine.pointers import in_memory
 
 NODES_IN_COPIES = 2**21  # a small grid is spread onto in copies, so that fewer atomics collide
 MOST_COPIES = 256
@@ -22,15 +23,12 @@ def _call(
 ) -> Call:
     (count, d), spacing = points.shape, grid.precision.spacing
     width = grid.precision.window_for(sharpness)
-    require(grid.origin, (d,), torch.float64, points.device)
-    require(grid.per_length, (len(grid.shape),), torch.float64, points.device)
     padded = 1 << (width - 1).bit_length()
     tile = POINTS_IN_TILE[points.dtype][d > 1]
     if sharpness is not None:
-        require(sharpness, (count,), torch.float64, points.device)
-        sharpness, tile = sharpness.contiguous(), max(1, tile // 2 ** min(d, 2))
-    arguments |= {"points": points.contiguous(), "sharpness": sharpness, "count": count}
-    arguments |= {"origin": grid.origin.contiguous(), "per_length": grid.per_length.contiguous()}
+        sharpness, tile = in_memory(sharpness), max(1, tile // 2 ** min(d, 2))
+    arguments |= {"points": in_memory(points), "sharpness": sharpness, "count": count}
+    arguments |= {"origin": in_memory(grid.origin), "per_length": in_memory(grid.per_length)}
     arguments |= zip(("planes", "rows", "columns"), (1, 1, *grid.shape)[-3:], strict=True)
     arguments["form"] = as_constants(windows.Window(d, width, padded, spacing, tile))
     return Call(kernel, -(-count // tile), arguments, {"num_warps": 4})
@@ -39,14 +37,14 @@ def _call(
 def spreading(
     grid: Grid, points: Tensor, weights: Tensor | None, sharpness: Tensor | None = None
 ) -> Call:
+    grid.check(points, sharpness, weights=weights)
     count, copies = len(points), max(1, min(MOST_COPIES, NODES_IN_COPIES // grid.nodes))
     fine_unit = 2.0 ** _fine_bits(count)
     if weights is None:
         unit = grid.origin.new_full((), fine_unit)
     else:
-        require(weights, (count,), torch.float64, points.device)
         unit = 2.0**COARSE_BITS / torch.linalg.vector_norm(weights, 1).clamp_min_(1e-280)
-        weights = weights.contiguous()
+        weights = in_memory(weights)
     coarse = points.new_zeros((copies, *grid.shape), dtype=torch.int64)
     fine = torch.zeros_like(coarse) if points.dtype == torch.float64 else None
     sums = {"coarse": coarse, "fine": fine, "unit": unit, "fine_unit": fine_unit}
@@ -56,9 +54,9 @@ def spreading(
 def gathering(
     grid: Grid, masses: Tensor, points: Tensor, moments: bool, sharpness: Tensor | None = None
 ) -> Call:
-    require(masses, grid.shape, torch.float64, points.device)
+    grid.check(points, sharpness, masses=masses)
     out = points.new_empty(len(points), 1 + 2 * points.shape[1] * moments)
-    masses = masses.to(points.dtype).contiguous()
+    masses = in_memory(masses.to(points.dtype))
     return _call(windows.gather, grid, points, sharpness, masses=masses, out=out, MOMENTS=moments)
 
 
