@@ -3,7 +3,9 @@
 import datetime
 import math
 import os
+from unittest import mock
 
+import pandas
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,9 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import torchparzen as tp
+from tests import oracle
 from torchparzen import distributed
+from torchparzen._estimate.lockstep import Lockstep
 
 N = 60
+WIDTH = torch.tensor(0.25, dtype=torch.float64)
 
 
 def compare_gradients(cuts, rank):
@@ -91,17 +96,109 @@ def compare_learning(cuts, rank):
         assert torch.equal(first, found.bandwidth.scale)
 
 
+def compare_mixed_input(cuts, rank):
+    """Each rank gives its weights in another form, and one has a query that is not finite."""
+    mine, counts = slice(*cuts[rank : rank + 2]), torch.arange(N) % 5
+    samples, x = torch.rand(N, 2), torch.tensor([[0.5, 0.5], [math.nan if rank else 0, 0]])
+    weights = [counts[mine].float(), counts[mine].numpy(), counts[mine].tolist()][rank]
+    expected = oracle.log_density(
+        x.double(), samples.double(), scale=WIDTH, weights=counts.double()
+    )
+    with torch.device("meta"):
+        found = distributed.log_density(x, samples[mine], 0.25, weights=weights)
+    assert_close(found, expected.float(), equal_nan=True)
+
+
 def raise_together(rank):
-    rows = torch.rand(5, 2)
-    for samples, bandwidth, cause in [
-        (rows * (math.nan if rank == 1 else 1), 1, "must be finite"),
-        (rows, 1 + rank, "agree on bandwidth"),
-        (rows[:, : 1 + (rank == 0)], 1, "agree on the number of features"),
-        (rows[:0], 1, "empty"),
-        (rows * 0, "scott", "no spread"),
+    rows, odd = torch.rand(5, 2), rank == 1
+    learned = rows.clone().requires_grad_(odd)
+    frame = pandas.DataFrame(rows.numpy(), columns=["b", "a"] if odd else ["a", "b"])
+    for changed, cause in [
+        ({"samples": rows * (math.nan if odd else 1)}, "must be finite"),
+        ({"weights": -rows[:, 0] if odd else rows[:, 0]}, "not negative"),
+        ({"groups": [0, 1, 0, 1, 0.5 * odd]}, "must be an integer"),
+        ({"backend": "none" if odd else "auto"}, "backend"),
+        ({"bandwidth": 1 + rank}, "agree on bandwidth"),
+        ({"bandwidth": torch.ones((), requires_grad=odd)}, "agree on bandwidth"),
+        ({"samples": rows[:, : 1 + odd]}, "agree on the number of features"),
+        ({"samples": rows.double() if odd else rows}, "agree on the dtype"),
+        ({"samples": frame}, "agree on the columns"),
+        ({"samples": learned}, "agree on samples"),
+        ({"kernel": "student" if odd else "gaussian"}, "agree on kernel"),
+        ({"bounds": (0, 1 + odd)}, "agree on bounds"),
+        ({"weights": rows[:, 0] if odd else None}, "agree on weights"),
+        ({"weights": learned[:, 0]}, "agree on weights"),
+        ({"groups": range(5) if odd else None}, "agree on groups"),
+        ({"samples": rows[:0]}, "empty"),
+        ({"weights": 0 * rows[:, 0]}, "all be zero"),
+        ({"samples": rows * 0, "bandwidth": "scott"}, "no spread"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            distributed.loo_log_density(samples, bandwidth)
+            distributed.loo_log_density(**{"samples": rows, "bandwidth": 1} | changed)
+    with pytest.raises(ValueError, match="agree on the function"):
+        (distributed.learn_bandwidth if odd else distributed.loo_log_density)(rows)
+    with pytest.raises(ValueError, match="agree on robust"):
+        distributed.learn_bandwidth(rows, robust=odd)
+
+
+def fail_midway(rank):
+    """Rank 1 fails before each of a call's meetings in turn. The group stays usable."""
+    x, samples = torch.rand(3, 2), torch.rand(200, 2, requires_grad=True)
+
+    def train():
+        distributed.log_density(x, samples, weights=samples[:, 0]).sum().backward()
+
+    def learn():
+        distributed.learn_bandwidth(samples[:6], structure="scalar")
+
+    meet = Lockstep.meet
+    for call, step in [(train, 1), (learn, 40)]:
+        with mock.patch.object(Lockstep, "meet", autospec=True, side_effect=meet) as spy:
+            call()
+        assert spy.call_count > 20
+        for fatal in range(0, spy.call_count, step):
+
+            def fail(*arguments, left=iter(range(fatal, -1, -1))):  # noqa: B008
+                if rank == 1 and next(left) == 0:
+                    raise MemoryError("no room")
+                return meet(*arguments)
+
+            error, cause = (MemoryError, "") if rank == 1 else (RuntimeError, "Rank 1 failed.*")
+            failing = mock.patch.object(Lockstep, "meet", fail)
+            with failing, pytest.raises(error, match=f"{cause}no room"):
+                call()
+
+
+def fall_out_of_step(rank):
+    rows, odd = torch.rand(5, 2, requires_grad=True), rank == 1
+    first, second = (distributed.loo_log_density(rows).sum() for _ in range(2))
+    with pytest.raises(RuntimeError, match="same calls in the same order"):
+        (first if odd else second).backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="rank 1 is at the start of a call"):
+        distributed.loo_log_density(rows) if odd else first.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="first derivatives only"):
+        torch.autograd.grad(first, rows, create_graph=odd, retain_graph=True)
+    rows.detach().mul_(2) if odd else None
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        first.backward()
+
+
+def use_a_subgroup(rank, size):
+    group, samples = dist.new_group(list(range(1, size))), torch.rand(size, 4).double()
+    if rank == 0:
+        with pytest.raises(ValueError, match="not in this group"):
+            distributed.loo_log_density(samples[rank], group=group)
+        return
+    whole, mine = (x.clone().requires_grad_() for x in (samples[1:], samples[rank]))
+    expected = oracle.log_density(samples[0, :, None], whole.view(-1, 1), scale=WIDTH)
+    found = distributed.log_density(samples[0], mine, WIDTH, group=group)
+    assert_close(found, expected)
+    (found.sum() / (size - 1) + expected.sum()).backward()
+    assert_close(mine.grad, whole.grad[rank - 1])
+    with pytest.raises(ValueError, match="finite" if rank == 1 else "Rank 1 has bad input"):
+        distributed.loo_log_density(mine / (rank - 1), group=group)
+    with pytest.raises(TypeError, match="go in groups"):
+        distributed.loo_log_density(mine, group=[0, 0, 1, 1])
 
 
 def train_in_parallel(rank, size):
@@ -122,7 +219,12 @@ def process(rank, cuts, store):
     dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
     compare_gradients(cuts, rank)
     compare_learning(cuts, rank)
+    compare_mixed_input(cuts, rank)
     raise_together(rank)
+    fall_out_of_step(rank)
+    if size == 2:
+        fail_midway(rank)
+    use_a_subgroup(rank, size)
     train_in_parallel(rank, size)
     dist.barrier()
     if rank < size - 1:  # the last rank is gone

@@ -84,6 +84,13 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
     return floats
 
 
+def is_placed(value: Any) -> bool:
+    """Whether this is a tensor or holds one, and so has a device of its own."""
+    if isinstance(value, list | tuple):
+        return any(isinstance(x, Tensor) for x in value)
+    return isinstance(value, Tensor)
+
+
 def common_format(
     given: dict[str, Any], tensors: dict[str, Tensor]
 ) -> tuple[torch.dtype, torch.device]:
@@ -94,8 +101,7 @@ def common_format(
         if value is not tensor and is_plain(value):
             continue
         dtypes.append(tensor.dtype)
-        is_placed = value is tensor or isinstance(value, Tensor | list | tuple)
-        if is_placed and (tensor.ndim or not tensor.is_cpu):
+        if (value is tensor or is_placed(value)) and (tensor.ndim or not tensor.is_cpu):
             if device is not None and device != tensor.device:
                 raise ValueError(
                     f"{owner} is on {device} but {name} is on {tensor.device}; move them to one "
@@ -177,13 +183,13 @@ def require_one_per_row(tensor: Tensor, n: int, name: str) -> None:
 def as_labels(groups: ArrayLike, n: int, device: torch.device) -> Tensor:
     """Group labels as int64."""
     if not isinstance(groups, Tensor):
-        groups = torch.as_tensor(_as_numpy(groups, "groups"), device=device)
-    if groups.device != device:
+        groups = torch.as_tensor(_as_numpy(groups, "groups"), device="cpu")
+    elif groups.device != device:
         raise ValueError(f"groups is on {groups.device} but samples is on {device}; move one.")
     require_one_per_row(groups, n, "groups")
     if groups.is_floating_point():
         require(groups, groups % 1 == 0, "groups", "a group's label must be an integer")
-    return groups.long()
+    return converted(groups.long(), torch.int64, device)
 
 
 def column_names(table: Any) -> tuple[Any, ...] | None:

@@ -104,8 +104,9 @@ def _read_shard(
     data, weights, window = read_inputs(samples, options, rows, given_bandwidth(bandwidth))
     check_device(settings.backend, device := data.samples.device)
     if weights is not None:
-        # One format on every process, whatever each was given, which narrows none of them.
-        weights = weights._replace(values=weights.values.to(device, widest_float(device)))
+        # One format on every process. Lists and counts may need more range than the samples have.
+        dtype = data.samples.dtype if may_differentiate(weights.values) else widest_float(device)
+        weights = weights._replace(values=weights.values.to(device, dtype))
     inputs = Inputs(replace(data, divided=GroupShards(steps)), weights, window)
     queries = None if rows is None else accept(data, rows)
     facts = _facts(inputs, groups, queries)

@@ -12,6 +12,7 @@ from torchparzen._inputs import (
     ArrayLike,
     as_tensor,
     common_format,
+    is_placed,
     is_plain,
     require,
     require_one_per_row,
@@ -43,6 +44,7 @@ class Bandwidth:
 
     factor: Tensor  # the scale, or the matrix L if `is_matrix`
     is_matrix: bool
+    is_placed = True  # unless built from arrays, which go to the data's device
     is_plain: bool  # built from Python numbers, so it takes the data's dtype and device
     per_sample: Tensor | None
     _length: float | None = None  # what every entry of `factor` is, if the host knows it
@@ -64,10 +66,13 @@ class Bandwidth:
         if per_sample is not None:
             given["per_sample"] = per_sample
         self.is_plain = all(is_plain(value) for value in given.values())
+        self.is_placed = any(map(is_placed, given.values()))
         tensors = {key: as_tensor(value, f"bandwidth {key}") for key, value in given.items()}
         self.factor, self.per_sample = tensors[name], None
 
         if per_sample is not None:
+            if isinstance(per_sample, Tensor) and not (self.factor.ndim or self.factor.is_cpu):
+                self.factor = given[name] = tensors[name] = self.factor.to(per_sample.device)
             dtype, device = common_format(given, tensors)
             self.factor = self.factor.to(device, dtype)
             self.per_sample = require_positive(
@@ -93,6 +98,7 @@ class Bandwidth:
             failure.to(tril.dtype), failure == 0, "The order of covariance's failing minor", rule
         )
         bandwidth = cls.unchecked(tril.where(failure[..., None, None] == 0, math.nan), True)
+        bandwidth.is_placed = is_placed(covariance)
         bandwidth.is_plain = is_plain(covariance)
         return bandwidth
 
@@ -155,6 +161,8 @@ class Bandwidth:
         if per_sample is not None:
             require_one_per_row(per_sample, n, "per_sample")
             per_sample = per_sample.to(samples)
+        if not factor.is_cpu:  # its own device may lack the samples' dtype
+            factor = factor.to(samples.device)
         if factor.dtype != samples.dtype:
             factor = _narrowed(factor, samples.dtype, self.is_matrix)
         if factor.device != samples.device:

@@ -70,7 +70,7 @@ def read_inputs(
     if isinstance(x, Tensor) or not (x is None or is_plain(x)):
         given["x"] = x
     if isinstance(window, Bandwidth) and not window.is_plain and window.factor.ndim:
-        given["bandwidth"] = window.factor
+        given["bandwidth"] = window.factor if window.is_placed else window.factor.detach().numpy()
 
     tensors = {key: as_tensor(value, key) for key, value in given.items()}
     values = tensors.get(name)

@@ -141,4 +141,6 @@ class GivenWeights(NamedTuple):
             return weights
         if readable(weights.logs) and shards.total((weights.logs < FAINT).sum()) == 0:
             return weights
-        return weights.differentiable_in(values.to(samples.device), shards)
+        if values.device != samples.device:
+            values = values.to(samples.device, widest_float(samples.device))
+        return weights.differentiable_in(values, shards)

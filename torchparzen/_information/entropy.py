@@ -72,7 +72,7 @@ def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
     # The rule sees columns of unit span, whose variance cannot underflow. It sees a ramp in
     # place of a constant, whose width then makes no difference.
     span = (high - low).masked_fill(constant, 1)
-    ramp = torch.arange(n, device=values.device)[:, None] / n
+    ramp = torch.arange(n, dtype=values.dtype, device=values.device)[:, None] / n
     unit = replace(data, samples=((values - low) / span).where(~constant, ramp), domain=None)
     scale = apply_rule(unit, setup.kernel, rule).scale[..., None, :] * span
     samples, lengths = data.samples.where(~constant, low), [1.0] * d

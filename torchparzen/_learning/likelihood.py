@@ -185,11 +185,8 @@ def thinned(likelihood: Likelihood, most: int) -> Likelihood:
     if draws := math.ceil(0.75 * most * len(rest) / m):
         rest = rest[_spatial_order(scored.points[rest], draws)]
         before = scored.shares[rest].cumsum(0)
-        marks = (
-            (torch.arange(draws, dtype=before.dtype, device=before.device) + 0.5)
-            / draws
-            * before[-1]
-        )
+        middles = torch.arange(draws, dtype=before.dtype, device=before.device) + 0.5
+        marks = middles / draws * before[-1]
         drawn, times = torch.searchsorted(before, marks).unique(return_counts=True)
         rest, shares = rest[drawn], torch.cat([shares, times * before[-1] / draws])
     return replace(

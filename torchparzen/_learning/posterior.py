@@ -178,4 +178,4 @@ class Posterior(Likelihood):
         # Any one label may be wrong. Without this floor a single such row, deep in another
         # class, would widen the bandwidth for all.
         doubt = 1 / (len(posterior) + 1)
-        return ((1 - doubt) * posterior + doubt / (shares > 0).sum()).log()
+        return ((1 - doubt) * posterior + doubt / (shares > 0).sum(dtype=shares.dtype)).log()

@@ -67,7 +67,10 @@ class Estimator(BaseEstimator):
                 f"bandwidth={bandwidth!r} cannot be chosen from 1 sample; give a number."
             )
         bandwidth = bandwidth.bandwidth if isinstance(bandwidth, HoldsBandwidth) else bandwidth
-        return bandwidth.to(self.device or "cpu") if isinstance(bandwidth, Bandwidth) else bandwidth
+        if not isinstance(bandwidth, Bandwidth | Tensor):
+            return bandwidth
+        device = torch.device(self.device or "cpu")
+        return bandwidth.to("cpu").to(device, widest_float(device))  # either may lack float64
 
 
 class Density(DensityMixin, Estimator):
