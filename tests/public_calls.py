@@ -144,7 +144,7 @@ def stray_lengths(device):
         yield tp.mutual_information(*samples.T, length)
         yield tp.Parzen(samples[:, 0], length).cdf(x)
         yield tp.select_bandwidth(samples, "root-n", h0=length).scale
-        yield tp.nn.ParzenDensity(samples, length)(x) * (1 + 0 * length.to(x))
+        yield tp.nn.ParzenDensity(samples, length)(x) + length.float().to(x.device)
 
     def found(own, of_data, dtype=torch.float32):
         length = torch.tensor(0.3, dtype=dtype, device=own, requires_grad=True)

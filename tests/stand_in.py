@@ -1,6 +1,7 @@
 """A second device, which like Apple's MPS has no float64. The CPU does its arithmetic.
 
-torch cannot forget a device, so only a process that is about to end should import this.
+torch cannot forget a device, so only a process that is about to end should import this. An error
+in a backward pass on this device aborts the process.
 """
 
 import torch

@@ -71,4 +71,7 @@ def take_rows(values: Tensor, rows: Tensor) -> Tensor:
 
 def converted(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """`Tensor.to`, without its microsecond when there is nothing to do."""
-    return tensor if tensor.dtype is dtype and tensor.device == device else tensor.to(device, dtype)
+    if tensor.device == device:
+        return tensor if tensor.dtype is dtype else tensor.to(dtype)
+    # In two steps, so that float64 stays off a device that lacks it, in the backward pass too.
+    return tensor.to(dtype).to(device) if tensor.is_cpu else tensor.to(device).to(dtype)

@@ -18,7 +18,7 @@ from torchparzen._inputs import (
     require_one_per_row,
     require_positive,
 )
-from torchparzen._tensors import broadcast_batches, exact_matmul
+from torchparzen._tensors import broadcast_batches, converted, exact_matmul
 
 
 class Bandwidth:
@@ -74,9 +74,9 @@ class Bandwidth:
             if isinstance(per_sample, Tensor) and not (self.factor.ndim or self.factor.is_cpu):
                 self.factor = given[name] = tensors[name] = self.factor.to(per_sample.device)
             dtype, device = common_format(given, tensors)
-            self.factor = self.factor.to(device, dtype)
+            self.factor = converted(self.factor, dtype, device)
             self.per_sample = require_positive(
-                tensors["per_sample"].to(device, dtype), "per_sample"
+                converted(tensors["per_sample"], dtype, device), "per_sample"
             )
         if self.is_matrix:
             self.factor = _checked_tril(self.factor)
@@ -160,7 +160,7 @@ class Bandwidth:
             )
         if per_sample is not None:
             require_one_per_row(per_sample, n, "per_sample")
-            per_sample = per_sample.to(samples)
+            per_sample = converted(per_sample, samples.dtype, samples.device)
         if not factor.is_cpu:  # its own device may lack the samples' dtype
             factor = factor.to(samples.device)
         if factor.dtype != samples.dtype:

@@ -199,7 +199,8 @@ class Sweep(NamedTuple):
     def check_search(self, k: int) -> None:
         """`check`, for a search of each query's k-th nearest sample."""
         self.check()
-        if not 1 <= k <= (n := self.pairs.samples.shape[1]):
+        n = self.pairs.samples.shape[1]
+        if not 1 <= k <= n:
             raise Misfit(f"k={k} must be from 1 to the number of samples, {n}.")
 
 

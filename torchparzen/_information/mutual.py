@@ -202,7 +202,7 @@ def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
     def widest(points: Tensor, chosen: Tensor | None = None) -> Tensor:
         return _normal_information(points, rows, split)[None]
 
-    tied = (varying & (levels < 0.9 * present)).any(-1)[..., 0]
+    tied = (varying & (10 * levels < 9 * present)).any(-1)[..., 0]
     kinds = [widest, tilted, upright] if _possibly(tied) else [widest, tilted]
     with torch.no_grad():
         highest = [kind(scores).max(0, keepdim=True) for kind in kinds]
