@@ -17,6 +17,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchparzen._engine.folds import LIMITS
 from torchparzen._engine.pointers import REALS, Misfit, misfit, require, require_points
 from torchparzen._engine.problem import PAIR_AXES, Pairs, declared_axes, select
 from torchparzen._kernels import Kernel
@@ -230,7 +231,7 @@ def checked_batch(
         raise Misfit("Groups must be given for both sides.")
     shapes = {"md": (m, d), "nd": (n, d), "d": (d,), "m": (m,), "n": (n,), "mn": (m, n)}
     c = 0 if values is None else values.shape[-1]
-    shapes["mc"], shapes["nc"] = (m, c), (n, c)
+    shapes["mc"], shapes["nc"], shapes["dl"] = (m, c), (n, c), (d, LIMITS)
     batch: tuple[int, ...] = ()
     operands = pairs if upstream is None else (*pairs, *upstream, *(drift or ()))
     for x, (name, axes, is_label) in zip(operands, _FIELDS, strict=False):
