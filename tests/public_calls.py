@@ -7,6 +7,7 @@ the stand-in device to the CPU's float64.
 import warnings
 
 import numpy as np
+import pandas
 import torch
 from torch.testing import assert_close
 
@@ -31,6 +32,9 @@ def densities(put):
     shaped = tp.Bandwidth(scale_tril=TRIL, per_sample=put(1 + WEIGHTS))
     yield from with_gradients(tp.log_density(x, samples, weights=weights), x, samples, weights)
     yield tp.density(X, samples, np.array([0.2, 0.3]), weights=WEIGHTS, kernel="epanechnikov")
+    frame = pandas.DataFrame(CLEAN, columns=["a", "b"])
+    yield tp.density(x, frame, frame.std()[::-1], weights=frame.a[::-1])
+    yield tp.density(x, frame, tp.Bandwidth(scale={"b": 0.2, "a": 0.3}, per_sample=1 + frame.a[::-1]))
     yield tp.density(X.tolist(), samples, [0.2, 0.3], weights=(GROUPS + 1).tolist())
     yield tp.density(x, CLEAN, 0.3, log_weights=WEIGHTS, kernel="hypercube")
     yield tp.log_density(x, samples, shaped, bounds=(0, 1), periodic=[True, False])

@@ -5,7 +5,7 @@ import math
 import os
 from unittest import mock
 
-import pandas
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -112,7 +112,6 @@ def compare_mixed_input(cuts, rank):
 def raise_together(rank):
     rows, odd = torch.rand(5, 2), rank == 1
     learned = rows.clone().requires_grad_(odd)
-    frame = pandas.DataFrame(rows.numpy(), columns=["b", "a"] if odd else ["a", "b"])
     for changed, cause in [
         ({"samples": rows * (math.nan if odd else 1)}, "must be finite"),
         ({"weights": -rows[:, 0] if odd else rows[:, 0]}, "not negative"),
@@ -122,7 +121,6 @@ def raise_together(rank):
         ({"bandwidth": torch.ones((), requires_grad=odd)}, "agree on bandwidth"),
         ({"samples": rows[:, : 1 + odd]}, "agree on the number of features"),
         ({"samples": rows.double() if odd else rows}, "agree on the dtype"),
-        ({"samples": frame}, "agree on the columns"),
         ({"samples": learned}, "agree on samples"),
         ({"kernel": "student" if odd else "gaussian"}, "agree on kernel"),
         ({"bounds": (0, 1 + odd)}, "agree on bounds"),
@@ -201,6 +199,23 @@ def use_a_subgroup(rank, size):
         distributed.loo_log_density(mine, group=[0, 0, 1, 1])
 
 
+def match_labels(cuts, rank):
+    frame = pd.DataFrame(torch.rand(N, 2).double().numpy(), columns=["a", "b"])
+    weights, groups = frame.a + 1, pd.Series(range(N)) % 3
+    mine = slice(*cuts[rank : rank + 2])
+    shard, options = frame[mine], {"weights": weights[mine][::-1], "groups": groups[mine][::-1]}
+    expected = tp.loo_log_density(
+        frame.to_numpy(), [0.1, 0.4], weights=weights.to_numpy(), groups=groups.to_numpy()
+    )
+    assert_close(
+        distributed.loo_log_density(shard, {"b": 0.4, "a": 0.1}, **options), expected[mine]
+    )
+    found = distributed.log_density(frame, shard if rank else shard.to_numpy())
+    assert_close(found, tp.log_density(frame, frame))
+    with pytest.raises(ValueError, match="agree on the columns"):
+        distributed.loo_log_density(shard if rank else shard[["b", "a"]])
+
+
 def train_in_parallel(rank, size):
     samples, batches = torch.randn(500, 2), torch.randn(size, 8, 2)
     alone, shared = (torch.nn.Sequential(tp.nn.ParzenDensity(samples)) for _ in range(2))
@@ -225,6 +240,7 @@ def process(rank, cuts, store):
     if size == 2:
         fail_midway(rank)
     use_a_subgroup(rank, size)
+    match_labels(cuts, rank)
     train_in_parallel(rank, size)
     dist.barrier()
     if rank < size - 1:  # the last rank is gone

@@ -21,12 +21,13 @@ from torchparzen._compat import may_differentiate
 from torchparzen._engine import Settings, check_device
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.groups import row_labels
 from torchparzen._estimate.lockstep import Lockstep
 from torchparzen._estimate.process_group import GroupShards, as_one_node
 from torchparzen._estimate.queries import over_any_shape
 from torchparzen._estimate.reading import Inputs, Options, read_inputs
 from torchparzen._estimate.selection import apply_rule
-from torchparzen._inputs import ArrayLike, as_labels
+from torchparzen._inputs import ArrayLike
 from torchparzen._kernels import get_kernel
 from torchparzen._learning.fit import BandwidthFit, learn, read_held_out
 from torchparzen._tensors import widest_float
@@ -34,6 +35,7 @@ from torchparzen._tensors import widest_float
 __all__ = ["learn_bandwidth", "log_density", "loo_log_density"]
 
 _CALLS = itertools.count()
+_COLUMNS = "the columns and their order"  # on which a rank that has an array has no say
 
 
 def _role(tensor: Tensor | None) -> str:
@@ -46,7 +48,7 @@ def _facts(inputs: Inputs, groups: ArrayLike | None, queries: Tensor | None) -> 
     """What the processes must agree on, after the checks that one can make alone."""
     (data, weights, bandwidth), samples = inputs, inputs.rows.samples
     values = None if weights is None else weights.checked()
-    labels = None if groups is None else as_labels(groups, samples.shape[-2], samples.device)
+    labels = None if groups is None else row_labels(data, groups)
     batched = [x.ndim > 1 for x in (values, labels) if x is not None]
     if data.batch_shape or any(batched) or (bandwidth is not None and bandwidth.batch_shape):
         raise ValueError(
@@ -64,7 +66,7 @@ def _facts(inputs: Inputs, groups: ArrayLike | None, queries: Tensor | None) -> 
     may_be_dormant = weights is not None and not weights.are_logs and may_differentiate(values)
     return {
         "the number of features": samples.shape[-1],
-        "the columns and their order": data.columns,
+        _COLUMNS: data.columns,
         "the dtype": samples.dtype,
         "the type of device": samples.device.type,
         "bounds": data.domain,
@@ -83,8 +85,7 @@ def _agree(steps: Lockstep, facts: dict[str, Any]) -> None:
     steps.call = numbers[0]
     for name in reports[0]:
         values = [report.get(name) for report in reports]
-        # Rows with no names are read by position, beside any names.
-        stated = [x for x in values if x is not None] if name.startswith("the columns") else values
+        stated = [x for x in values if x is not None or name != _COLUMNS]
         if any(value != stated[0] for value in stated):
             raise ValueError(f"All ranks must agree on {name}, but they have {values}.")
 
