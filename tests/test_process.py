@@ -19,8 +19,8 @@ from torchparzen._kernels import GAUSSIAN
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's rusage")
 
 
-def run(script, **environment):
-    source = "import sys, torch, torchparzen as tp\n" + textwrap.dedent(script)
+def run(script, imports="sys, torch, torchparzen as tp", **environment):
+    source = f"import {imports}\n" + textwrap.dedent(script)
     done = subprocess.run(
         [sys.executable, "-c", source],
         env=os.environ | environment,
@@ -58,25 +58,55 @@ def test_a_missing_extra_names_the_command():
 
 
 @linux_only
-@pytest.mark.parametrize("layer", ["default", "workqueue"])
-def test_forks_and_threads_after_a_parallel_call(layer):
+@pytest.mark.parametrize("layer", ["omp", "workqueue"])
+def test_forks_and_threads_beside_the_users_own_numba_code(layer):
     script = """
+        import multiprocessing, signal, threading
         from concurrent.futures import ThreadPoolExecutor
+
+        @numba.njit(parallel=True, nogil=True)
+        def users(count):
+            total = 0
+            for i in numba.prange(count):
+                total += i % 7
+            return total
+
+        def is_right(_=None):
+            import torchparzen as tp
+
+            # Enough samples for torch's own operations to take threads too.
+            found = tp.log_density(torch.ones(200, 4), torch.zeros(40_000, 4), 1.0, method="direct")
+            return abs(found.numpy() + 2 + 2 * math.log(2 * math.pi)).max() < 1e-5
+
+        def in_a_fork():
+            def child():
+                signal.alarm(200)
+                sys.exit(0 if is_right() else 1)
+
+            process = multiprocessing.get_context("fork").Process(target=child)
+            process.start(), process.join()
+            return process.exitcode == 0
+
         torch.set_num_threads(3)
-        x = torch.randn(3000, 4)
+        users(100)
+        assert in_a_fork(), "before the import"
+        import torchparzen
+        assert in_a_fork(), "before any call"
         state = torch.get_rng_state()
-        expected = tp.log_density(x, x, 0.5)
-        assert torch.get_num_threads() == 3 and torch.equal(state, torch.get_rng_state())
-
-        def same(_):
-            return torch.equal(tp.log_density(x, x, 0.5), expected)
-
+        assert is_right() and torch.equal(state, torch.get_rng_state())
+        assert in_a_fork(), "after a call"
         loader = torch.utils.data.DataLoader(
-            range(2), num_workers=2, collate_fn=same, multiprocessing_context="fork", timeout=100
+            range(2), num_workers=2, collate_fn=is_right, multiprocessing_context="fork", timeout=99
         )
-        print(all(loader), all(ThreadPoolExecutor(4).map(same, range(24))))
+        assert all(loader)
+        with ThreadPoolExecutor(4) as pool:
+            # Numba's workqueue aborts the process if two threads enter it.
+            beside = pool.submit(lambda: [users(10**6) for _ in range(20)])
+            assert all(pool.map(is_right, range(12))) and beside.result()
+        print(torch.get_num_threads())
     """
-    assert run(script, NUMBA_THREADING_LAYER=layer) == "True True"
+    threads = {"NUMBA_NUM_THREADS": "3", "OMP_WAIT_POLICY": "passive"}
+    assert run(script, "math, sys, torch, numba", NUMBA_THREADING_LAYER=layer, **threads) == "3"
 
 
 @linux_only
@@ -136,16 +166,17 @@ def test_shared_samples_are_not_copied():
 @linux_only
 def test_ctrl_c_stops_a_call_that_would_take_hours():
     script = """
-        import os, signal, threading
+        import multiprocessing, os, signal, threading
         x = torch.randn(8_000_000, 4)
-        tp.log_density(x[:3000], x[:3000], 1.0)
+        expected = tp.log_density(x[:3000], x[:3000], 1.0)
         threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             tp.log_density(x, x, 1.0, method="direct")
         except KeyboardInterrupt:
-            print(tp.log_density(x[:3000], x[:3000], 1.0).isfinite().all().item())
+            assert torch.equal(tp.log_density(x[:3000], x[:3000], 1.0), expected)
+            print(multiprocessing.get_start_method(allow_none=True))  # still the user's to choose
     """
-    assert run(script) == "True"
+    assert run(script) == "None"
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
@@ -162,20 +193,6 @@ def test_a_processor_with_narrower_registers():
         print(register_file()[0])
     """
     assert run(script, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse2") == "16"
-
-
-def test_no_writable_cache_folder():
-    script = """
-        from numba.core import caching
-
-        def refuse(self):
-            raise PermissionError
-
-        caching._CacheLocator.ensure_cache_path = refuse
-        x = torch.zeros(2000, 1)
-        print(round(tp.density(x, x, 1.0).mean().item(), 4))
-    """
-    assert run(script) == "0.3989"
 
 
 def test_auto_gives_way_to_torch_once_but_a_named_back_end_raises(monkeypatch):

@@ -25,6 +25,11 @@ def readable(*tensors: Tensor | None) -> bool:
     return True
 
 
+def native_library() -> str:
+    """The file of torch's extension, through which the libraries that it links can be reached."""
+    return str(torch._C.__file__)
+
+
 def version(tensor: Tensor) -> int:
     """A count of its changes in place. It misses writes through ``.data`` and in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
@@ -42,6 +47,16 @@ def is_eager() -> bool:
         or transformed()
         or forward_ad._current_level >= 0
         or torch.jit.is_tracing()
+    )
+
+
+def is_unwatched() -> bool:
+    """Whether no transform, mode or hook of this thread would miss an operation run on another."""
+    return (
+        is_eager()
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._len_torch_function_stack()
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     )
 
 

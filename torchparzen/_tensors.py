@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchparzen._process import interruptibly
+
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
@@ -16,7 +18,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 def exact_matmul(left: Tensor, right: Tensor) -> Tensor:
     """A small matrix product that neither autocast nor TF32 can coarsen."""
     wide = widest_float(left.device)
-    return (left.to(wide) @ right.to(wide)).to(left.dtype)
+    return interruptibly(torch.matmul, left.to(wide), right.to(wide)).to(left.dtype)
 
 
 def constants(values: Sequence[float], like: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from importlib import import_module
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torchparzen._bandwidth.spread import Spread
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._inputs import ArrayLike, as_tensor, require_positive
 from torchparzen._kernels import Kernel
+from torchparzen._process import out_of_signals_way, undisturbed
 
 RULES = ("scott", "silverman", "sheather-jones", "root-n")
 STRUCTURES = ("scalar", "diagonal", "full", "covariance")
@@ -67,12 +69,14 @@ def sheather_jones_bandwidth(
             "The rule 'sheather-jones' has no gradient; pass "
             "select_bandwidth(samples.detach(), 'sheather-jones') as the bandwidth."
         )
-    from torchparzen._bandwidth.sheather_jones import solve  # SciPy is slow to import
+    # SciPy is slow to import.
+    solve = undisturbed(lambda: import_module("torchparzen._bandwidth.sheather_jones")).solve
 
     def solve_one(values: Tensor, weights: Tensor, deviation: float) -> float:
         def solved(points: Tensor) -> float:
             standard = (points.double() - points[weights.argmax()]) / deviation
-            return deviation * solve(standard.numpy(), weights.double().numpy())
+            arrays = standard.numpy(), weights.double().numpy()
+            return deviation * out_of_signals_way(lambda: solve(*arrays))
 
         found, (moved, step) = solved(values), unround(values, weights)
         # Below the step, the rule has taken the grid for detail of the density.

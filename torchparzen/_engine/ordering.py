@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchparzen._process import interruptibly
+
 _CHUNK_BITS = 11
 
 
@@ -62,7 +64,7 @@ class Order(NamedTuple):
             for low in range(0, bits, _CHUNK_BITS):
                 chunk = cells >> low & 2**_CHUNK_BITS - 1
                 keys |= (table << low * d + axis).index_select(0, chunk)
-        keys, rows = keys.sort(stable=True)
+        keys, rows = interruptibly(torch.sort, keys, stable=True)
         return cls(rows, keys)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._estimate.shards import Shards
+from torchparzen._process import interruptibly
 
 FEW_ROWS = 10
 CLEAR_OCTAVES = 7  # between the gaps that are float noise and the gaps between values
@@ -62,7 +63,7 @@ def _noise_limit(gaps: Tensor, widest: float, shards: Shards) -> float:
 
 def without_noise(values: Tensor, shards: Shards) -> Tensor:
     """Give values that differ only by float noise the least of them."""
-    ordered, order = values.sort()
+    ordered, order = interruptibly(torch.sort, values)
     low, high = shards.quantiles(ordered, [0.02, 0.98], True)
     last_digits = 16 * torch.finfo(values.dtype).eps * max(abs(low), abs(high))
     widest = max(last_digits, WIDEST_NOISE * (high - low) / 4)
@@ -102,7 +103,7 @@ def _narrowed(cells: int, tied: int, untied_within: Callable[[int], int]) -> tup
 
 def describe_column(values: Tensor, deviation: float, shards: Shards) -> Column:
     """Of values that are free of float noise."""
-    ordered = values.sort().values
+    ordered = interruptibly(torch.sort, values).values
     n = shards.count(len(ordered), ordered.device)[1]
     low, lower, upper, high = shards.quantiles(ordered, [0.1, 0.25, 0.75, 0.9], True)
     # Among a few rows, the outer quantiles may be the outliers themselves.
@@ -137,7 +138,7 @@ def spread_over_cells(rows: Tensor, steps: list[float], shards: Shards) -> Tenso
     moved, primes = rows.clone(), [2]
     for column, step in zip(moved.T, steps, strict=True):
         if step:
-            ordered, order = column.sort(stable=True)
+            ordered, order = interruptibly(torch.sort, column, stable=True)
             ranks = shards.ranks(ordered, ordered) + _earlier_ties(ordered, shards)
             places = ((ranks + 1).cpu().double() * math.sqrt(primes[-1])).frac()
             column[order] += (step * (places - 0.5)).to(rows)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from torchparzen._process import interruptibly
+
 Operands = Sequence[Tensor | None]
 
 
@@ -59,14 +61,14 @@ class Shards:
         """How many of all processes' `ordered` values lie below each value, or not above it."""
         found = torch.zeros_like(values, dtype=torch.int64)
         for shard in self.each(ordered):
-            found += torch.searchsorted(shard, values, right=right)
+            found += interruptibly(torch.searchsorted, shard, values, right=right)
         return found
 
     def quantiles(
         self, values: Tensor, levels: list[float], is_sorted: bool = False
     ) -> list[float]:
         """Order statistics of all processes' one-dimensional values."""
-        ordered = values if is_sorted else values.sort().values
+        ordered = values if is_sorted else interruptibly(torch.sort, values).values
         count = self.count(len(values), values.device)[1]
         places = [round(level * (count - 1)) for level in levels]
         if self.size == 1:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchparzen._compat import readable
 from torchparzen._engine import Pairs, Settings, Totals, sum_pairs, typical_values
 from torchparzen._kernels import Kernel
+from torchparzen._process import interruptibly
 from torchparzen._tensors import broadcast_batches, require_memory, widest_float
 
 SINGLE_PRECISION_RANGE = 256  # bandwidths from the centre that float32 still resolves well
@@ -34,7 +35,7 @@ def _unsheared(points: Tensor, origin: Tensor, shear: Tensor) -> Tensor:
     offsets = points - origin
     # Given a batch, the solver would copy one shared matrix for each problem.
     flat = offsets.flatten(0, -2) if shear.ndim == 2 else offsets
-    solved = torch.linalg.solve_triangular(shear.mT, flat, upper=True, left=False)
+    solved = interruptibly(torch.linalg.solve_triangular, shear.mT, flat, upper=True, left=False)
     return solved.contiguous().view(*batch, rows, d)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchparzen._estimate.data import Data
+from torchparzen._process import interruptibly
 from torchparzen._tensors import widest_float
 
 SLOPE_REACH = 0.3  # in scores, how far to each side of a cell the map's slope is measured
@@ -56,7 +57,7 @@ def _slopes(ordered: Tensor, scores: Tensor, through: Tensor, low: Tensor, high:
     `through` is the weight up to and including each value.
     """
     ends = [
-        torch.searchsorted(through, torch.special.ndtr(reach.clamp(-5, 5)))
+        interruptibly(torch.searchsorted, through, torch.special.ndtr(reach.clamp(-5, 5)))
         for reach in (low - SLOPE_REACH, high + SLOPE_REACH)
     ]
     left, right = (end.clamp_max(ordered.shape[-1] - 1) for end in ends)
@@ -73,7 +74,7 @@ def rank(data: Data) -> Ranks:
     wide, shares = widest_float(data.samples.device), data.shares()
     values = data.unwrapped().to(wide).mT
     values = values.expand(*data.batch_shape, *values.shape[-2:])
-    ordered, order = values.detach().contiguous().sort(-1)
+    ordered, order = interruptibly(torch.sort, values.detach().contiguous())
     if shares is None:
         weights = torch.ones_like(ordered) / ordered.shape[-1]
     else:
@@ -91,6 +92,6 @@ def rank(data: Data) -> Ranks:
     scores = scores.where(varies, 0)
     slopes = _slopes(ordered, scores, through, low, high).where(varies, 0)
 
-    place = order.argsort(-1)
+    place = interruptibly(torch.argsort, order)
     scores, slopes, codes, masses = (x.gather(-1, place) for x in (scores, slopes, codes, masses))
     return Ranks((scores + slopes * (values - values.detach())).mT, codes.mT, masses.mT)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchparzen._bandwidth.value import Bandwidth, log_determinant
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate
+from torchparzen._process import interruptibly
 from torchparzen._tensors import take_rows
 
 SHUFFLES = 4
@@ -30,8 +31,8 @@ def _shuffled(data: Data, split: int, seed: int) -> tuple[Data, Tensor]:
     present = torch.ones_like(samples[..., 0], dtype=torch.bool)
     present = present if logs is None else present & (logs > -math.inf)
     numbers = present.cumsum(-1)  # so that rows of no weight change nothing
-    order = scrambled(numbers * SHUFFLES + seed).where(present, PRIME).argsort(-1)
-    places, count = order.argsort(-1), numbers[..., -1:]
+    order = interruptibly(torch.argsort, scrambled(numbers * SHUFFLES + seed).where(present, PRIME))
+    places, count = interruptibly(torch.argsort, order), numbers[..., -1:]
     mates = (places ^ 1).where((places | 1 < count) & (count > 2), places)
     partners = order.gather(-1, mates)
     b = take_rows(samples[..., split:], partners)

@@ -24,6 +24,7 @@ from torchparzen._learning.likelihood import Likelihood, shares_of
 from torchparzen._learning.maximise import ascend, maximise
 from torchparzen._learning.neighbours import FOLDS, Candidates, Neighbours
 from torchparzen._learning.objective import LOG_RANGE, Objective
+from torchparzen._process import interruptibly
 
 WIDEST = 2  # no factor makes a window wider than this many of a feature's deviations
 LARGEST_LOGIT, LARGEST_POWER = 7.0, 1.5
@@ -77,7 +78,9 @@ class Blend:
         if not self.folds:
             return likelihood.scores(self.bandwidth(parameters))
         parts = [likelihood.of(x).scores(self.bandwidth(parameters, y)) for x, y in self.folds]
-        return torch.cat(parts)[torch.cat([rows for rows, _ in self.folds]).argsort()]
+        return torch.cat(parts)[
+            interruptibly(torch.argsort, torch.cat([rows for rows, _ in self.folds]))
+        ]
 
     def penalty(self, parameters: Tensor) -> Tensor:
         lengths, logits = parameters[:-4], parameters[-4:-1]
@@ -88,7 +91,9 @@ class Blend:
 
 def _correlation(offsets: Iterable[Tensor], shares: Tensor, shards: Shards) -> Tensor:
     """Of sets of offsets (n, d) about zero. A feature that is zero throughout is uncorrelated."""
-    moments = shards.total(torch.stack([(x.T * shares) @ x for x in offsets]).sum(0))
+    moments = shards.total(
+        torch.stack([interruptibly(torch.mm, x.T * shares, x) for x in offsets]).sum(0)
+    )
     deviation = moments.diagonal().sqrt().clamp_min(1e-30)
     # Rounding must not leave a singular matrix with an eigenvalue below zero.
     shrunk = moments / deviation / deviation[:, None] * (1 - 100 * torch.finfo(moments.dtype).eps)

@@ -22,6 +22,7 @@ from torchparzen._learning.screening import screen
 from torchparzen._learning.series import BLOCKS, series_blocks
 from torchparzen._learning.single import Outcome, Request
 from torchparzen._learning.supervised import dependence, fit_shared, gains_clearly, scaled
+from torchparzen._process import interruptibly
 
 LEAST_CLASS_ROWS = 20  # in the typical row's class, for a bandwidth for each class to be tried
 MOST_SAMPLES = 20_000  # from which a shared bandwidth is learned; more are thinned at random
@@ -66,10 +67,12 @@ def _with_groups_found(rows: Labelled, template: Setup, notes: list[str]) -> Lab
     assert columns is not None
     data = kept.bare(varying)
     if len(kept.places) < len(rows.points):
-        if all(len(values.unique()) <= FEW_LEVELS for values in data.samples.T):
+        if all(len(interruptibly(torch.unique, values)) <= FEW_LEVELS for values in data.samples.T):
             return rows  # unseen rows will fall in the same cells
         notes.append("copies: equal rows were left out together")
-        return rows._replace(groups=rows.points.unique(dim=0, return_inverse=True)[1])
+        return rows._replace(
+            groups=interruptibly(torch.unique, rows.points, dim=0, return_inverse=True)[1]
+        )
 
     points = spread_over_cells(data.samples, [column.step for column in columns], data.shards)
     # Less the class means, or classes that follow one another would look like sorted rows.

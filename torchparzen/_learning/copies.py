@@ -17,6 +17,7 @@ from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.rounding import Column
 from torchparzen._estimate.shards import Shards
 from torchparzen._kernels import GAUSSIAN
+from torchparzen._process import interruptibly
 
 NOTICEABLE_COPIES = 0.1  # below this share of the rows, copies move the optimum little
 UNEXPLAINED_COPIES = 10  # times the number of tied pairs that rounding explains
@@ -44,7 +45,7 @@ class Copies(NamedTuple):
     @classmethod
     def of(cls, rows: Tensor, last: Tensor, shards: Shards) -> "Copies":
         """Rows marked `last` count as coming after their other copies."""
-        keys, order = (fingerprints(rows) & ~1 | last).sort(stable=True)
+        keys, order = interruptibly(torch.sort, fingerprints(rows) & ~1 | last, stable=True)
         first_key, last_key = keys & ~1, keys | 1
         count = torch.zeros_like(order)
         earlier = torch.arange(len(order), device=order.device) - torch.searchsorted(keys, keys)

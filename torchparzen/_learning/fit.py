@@ -66,21 +66,19 @@ class BandwidthFit(HoldsBandwidth):
 @contextmanager
 def learning(progress: bool, problems: int, samples: Tensor) -> Iterator[Any]:
     """Autograd whatever the caller's mode, and a function that advances the progress bar."""
-    from tqdm import tqdm
-
     # On little data only compilation could take long, and that is no fit's progress.
-    progress = (
-        progress and problems * (samples.shape[-2] ** 2 * samples.shape[-1] + 10**6) > QUIET_WORK
-    )
-    bar = tqdm(
-        desc="Learning the bandwidth",
-        unit=" passes",
-        delay=QUIET_SECONDS,
-        leave=False,
-        disable=not progress,
-    )
-    with torch.inference_mode(False), torch.enable_grad(), bar:
-        yield bar.update
+    work = problems * (samples.shape[-2] ** 2 * samples.shape[-1] + 10**6)
+    with torch.inference_mode(False), torch.enable_grad():
+        # Even a disabled bar takes locks, starts a thread and fixes multiprocessing's start method.
+        if not progress or work <= QUIET_WORK:
+            yield lambda *_: None
+            return
+        from tqdm import tqdm
+
+        with tqdm(
+            desc="Learning the bandwidth", unit=" passes", delay=QUIET_SECONDS, leave=False
+        ) as bar:
+            yield bar.update
 
 
 def _stacked(bandwidths: list[Bandwidth], batch: tuple[int, ...], n: int) -> Bandwidth:

@@ -13,6 +13,7 @@ from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.shards import Shards
 from torchparzen._kernels import GAUSSIAN, Kernel, log_ball_volume
+from torchparzen._process import interruptibly
 from torchparzen._tensors import widest_float
 
 LONELY = 3  # starting bandwidths from all other rows, or median gaps if those are longer
@@ -40,7 +41,9 @@ def _less_own_terms(estimate: Estimate, points: Tensor) -> Tensor:
     """
     data, window, d = estimate.data, estimate.bandwidth, points.shape[1]
     tril = data.shards.spread(window.scale_tril)
-    offsets = torch.linalg.solve_triangular(tril.T, points - data.samples, upper=True, left=False)
+    offsets = interruptibly(
+        torch.linalg.solve_triangular, tril.T, points - data.samples, upper=True, left=False
+    )
     stretch = points.new_ones(()) if window.per_sample is None else window.per_sample
     log_volume = GAUSSIAN.log_mass(d) + tril.diagonal().log().sum() + d * stretch.log()
     log_share = data.log_weights
@@ -164,8 +167,8 @@ def _spatial_order(points: Tensor, pieces: int) -> Tensor:
     (m, d), order = points.shape, torch.arange(len(points), device=points.device)
     places, slab, cuts = order, torch.zeros_like(order), round(pieces ** (1 / min(d, 3)))
     for axis in range(min(d, 3)):
-        by_value = points[order, axis].argsort(stable=True)
-        order = order[by_value[slab[by_value].argsort(stable=True)]]
+        by_value = interruptibly(torch.argsort, points[order, axis], stable=True)
+        order = order[by_value[interruptibly(torch.argsort, slab[by_value], stable=True)]]
         slab = places * cuts ** (axis + 1) // m
     return order
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchparzen._engine import kth_nearest
 from torchparzen._estimate.shards import Shards
+from torchparzen._process import interruptibly
 
 FOLDS = 4
 MOST_NEIGHBOURS = 16  # in a fold; to look farther than this, the candidates are thinned instead
@@ -56,7 +57,9 @@ class Candidates(NamedTuple):
         """Under the bandwidth `tril`. A query skips the nearest in its home, which is itself."""
 
         def white(x: Tensor) -> Tensor:
-            solved = torch.linalg.solve_triangular(tril.T, x.to(tril), upper=True, left=False)
+            solved = interruptibly(
+                torch.linalg.solve_triangular, tril.T, x.to(tril), upper=True, left=False
+            )
             return solved.to(x).contiguous()
 
         at, offsets, distances = white(queries), [], []

@@ -15,6 +15,7 @@ from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import group_weights
 from torchparzen._learning.labels import rows_by_class
 from torchparzen._learning.likelihood import Likelihood, Scored
+from torchparzen._process import interruptibly
 from torchparzen._tensors import widest_float
 
 # So many rows are scored that a pass has about PASS_WORK pairs times features.
@@ -101,7 +102,8 @@ def _blocks(samples: Labelled, scored: Labelled, like: Data) -> list[_Block]:
 
 def _has_classmate(scored: Labelled, samples: Labelled) -> Tensor:
     """Whether some sample of a row's class lies outside the row's group."""
-    both = torch.cat([scored.groups, samples.groups]).unique(return_inverse=True)[1]
+    labels = torch.cat([scored.groups, samples.groups])
+    both = interruptibly(torch.unique, labels, return_inverse=True)[1]
     count = int(max(scored.classes.max(), samples.classes.max())) + 1
     cells = both * count + torch.cat([scored.classes, samples.classes])
     wanted, present = cells.split([len(scored.groups), len(samples.groups)])

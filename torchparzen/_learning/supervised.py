@@ -18,6 +18,7 @@ from torchparzen._learning.likelihood import Likelihood
 from torchparzen._learning.maximise import ascend
 from torchparzen._learning.objective import LOG_RANGE, Objective
 from torchparzen._learning.single import MOST_IMAGES, Outcome
+from torchparzen._process import interruptibly
 
 # A feature's log length t costs PRICE · log(1 + (t / FREEDOM)²) nats over all scored rows. So
 # weak evidence hardly moves it, while strong evidence can switch the feature off.
@@ -33,7 +34,8 @@ def effective_size(shares: Tensor) -> float:
 
 def _variances(values: Tensor, shares: Tensor, groups: Tensor) -> tuple[float, float]:
     """Of the values' mean: were the rows independent, and as the rows of a group move together."""
-    terms, places = (values - values @ shares) * shares, groups.unique(return_inverse=True)[1]
+    terms = (values - values @ shares) * shares
+    places = interruptibly(torch.unique, groups, return_inverse=True)[1]
     totals = torch.zeros_like(terms).index_add(0, places, terms)
     independent = max(float(terms.square().sum()), 1e-300)
     return independent, max(independent, float(totals.square().sum()))
@@ -128,7 +130,8 @@ def _best_size(likelihood: Likelihood, start: Bandwidth, step: float, halvings: 
 def _bulk(data: Data) -> Data:
     """The rows with their gross outliers pulled in."""
     points = data.unwrapped()
-    low, centre, high = points.sort(0)[0][[round(q * (len(points) - 1)) for q in (0.1, 0.5, 0.9)]]
+    ordered = interruptibly(torch.sort, points, 0).values
+    low, centre, high = ordered[[round(q * (len(points) - 1)) for q in (0.1, 0.5, 0.9)]]
     reach = (BULK / 2.563 * (high - low)).where(high > low, math.inf)
     return replace(data, samples=points.clamp(centre - reach, centre + reach), domain=None)
 
@@ -162,7 +165,8 @@ def _residual_shape(residuals: Data, deviation: Tensor) -> Bandwidth:
     shares = offsets.new_full((len(offsets),), 1 / len(offsets)) if shares is None else shares
     d = len(deviation)
     ridge = max(d / (effective_size(shares) + d), 1e-4)
-    covariance = (offsets.T * shares) @ offsets + ridge * torch.ones_like(deviation).diag()
+    scatter = interruptibly(torch.mm, offsets.T * shares, offsets)
+    covariance = scatter + ridge * torch.ones_like(deviation).diag()
     return Bandwidth.unchecked(deviation[:, None] * torch.linalg.cholesky(covariance), True)
 
 

@@ -14,6 +14,7 @@ from torchparzen._engine.backends import dense
 from torchparzen._engine.boxes import Boxes
 from torchparzen._engine.grid import Transfer
 from torchparzen._engine.sweep import Sums, Sweep
+from torchparzen._process import cached_property, undisturbed
 
 SMALL = 2**16  # pairs times features that torch sums faster than a kernel is launched
 SMALL_ON_GPU = 2**28  # and that a GPU sums faster than it prepares their points
@@ -76,25 +77,35 @@ class TorchBackend:
         raise NotImplementedError
 
 
+class _NumbaParts(NamedTuple):
+    backend: Any
+    transfer: Callable[[], Transfer]
+
+
+def _load_numba() -> _NumbaParts:
+    from torchparzen._engine.backends.cpu import backend, lanes, transfer
+
+    lanes.register_file()  # starts LLVM
+    return _NumbaParts(backend, transfer.WindowTransfer)
+
+
 class NumbaBackend(TorchBackend):
     name = "numba"
     costs: Costs | None = Costs(0.045, 0.008, 0.004, 45.0, 8.0, 0.04, 5.0, 5e5, 5e5, 2.5e6)
     prunes_neighbours = True
 
-    def run(self, sweep: Sweep) -> Sums:
-        from torchparzen._engine.backends.cpu import backend
+    @cached_property
+    def _loaded(self) -> _NumbaParts:
+        return undisturbed(_load_numba)
 
-        return backend.run(sweep)
+    def run(self, sweep: Sweep) -> Sums:
+        return self._loaded.backend.run(sweep)
 
     def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
-        from torchparzen._engine.backends.cpu import backend
-
-        return backend.kth_nearest(sweep, k)
+        return self._loaded.backend.kth_nearest(sweep, k)
 
     def transfer(self) -> Transfer:
-        from torchparzen._engine.backends.cpu.transfer import WindowTransfer
-
-        return WindowTransfer()
+        return self._loaded.transfer()
 
 
 class TritonBackend(TorchBackend):

@@ -189,6 +189,9 @@ def kth_nearest(sweep: Sweep, k: int) -> Tensor:
         # cdist's own differences are hundreds of times slower on a GPU.
         return _differences(part, samples).square_().sum(1)
 
+    def kth(tile: Tensor) -> Tensor:
+        least = tile.topk(k, largest=False, sorted=False)  # sorting would cost more than selecting
+        return least.indices.gather(-1, least.values.argmax(-1, keepdim=True))[..., 0]
+
     step = max(1, tile_elements(samples.device) // (batch * n * (1 if by_product else d)))
-    tiles = map(distances, queries.split(step, 1))
-    return torch.cat([tile.topk(k, largest=False).indices[..., -1].clone() for tile in tiles], 1)
+    return torch.cat([kth(distances(part)) for part in queries.split(step, 1)], 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,6 +11,7 @@ from torchparzen._engine.backends import Backend, Costs
 from torchparzen._engine.ordering import probe
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Runner, Sweep
+from torchparzen._process import cached_property
 
 
 def every_pair_cost(sweep: Sweep, costs: Costs) -> float:

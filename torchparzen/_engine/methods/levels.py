@@ -28,6 +28,7 @@ from torchparzen._engine.methods.pruned import PrunedMethod
 from torchparzen._engine.methods.unserved import Listed
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.sweep import BITS_PER_NAT, Sums, Sweep, Upstream
+from torchparzen._process import interruptibly
 
 LEAST_SUM = 2.0**-70  # of the largest weight: float32 holds a served sum and its reciprocal
 
@@ -164,7 +165,7 @@ def _split(stretch: Tensor) -> Iterator[tuple[Tensor, float]]:
     least, step = stretch.amin().item(), math.log2(VARIANCE_RATIO) / 2
     levels = stretch.double().log2().sub_(math.log2(least)).div_(step).int()
     counts = levels.bincount().tolist()
-    for level, rows in enumerate(levels.argsort(stable=True).split(counts)):
+    for level, rows in enumerate(interruptibly(torch.argsort, levels, stable=True).split(counts)):
         if len(rows):
             yield rows, least * 2 ** (level * step)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._engine.backends import product_form
-from torchparzen._engine.backends.cpu.compiler import compiled, routine
+from torchparzen._engine.backends.cpu.compiler import routine
 from torchparzen._engine.backends.cpu.lanes import register_file
 from torchparzen._engine.backends.cpu.launcher import launch
 from torchparzen._engine.backends.cpu.nearest import NearestJob, search_panel
@@ -78,7 +78,7 @@ def _sweep_constants(sweep: Sweep) -> Fields:
         "has_values": pairs.values is not None,
         "rescales": drift is not None and not (drift.width is None and drift.stretch is None),
         "sparse_registers": filled if sifts and filled <= 4 else 0,
-        "formula": compiled(kernel.formula),
+        "formula": kernel.formula,
         "gaussian": kernel is GAUSSIAN,
         "edge": torch.finfo(dtype).tiny if kernel.box else support_edge(dtype),
         "lowest": lowest_shift(dtype),
@@ -244,6 +244,7 @@ def kth_nearest(sweep: Sweep, k: int) -> Tensor:
     rows = sweep.pairs.queries.new_empty((fields["batch"], m), dtype=torch.int64)
     capacity = min(2 * k, n) + TILE if constants["collects"] else k
     fields |= {"k": k, "capacity": capacity, "out": rows}
-    work = constants["lanes"] * (n * (d + 4) + 2000 * k)
+    # At worst, every sample is nearer than those before it.
+    work = constants["lanes"] * (n * (d + 4 + min(k, INSERTED_UP_TO)) + 2000 * k)
     launch(routine(NearestJob, **constants), fields, -(-m // constants["lanes"]), work)
     return rows

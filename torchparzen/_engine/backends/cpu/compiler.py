@@ -3,10 +3,8 @@
 import ctypes
 import hashlib
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -21,9 +19,11 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.core.untyped_passes import IRProcessing
 from numba.extending import lower_builtin
 
-from torchparzen._engine.backends.cpu.job import JobType, claim_tasks, view
+from torchparzen._engine.backends.cpu.disk_cache import DiskCache
+from torchparzen._engine.backends.cpu.job import COUNTER, PAUSED, STARTED, JobType, claim, view
+from torchparzen._process import undisturbed
 
-_NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+_NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Numba's passes for arrays, closures and literals, which kernels do not use and which take time.
@@ -130,28 +130,14 @@ def compiled(function: Function) -> Function:
     return function
 
 
-def _work(shared: Any, worker: int) -> None:
-    while True:
-        first = claim_tasks(shared)
-        if first >= shared.stop:
-            return
+def _work(shared: Any) -> None:
+    worker = claim(shared, STARTED, 1)
+    while worker < shared.workers:
+        first = claim(shared, COUNTER, shared.run_length)
         for task in range(first, min(first + shared.run_length, shared.stop)):
             shared.task(view(shared, worker, task // shared.tasks), task % shared.tasks)
-
-
-@cache
-def _source_digest() -> bytes:
-    """Numba's cache watches one file; a routine is built from several."""
-    engine = Path(__file__).parents[2]
-    files = [*engine.glob("*.py"), *engine.glob("backends/*.py"), *engine.glob("backends/cpu/*.py")]
-    files.append(engine.parent / "_kernels.py")
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).digest()
-
-
-def with_cache(compiler: Any) -> Any:
-    with suppress(RuntimeError):  # no folder is writable: compile in every process
-        compiler.enable_caching()
-    return compiler
+        if first + shared.run_length >= shared.stop or claim(shared, PAUSED, 0):
+            return
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,22 +145,30 @@ class Routine:
     job_class: type
     constants: dict[str, Any]
     native: CFunc  # keeps the code alive
-    call: Any  # takes the address of a job's slots, and a worker's number
+    address: int
+    call: Any  # takes the address of a job's slots
+
+
+@cache
+def _compile(job_class: type, **constants: Any) -> Routine:
+    for function in filter(callable, constants.values()):
+        compiled(function)
+    labels = {name: getattr(value, "__qualname__", value) for name, value in constants.items()}
+    variant = repr((job_class.__qualname__, labels)).encode()
+    name = f"job_{hashlib.sha256(variant).hexdigest()[:16]}"
+    JobType.known[name] = job_class, constants
+
+    work = FunctionType(_work.__code__, globals())
+    work.__qualname__ = name  # so that each variant's symbols are its own
+    options = {"_nrt": False, "error_model": "numpy"}
+    native: Any = CFunc(work, ((JobType(name),), types.none), {}, options, _Compiler)  # type: ignore[arg-type]
+    native._cache = DiskCache(name, cpu_target.target_context.codegen().magic_tuple())
+    native.compile()
+    return Routine(job_class, constants, native, native.address, _NATIVE(native.address))
 
 
 @cache
 def routine(job_class: type, **constants: Any) -> Routine:
     """The routine for a job with these values of its constant fields."""
-    labels = {name: getattr(value, "__qualname__", value) for name, value in constants.items()}
-    variant = repr((job_class.__qualname__, labels)).encode()
-    name = f"job_{hashlib.sha256(_source_digest() + variant).hexdigest()[:16]}"
-    JobType.known[name] = job_class, constants
-
-    # Under a name of its own each variant gets its own cache file, so processes cannot collide.
-    work = FunctionType(_work.__code__, globals())
-    work.__qualname__ = name
-    signature = ((JobType(name), types.int64), types.none)
-    options = {"_nrt": False, "error_model": "numpy"}
-    native = with_cache(CFunc(work, signature, {}, options, _Compiler))  # type: ignore[arg-type]
-    native.compile()
-    return Routine(job_class, constants, native, _NATIVE(native.address or 0))
+    # The second cache serves those that waited for another thread, or were interrupted.
+    return undisturbed(lambda: _compile(job_class, **constants))

@@ -65,6 +65,9 @@ class Job:
     counter: int = number()
     stop: int = number()
     run_length: int = number()  # tasks that a worker takes at once
+    workers: int = number()  # that have rows; any further threads do nothing
+    started: int = number()  # threads so far
+    paused: int = number()  # another thread sets it, and the workers take no more tasks
     scratch: int = number()  # the address of the first worker's rows, which lie in order
     scratch_bytes: int = number()  # for each worker
 
@@ -79,6 +82,11 @@ def fields_of(job_class: type) -> dict[str, Field]:
     return {
         name: x for name, x in declared.items() if isinstance(x, Field) and x.kind != "constant"
     }
+
+
+COUNTER, STARTED, PAUSED = (
+    2 * list(fields_of(Job)).index(name) for name in ("counter", "started", "paused")
+)
 
 
 def row_bytes(field: Field, constants: dict[str, Any]) -> int:
@@ -170,13 +178,11 @@ def view(typing: Any, job: Any, worker: Any, problem: Any) -> Any:
 
 
 @intrinsic
-def claim_tasks(typing: Any, job: Any) -> Any:
-    """The first of the next `run_length` tasks, from the counter that the workers share."""
+def claim(typing: Any, job: Any, slot: Any, count: Any) -> Any:
+    """The first of the next `count` numbers, from a counter that the workers share."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        count = builder.load(job.slot(builder, values[0], "run_length"))
-        return builder.atomic_rmw(
-            "add", job.slot(builder, values[0], "counter"), count, "monotonic"
-        )
+        counter = builder.gep(values[0], [values[1]])
+        return builder.atomic_rmw("add", counter, values[2], "monotonic")
 
-    return types.int64(job), emit
+    return types.int64(job, types.int64, types.int64), emit

@@ -1,82 +1,20 @@
 """Check a job's tensors, and run its routine on threads."""
 
-import os
 import struct
-import threading
 from array import array
 from collections import Counter
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numba
 import torch
-from llvmlite import ir
-from numba import types
 
-from torchparzen._engine.backends.cpu.compiler import Routine, with_cache
-from torchparzen._engine.backends.cpu.job import INT64, Field, fields_of, row_bytes
-from torchparzen._engine.backends.cpu.lanes import intrinsic
+from torchparzen._engine.backends.cpu.compiler import Routine
+from torchparzen._engine.backends.cpu.job import Field, fields_of, row_bytes
+from torchparzen._engine.backends.cpu.threads import Crew
 
 # Work is counted in operations on one lane, such as pairs times (features + 4).
 WORK_PER_THREAD = 500_000
 WORK_PER_CLAIM = 4_000_000  # small tasks go in runs, which spares the counter and suits the cache
-WORK_PER_LAUNCH = 10**10  # Python sees Ctrl-C only between launches
-
-
-@intrinsic
-def _call_routine(typing: Any, routine: Any, job: Any, worker: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        function = ir.FunctionType(ir.VoidType(), [INT64] * 2)
-        builder.call(builder.inttoptr(values[0], function.as_pointer()), values[1:])
-
-    return types.none(types.int64, types.int64, types.int64), emit
-
-
-def _fan_out(routine: int, job: int, workers: int) -> None:
-    for worker in numba.prange(workers):
-        _call_routine(routine, job, worker)
-
-
-class _Pool:
-    """Numba's threads, which unlike a Python pool keep their speed beside torch's."""
-
-    lock = threading.Lock()  # Numba's fallback threading layer cannot be entered twice
-    usable = True
-    fan_out: Callable[[int, int, int], None] | None = None
-
-    @classmethod
-    def abandon(cls) -> None:
-        cls.usable = False
-
-    @classmethod
-    def run(cls, routine: Routine, job: int, workers: int) -> None:
-        if workers == 1 or not cls.usable or not cls.lock.acquire(blocking=False):
-            routine.call(job, 0)  # one worker takes every task
-            return
-        try:
-            cls._run_on_threads(routine.native.address or 0, job, workers)
-        finally:
-            cls.lock.release()
-
-    @classmethod
-    def _run_on_threads(cls, routine: int, job: int, workers: int) -> None:
-        torch_threads = torch.get_num_threads()
-        numba_threads = numba.get_num_threads()
-        try:
-            if cls.fan_out is None:
-                cls.fan_out = with_cache(numba.njit(parallel=True, nogil=True)(_fan_out))
-            numba.set_num_threads(min(workers, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-            cls.fan_out(routine, job, workers)
-        finally:
-            # Both libraries may share one OpenMP runtime, whose thread count Numba sets.
-            numba.set_num_threads(numba_threads)
-            if torch.get_num_threads() != torch_threads:
-                torch.set_num_threads(torch_threads)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_Pool.abandon)  # OpenMP would kill the child
 
 
 @cache
@@ -113,6 +51,7 @@ def launch(routine: Routine, fields: dict[str, Any], tasks: int, task_work: int)
     size += -size % 128  # so that no two workers share a line of the cache
     alive = [torch.empty(workers * size, dtype=torch.uint8, device="cpu")]
     fields["scratch"], fields["scratch_bytes"] = alive[0].data_ptr(), size
+    fields["workers"], fields["stop"] = workers, tasks
     fields["run_length"] = max(1, min(WORK_PER_CLAIM // task_work, tasks // (8 * workers)))
 
     slots = array("q", bytes(16 * len(places)))
@@ -129,7 +68,4 @@ def launch(routine: Routine, fields: dict[str, Any], tasks: int, task_work: int)
         else:
             slots[slot] = value
 
-    step = workers * max(1, WORK_PER_LAUNCH // task_work)
-    for task in range(0, tasks, step):
-        slots[places["counter"][0]], slots[places["stop"][0]] = task, min(task + step, tasks)
-        _Pool.run(routine, slots.buffer_info()[0], workers)
+    Crew(routine, slots, alive, workers).run(tasks, task_work)

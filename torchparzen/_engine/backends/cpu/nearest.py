@@ -57,13 +57,25 @@ def _partition(found: Any, places: Any, low: int, high: int, pivot: float, ties:
 
 
 @compiled
+def _scrambled(seed: int) -> int:
+    """The next of a sequence of numbers under 2³¹ that look random."""
+    return seed * 48271 % (2**31 - 1)
+
+
+@compiled
 def _select(job: NearestJob, lane: int) -> None:
     """Keep a lane's k least candidates, with the k-th last."""
     found = at(numbers(job.found), lane * job.capacity)
     places = at(numbers(job.found_rows), lane * job.capacity)
     low, high = 0, numbers(job.found_count)[lane]
+    seed = 2**30 + high % 2**29
     while high - low > 1:
-        a, b, c = found[low], found[(low + high) // 2], found[high - 1]
+        # Pivots from fixed places would take quadratic time on samples that are in order.
+        first = _scrambled(seed)
+        second = _scrambled(first)
+        seed, size = _scrambled(second), high - low
+        a, b = found[low + (first * size >> 31)], found[low + (second * size >> 31)]
+        c = found[low + (seed * size >> 31)]
         pivot = max(min(a, b), min(max(a, b), c))
         middle = _partition(found, places, low, high, pivot, False)
         if middle >= job.k:
@@ -115,6 +127,8 @@ def search_panel(job: NearestJob, task: int) -> None:
     job.limit[0], job.found_count[0] = fill(job.limit, INF), fill(job.found_count, 0)
     for rank in range(0 if job.collects else job.k):
         job.found[rank], job.found_rows[rank] = job.limit[0], job.found_count[0]
+    for lane in range(job.count, job.lanes):  # these hold no query, and need collect nothing
+        numbers(job.limit)[lane] = 0.0
     visit_tiles(job, 0, _matters, _search_tile)
     for lane in range(job.count):
         if not job.collects:

@@ -10,6 +10,7 @@ from torchparzen._engine.backends.cpu import pieces, windows
 from torchparzen._engine.backends.cpu.compiler import routine
 from torchparzen._engine.backends.cpu.launcher import launch
 from torchparzen._engine.grid import Grid
+from torchparzen._process import interruptibly
 
 POINTS_PER_TASK = 2048
 POINTS_PER_NODE = 256  # from which pieces are faster than windows
@@ -78,7 +79,7 @@ def _visiting_order(grid: Grid, points: Tensor) -> Tensor | None:
     index, *others = grid.cells(points)
     for cells, count in zip(others, grid.cell_shape[1:], strict=True):
         index = cells.add(index, alpha=count)
-    return index.int().argsort(stable=True)
+    return interruptibly(torch.argsort, index.int(), stable=True)
 
 
 def _in_order(order: Tensor | None, *tensors: Tensor | None) -> Any:
