@@ -34,7 +34,9 @@ def densities(put):
     yield tp.density(X, samples, np.array([0.2, 0.3]), weights=WEIGHTS, kernel="epanechnikov")
     frame = pandas.DataFrame(CLEAN, columns=["a", "b"])
     yield tp.density(x, frame, frame.std()[::-1], weights=frame.a[::-1])
-    yield tp.density(x, frame, tp.Bandwidth(scale={"b": 0.2, "a": 0.3}, per_sample=1 + frame.a[::-1]))
+    yield tp.density(
+        x, frame, tp.Bandwidth(scale={"b": 0.2, "a": 0.3}, per_sample=1 + frame.a[::-1])
+    )
     yield tp.density(X.tolist(), samples, [0.2, 0.3], weights=(GROUPS + 1).tolist())
     yield tp.density(x, CLEAN, 0.3, log_weights=WEIGHTS, kernel="hypercube")
     yield tp.log_density(x, samples, shaped, bounds=(0, 1), periodic=[True, False])
