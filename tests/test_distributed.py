@@ -108,7 +108,6 @@ def train_in_parallel(rank, size):
     samples, batches = torch.randn(500, 2), torch.randn(size, 8, 2)
     alone, shared = (torch.nn.Sequential(tp.nn.ParzenDensity(samples)) for _ in range(2))
     parallel = DistributedDataParallel(shared)
-    assert not parallel.will_sync_module_buffers()
     parallel(batches[rank]).mean().backward()
     alone(batches).mean().backward()
     assert_close(shared[0].raw_bandwidth.grad, alone[0].raw_bandwidth.grad)

@@ -105,11 +105,7 @@ def test_moving_converts_every_tensor():
     single = layer(x)
     assert_close(layer.to(torch.float64)(x), single.double(), atol=1e-5, rtol=0)
     assert_close(layer.bfloat16()(x), single.double(), atol=1e-5, rtol=0)
-    assert all(
-        tensor.is_meta
-        for name, tensor in layer.to("meta").state_dict().items()
-        if name != "settings"
-    )
+    assert all(tensor.is_meta for tensor in layer.to("meta").state_dict().values())
 
 
 def through_torch(state):

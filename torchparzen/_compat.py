@@ -3,6 +3,7 @@
 Every use of a private torch name is here.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _functorch
@@ -28,6 +29,24 @@ def readable(*tensors: Tensor | None) -> bool:
 def version(tensor: Tensor) -> int:
     """A count of its changes in place. It misses writes through ``.data`` and in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor inside the wrappers of `torch.func`."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def mapped_members(vector: Tensor) -> np.ndarray:
+    """The values of a vector, with a row for each member of the enclosing `vmap` calls."""
+    axis = 0
+    while _functorch.is_functorch_wrapped_tensor(vector):
+        if _functorch.is_batchedtensor(vector):
+            axis += _functorch.maybe_get_bdim(vector) <= axis
+        vector = _functorch.get_unwrapped(vector)
+    with torch._C._DisableFuncTorch():
+        return vector.movedim(axis, -1)[None].flatten(0, -2).cpu().numpy()
 
 
 def transformed() -> bool:

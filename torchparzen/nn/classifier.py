@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchparzen._bandwidth.value import BandwidthLike, given_bandwidth
+from torchparzen._compat import readable
 from torchparzen._engine import Settings
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
@@ -16,7 +17,11 @@ from torchparzen._kernels import get_kernel
 from torchparzen._learning.classes import Classes, class_bandwidths
 from torchparzen._learning.fit import learning
 from torchparzen._learning.labels import read_labels, rows_by_class
-from torchparzen.nn.density import ParzenDensity, decode, encode, structure_of
+from torchparzen.nn._module import RecordedModule
+from torchparzen.nn._parts import kept_logs, true_logs
+from torchparzen.nn._record import ClassifierRecord
+from torchparzen.nn._state import Entries, Update, checked_priors, classifier_update
+from torchparzen.nn.density import ParzenDensity, structure_of
 
 
 def in_class_order(priors: Any, classes: list[Any]) -> Any:
@@ -44,7 +49,7 @@ def _log_priors(priors: ArrayLike | None, members: tuple[Tensor, ...], data: Dat
     )
 
 
-class ParzenClassifier(nn.Module):
+class ParzenClassifier(RecordedModule[ClassifierRecord]):
     """Log posteriors from class priors and a Parzen density for each class.
 
     Parameters
@@ -126,10 +131,10 @@ class ParzenClassifier(nn.Module):
             classes, data = [classes[k] for k in kept.tolist()], _rows_of(data, present)
             given = given and given.of_rows(present)
             groups = None if groups is None else groups[present]
-        self.classes, members = classes, rows_by_class(places, len(classes))
-        self.register_buffer(
-            "log_priors", _log_priors(in_class_order(priors, classes), members, data)
-        )
+        members = rows_by_class(places, len(classes))
+        log_priors = _log_priors(in_class_order(priors, classes), members, data)
+        self.register_buffer("log_priors", kept_logs(log_priors))
+        self._hold(ClassifierRecord(tuple(classes)), like=log_priors)
 
         if given is not None:
             starts = [given.of_rows(rows) for rows in members]
@@ -140,7 +145,7 @@ class ParzenClassifier(nn.Module):
                     Setup(data.copied(lambda rows: rows), profile, settings),
                     places.clone(),
                     groups,
-                    None if priors is None else self.log_priors,
+                    None if priors is None else log_priors,
                 )
                 starts = class_bandwidths(
                     task, str(bandwidth), structure or "auto", shared, advance
@@ -158,6 +163,18 @@ class ParzenClassifier(nn.Module):
         )
 
     @property
+    def classes(self) -> list[Any]:
+        """The labels, in the order of the output's last axis. Assigning others renames them."""
+        return list(self._record().classes)
+
+    @classes.setter
+    def classes(self, labels: Any) -> None:
+        labels = tuple(labels.tolist() if hasattr(labels, "tolist") else labels)
+        if len(labels) != len(self.densities):
+            raise ValueError(f"classes has {len(labels)} labels for {len(self.densities)} classes.")
+        self._hold(ClassifierRecord(labels), self.settings)
+
+    @property
     def shared(self) -> bool:
         """Whether all classes now have the same bandwidth."""
         densities: Any = self.densities
@@ -166,22 +183,30 @@ class ParzenClassifier(nn.Module):
 
     def forward(self, x: ArrayLike) -> Tensor:
         """Log posteriors (..., classes). Where every class has zero density they are the priors."""
-        joint = torch.stack([density(x) for density in self.densities], -1) + self.log_priors
+        (record, matches), densities, kept = (
+            self._record_for_call(),
+            self.densities,
+            self.log_priors,
+        )
+        if len(densities) != len(record.classes):
+            raise ValueError(f"There are {len(densities)} densities for {self.classes}.")
+        looks = kept is not None and kept.is_cpu and readable(kept)
+        log_priors = true_logs(checked_priors(kept, len(densities), looks))
+        if matches is not None:
+            log_priors = log_priors.where(matches, math.nan)
+        scores = [density(x) for density in densities]
+        if any(score.shape != scores[0].shape for score in scores):
+            shapes = [tuple(score.shape) for score in scores]
+            raise ValueError(f"The classes give scores of shapes {shapes}; none may hold a batch.")
+        joint = torch.stack(scores, -1) + log_priors
         unreached = (joint == -math.inf).all(-1, keepdim=True)
-        return joint.where(~unreached, self.log_priors).log_softmax(-1)
+        return joint.where(~unreached, log_priors).log_softmax(-1)
 
-    def get_extra_state(self) -> Tensor:
-        return encode(self.classes)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        if len(classes := decode(state)) != len(self.classes):
-            raise RuntimeError(
-                f"The state has {len(classes)} classes and this module {len(self.classes)}."
-            )
-        self.classes = classes
+    def _update_from(self, entries: Entries, assign: bool) -> Update:
+        return classifier_update(entries, self.log_priors, self._last_record(), assign)
 
     def extra_repr(self) -> str:
-        return f"classes={self.classes}"
+        return f"classes={list(self._last_record().classes)}"
 
 
 def _rows_of(data: Data, chosen: Tensor) -> Data:

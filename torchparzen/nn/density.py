@@ -1,39 +1,27 @@
 """A density as a layer."""
 
-import json
-from collections.abc import Callable
+import math
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
-from torchparzen._bandwidth.parametrisation import bandwidth_factor, is_matrix, zero_parameters
+from torchparzen._bandwidth.parametrisation import is_matrix, zero_parameters
 from torchparzen._bandwidth.rules import require_structure
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, as_bandwidth
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._engine import OrderMemo, PlanMemo
-from torchparzen._estimate.data import Data
-from torchparzen._estimate.domain import Axis, Domain
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.reading import Options, read_estimate
-from torchparzen._estimate.weights import Weights
-from torchparzen._inputs import ArrayLike, as_tensor, require_finite_rows, require_positive
+from torchparzen._inputs import ArrayLike
+from torchparzen._kernels import Kernel, get_kernel
+from torchparzen.nn._module import RecordedModule
+from torchparzen.nn._parts import OPTIONAL, Parts, kept_logs
+from torchparzen.nn._record import DensityRecord
+from torchparzen.nn._state import Entries, Update, density_update
 
-FORMAT = 1  # of the state_dict
-# The tensors with a value for each sample. Those that are not learned are plain attributes:
-# DistributedDataParallel would send buffers again at every step.
-_ROW_TENSORS = ("samples", "log_weights", "per_sample", "log_weight_offsets")
-_TENSORS = (*_ROW_TENSORS, "start", "raw_bandwidth")
-
-
-def encode(record: Any) -> Tensor:
-    """JSON as bytes, which both ``weights_only=True`` and safetensors accept."""
-    return torch.tensor(list(json.dumps(record).encode()), dtype=torch.uint8, device="cpu")
-
-
-def decode(tensor: Tensor) -> Any:
-    return json.loads(bytes(tensor.to(torch.uint8).tolist()))
+LEARNABLE = {"raw_bandwidth": "bandwidth", "samples": "samples", "log_weight_offsets": "weights"}
 
 
 def structure_of(bandwidth: BandwidthLike) -> str:
@@ -44,7 +32,17 @@ def structure_of(bandwidth: BandwidthLike) -> str:
     return "full" if given.is_matrix else "diagonal" if given.factor.ndim else "scalar"
 
 
-class ParzenDensity(nn.Module):
+def _require_gradient(kernel: Kernel, is_needed: bool) -> None:
+    if kernel.flat and is_needed:
+        raise ValueError(
+            f"The {kernel.name} kernel counts samples, and a count has no gradient: "
+            "descent would only shrink the window. Pass learn_bandwidth=False and "
+            "learn_samples=False, with a bandwidth from torchparzen.learn_bandwidth, which "
+            "searches instead."
+        )
+
+
+class ParzenDensity(RecordedModule[DensityRecord]):
     """A Parzen-window estimate whose forward pass gives log densities.
 
     It keeps a copy of the samples. The bandwidth's parameters are logarithms relative to the
@@ -59,7 +57,7 @@ class ParzenDensity(nn.Module):
         factor on a matrix. By default, the form in which `bandwidth` was given; for a rule,
         "diagonal".
     learn_bandwidth, learn_samples, learn_weights : bool
-        Which parts are parameters.
+        Which parts are parameters. The others are buffers.
 
     Examples
     --------
@@ -117,86 +115,121 @@ class ParzenDensity(nn.Module):
     ) -> None:
         super().__init__()
         require_structure(structure)
-        self.structure = structure
         data, start = estimate.data, estimate.bandwidth
-        if start.is_matrix and not is_matrix(self.structure):
+        if start.is_matrix and not is_matrix(structure):
             raise ValueError(
                 f"structure={structure!r} cannot hold a bandwidth matrix; use 'full' or "
                 "'covariance'."
             )
-        if self.structure == "covariance" and not start.is_matrix and data.samples.shape[-1] > 1:
+        if structure == "covariance" and not start.is_matrix and data.samples.shape[-1] > 1:
             raise ValueError(
                 "structure='covariance' scales a matrix; give a rule's name or "
                 "Bandwidth(scale_tril=...)."
             )
-        if estimate.kernel.flat and (learn_bandwidth or learn_samples):
-            raise ValueError(
-                f"The {estimate.kernel.name} kernel counts samples, and a count has no gradient: "
-                "descent would only shrink the window. Pass learn_bandwidth=False and "
-                "learn_samples=False, with a bandwidth from torchparzen.learn_bandwidth, which "
-                "searches instead."
-            )
+        _require_gradient(estimate.kernel, learn_bandwidth or learn_samples)
 
-        self.kernel, self._domain = estimate.kernel.name, data.domain
-        self._kernel, self._is_scalar, self._columns = estimate.kernel, data.is_scalar, data.columns
-        self._plans = PlanMemo()
         self._settings = replace(
-            estimate.settings, may_sync=False, memo=OrderMemo(), plans=self._plans
+            estimate.settings, may_sync=False, memo=OrderMemo(), plans=PlanMemo()
         )
-        factor = start.scale_tril if is_matrix(self.structure) else start.scale
-        offsets = (
-            data.samples.new_zeros(*data.batch_shape, data.samples.shape[-2])
-            if learn_weights
-            else None
+        factor = start.scale_tril if is_matrix(structure) else start.scale
+        logs, rows = data.log_weights, (*data.batch_shape, data.samples.shape[-2])
+        parts = Parts(
+            samples=data.samples,
+            start=factor,
+            raw_bandwidth=zero_parameters(structure, factor),
+            log_weights=None if logs is None else kept_logs(logs - logs.amax(-1, keepdim=True)),
+            log_weight_offsets=data.samples.new_zeros(rows) if learn_weights else None,
+            per_sample=start.per_sample,
         )
-        self._keep("samples", data.samples, learn_samples)
-        logs = data.log_weights  # kept with the largest at zero
-        self._keep("log_weights", None if logs is None else logs - logs.amax(-1, keepdim=True))
-        self._keep("log_weight_offsets", offsets, learn_weights)
-        self._keep("per_sample", start.per_sample)
-        self._keep("start", factor)
-        self._keep("raw_bandwidth", zero_parameters(self.structure, factor), learn_bandwidth)
-
-    def _keep(self, name: str, tensor: Tensor | None, learned: bool = False) -> None:
-        tensor = (
-            None if tensor is None else tensor.detach().clone(memory_format=torch.contiguous_format)
+        learned = dict(zip(LEARNABLE, (learn_bandwidth, learn_samples, learn_weights), strict=True))
+        for name, part in parts._asdict().items():
+            if part is not None:
+                part = part.detach().clone(memory_format=torch.contiguous_format)
+            if learned.get(name):
+                self.register_parameter(name, nn.Parameter(part))
+            else:
+                self.register_buffer(name, part)
+        record = DensityRecord(
+            kernel=estimate.kernel.name,
+            structure=structure,
+            optional=parts.optional,
+            axes=None if data.domain is None else data.domain.axes,
+            scalar=data.is_scalar,
+            columns=data.columns,
         )
-        setattr(self, name, nn.Parameter(tensor) if learned and tensor is not None else tensor)
+        self._hold(record, like=self.samples)
 
-    def _fixed_tensors(self) -> dict[str, Tensor]:
-        fixed = {name: getattr(self, name) for name in _TENSORS if name not in self._parameters}
-        return {name: tensor for name, tensor in fixed.items() if tensor is not None}
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in OPTIONAL and (value is not None) != (name in self._memo.record.optional):
+            record = replace(self._last_record(), optional=self._parts().optional)
+            self._hold(record, self.settings)
 
-    def _single(self, name: str) -> Any:
-        tensor = getattr(self, name)
-        return None if tensor is None else as_tensor(tensor, name)
+    @property
+    def kernel(self) -> str:
+        """The kernel's name. Assigning another keeps the bandwidth as it is."""
+        return self._record().kernel
+
+    @kernel.setter
+    def kernel(self, name: str) -> None:
+        moves = self.samples.requires_grad or self.raw_bandwidth.requires_grad
+        _require_gradient(get_kernel(name), moves)
+        self._hold(replace(self._record(), kernel=name), self.settings)
+
+    @property
+    def structure(self) -> str:
+        """What `raw_bandwidth` can change."""
+        return self._record().structure
 
     @property
     def bandwidth(self) -> Bandwidth:
         """The present bandwidth, differentiable in the module's parameters."""
-        factor = bandwidth_factor(
-            self.structure, self._single("start"), self._single("raw_bandwidth")
+        record = self._record()
+        return self._parts().checked(record).bandwidth(record.structure)
+
+    def _parts(self) -> Parts:
+        return Parts(
+            self.samples,
+            self.start,
+            self.raw_bandwidth,
+            self.log_weights,
+            self.log_weight_offsets,
+            self.per_sample,
         )
-        return Bandwidth.unchecked(factor, is_matrix(self.structure), self._single("per_sample"))
 
     def _estimate(self) -> Estimate:
+        given, (record, matches) = self._parts(), self._record_for_call()
+        if record is not self._memo.record and record.optional != given.optional:
+            raise ValueError(
+                f"settings are those of a module with {list(record.optional)}, but this one has "
+                f"{list(given.optional)}. The members of an ensemble must have the same tensors."
+            )
+        parts = given.checked(record)
         if not torch.compiler.is_compiling():
-            self._plans.watch((self.samples, self.log_weights, self.start, self.raw_bandwidth))
-        samples, logs, bandwidth = (
-            self._single("samples"),
-            self._single("log_weights"),
-            self.bandwidth,
+            in_group = distributed.is_available() and distributed.is_initialized()
+            if not self._is_copy_for_one_call:
+                self._watch(given, in_group)
+            if in_group and torch.is_grad_enabled():
+                # DistributedDataParallel rewrites buffers at each call, and before torch 2.14
+                # that spoils the backward pass of the calls before it.
+                parts = Parts._make(x if x is None or x.requires_grad else x.clone() for x in parts)
+        # On a GPU, reading values would stall the stream.
+        estimate = parts.estimate(record, self._settings, looks=parts.samples.is_cpu)
+        if matches is None:
+            return estimate
+        window = estimate.bandwidth
+        factor = window.factor.where(matches, math.nan)
+        return replace(
+            estimate, bandwidth=Bandwidth.unchecked(factor, window.is_matrix, window.per_sample)
         )
-        if samples.is_cpu:  # on a GPU, reading values would stall the stream; the result is NaN
-            require_finite_rows(samples, "samples")
-            require_positive(bandwidth.scale, "bandwidth")
-        if self._domain is not None:
-            samples = self._domain.fold(samples)  # learning may have carried one outside
-        if (offsets := self._single("log_weight_offsets")) is not None:
-            logs = offsets if logs is None else logs + offsets
-        weights = None if logs is None else Weights.from_logs(logs)
-        data = Data(samples, weights, self._domain, self._is_scalar, self._columns)
-        return Estimate(data, bandwidth, self._kernel, self._settings)
+
+    def _watch(self, parts: Parts, rewritten: bool = False) -> None:
+        assert self._settings.plans is not None
+        self._settings.plans.watch(parts[:4], rewritten)
+
+    def _replicate_for_data_parallel(self) -> "ParzenDensity":
+        self._watch(self._parts())  # the replicas share the plans, which are kept by device
+        return super()._replicate_for_data_parallel()
 
     def forward(self, x: ArrayLike) -> Tensor:
         """The log density at `x`, with the shapes of `log_density`."""
@@ -212,91 +245,22 @@ class ParzenDensity(nn.Module):
         return Parzen._of(replace(self._estimate(), settings=replace(self._settings, plans=None)))
 
     def extra_repr(self) -> str:
-        learned = {
-            "raw_bandwidth": "bandwidth",
-            "samples": "samples",
-            "log_weight_offsets": "weights",
-        }
+        try:
+            record, bandwidth = self._record(), self.bandwidth
+        except ValueError as error:  # printing is how one looks for the fault
+            return f"invalid: {error}"
         parts = [
             f"samples={tuple(self.samples.shape)}",
-            f"kernel={self.kernel!r}",
-            str(self.bandwidth),
+            f"kernel={record.kernel!r}",
+            str(bandwidth),
         ]
-        if self._domain is not None:
-            parts.append(f"bounds={[axis[:2] for axis in self._domain.axes]}")
-        learns = [label for name, label in learned.items() if name in self._parameters]
-        return ", ".join([*parts, f"structure={self.structure!r}", f"learns={learns}"])
+        if record.axes is not None:
+            parts.append(f"bounds={[axis[:2] for axis in record.axes]}")
+        learns = [label for name, label in LEARNABLE.items() if name in self._parameters]
+        return ", ".join([*parts, f"structure={record.structure!r}", f"learns={learns}"])
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ParzenDensity":
-        for name, tensor in self._fixed_tensors().items():
-            moved = fn(tensor)
-            # Half precision would destroy the data, and is computed in float32 anyway.
-            setattr(self, name, moved if moved.element_size() >= 4 else tensor.to(moved.device))
-        return super()._apply(fn, recurse)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update(
-            {prefix + name: tensor for name, tensor in self._fixed_tensors().items()}
-        )
-        axes = None if self._domain is None else self._domain.axes
-        columns = self._columns if all(isinstance(x, str) for x in self._columns or ()) else None
-        record = {"format": FORMAT, "kernel": self.kernel, "structure": self.structure}
-        destination[prefix + "settings"] = encode(
-            record | {"axes": axes, "scalar": self._is_scalar, "columns": columns}
-        )
-
-    def _refusal(self, record: dict[str, Any], samples: Tensor) -> str | None:
-        if record["format"] > FORMAT:
-            return f"it has format {record['format']}; upgrade torchparzen"
-        if record["kernel"] != self.kernel:
-            return f"it has the {record['kernel']} kernel and this module the {self.kernel}"
-        if samples.shape[-1] != self.samples.shape[-1]:
-            return f"it has {samples.shape[-1]} features and this module {self.samples.shape[-1]}"
-        return None
-
-    def _load_from_state_dict(
-        self,
-        state: Any,
-        prefix: str,
-        metadata: Any,
-        strict: bool,
-        missing: Any,
-        unexpected: Any,
-        errors: Any,
-    ) -> None:
-        """Take over the saved estimate whole, whatever its n, structure, weights and bounds."""
-        known = {prefix + name for name in (*_TENSORS, "settings")}
-        unexpected += [key for key in state if key.startswith(prefix) and key not in known]
-        required = [prefix + name for name in ("settings", "samples", "start", "raw_bandwidth")]
-        if absent := [key for key in required if key not in state]:
-            missing += absent
-            return
-        record = decode(state[prefix + "settings"])
-        if reason := self._refusal(record, state[prefix + "samples"]):
-            errors.append(f"The state of {prefix or 'ParzenDensity'!r} is refused: {reason}.")
-            return
-
-        self.structure, self._is_scalar = record["structure"], record["scalar"]
-        self._domain = record["axes"] and Domain(tuple(Axis(*axis) for axis in record["axes"]))
-        self._columns = record["columns"] and tuple(record["columns"])
-        assign = metadata.get("assign_to_params_buffers")
-        like = state[prefix + "samples"] if assign else self.samples.detach()
-        for name in _TENSORS:
-            saved = state.get(prefix + name)
-            if name not in self._parameters:
-                self._keep(name, None if saved is None else saved.to(like))
-                continue
-            saved = (
-                like.new_zeros(self.samples.shape[:-1])
-                if saved is None
-                else saved.detach().to(like, copy=True)
-            )
-            parameter = getattr(self, name)
-            if parameter.device != saved.device:
-                self._keep(name, saved, learned=True)
-            elif parameter.shape == saved.shape and parameter.dtype == saved.dtype:
-                parameter.detach().copy_(saved)
-            else:
-                # The same object, so that an optimiser made earlier still holds it.
-                torch.utils.swap_tensors(parameter, nn.Parameter(saved, parameter.requires_grad))
+    def _update_from(self, entries: Entries, assign: bool) -> Update:
+        # A tensor that is parametrised or pruned is in neither table, and has other keys.
+        slots = dict.fromkeys(self._buffers, False) | dict.fromkeys(self._parameters, True)
+        slots = {name: slots[name] for name in Parts._fields if name in slots}
+        return density_update(entries, self._parts(), self._last_record(), slots, assign)

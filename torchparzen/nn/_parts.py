@@ -1,0 +1,131 @@
+"""The tensors of a `ParzenDensity`, and the estimate that they make.
+
+Anyone may assign, load or lend a module other tensors, so they are checked at every call.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchparzen._bandwidth.parametrisation import bandwidth_factor, is_matrix
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._compat import readable
+from torchparzen._engine import Settings
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.estimate import Estimate
+from torchparzen._estimate.weights import Weights
+from torchparzen._inputs import (
+    align,
+    require,
+    require_finite_rows,
+    require_one_per_row,
+    require_positive,
+)
+from torchparzen._kernels import get_kernel
+from torchparzen._tensors import broadcast_batches
+from torchparzen.nn._record import DensityRecord
+
+OPTIONAL = ("log_weights", "log_weight_offsets", "per_sample")  # each has a value for every row
+LOG_OF_ZERO = -1e30  # as it is kept: a moving average of -inf is NaN
+
+
+def kept_logs(logs: Tensor) -> Tensor:
+    return logs.clamp_min(LOG_OF_ZERO)
+
+
+def true_logs(kept: Tensor) -> Tensor:
+    """With -inf for a zero, however an average has rounded or diluted it."""
+    return torch.threshold(kept, LOG_OF_ZERO * 1e-10, -math.inf)
+
+
+class Parts(NamedTuple):
+    samples: Tensor  # (*batch, n, d)
+    start: Tensor  # (*batch, d), or (*batch, d, d)
+    raw_bandwidth: Tensor
+    log_weights: Tensor | None
+    log_weight_offsets: Tensor | None
+    per_sample: Tensor | None
+
+    @property
+    def optional(self) -> tuple[str, ...]:
+        return tuple([name for name in OPTIONAL if getattr(self, name) is not None])
+
+    def checked(self, record: DensityRecord) -> "Parts":
+        """With shapes that agree, in one dtype and on one device. No value is read."""
+        self.check_shapes(record)
+        dtype, device = self.samples.dtype, self.samples.device
+        alike = dtype in (torch.float32, torch.float64)
+        for x in self[1:]:
+            alike = alike and (x is None or (x.dtype is dtype and x.device == device))
+        if alike:
+            return self
+        given = {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
+        aligned = dict(zip(given, align(**given), strict=True))
+        return Parts(*[aligned.get(name) for name in self._fields])  # type: ignore[arg-type]
+
+    def check_shapes(self, record: DensityRecord) -> None:
+        samples, start, raw = self[:3]
+        if samples is None or start is None or raw is None:
+            raise ValueError("samples, start and raw_bandwidth must be tensors, not None.")
+        shape = samples.shape
+        if len(shape) < 2 or shape[-2] == 0 or shape[-1] == 0:
+            raise ValueError(
+                f"samples has shape {tuple(shape)}; a module keeps (*batch, n, d), with at least "
+                "one row and one feature."
+            )
+        n, d, structure = shape[-2], shape[-1], record.structure
+        axes = 2 if is_matrix(structure) else 1
+        learned = d if structure in ("diagonal", "full") else 1
+        for name, tensor, size in (("start", start, d), ("raw_bandwidth", raw, learned)):
+            if tensor.ndim < axes or tensor.shape[-1] != size or tensor.shape[-axes] != size:
+                raise ValueError(
+                    f"{name} has shape {tuple(tensor.shape)}, but samples has {d} features, for "
+                    f"which structure={structure!r} needs the last axes {(size,) * axes}."
+                )
+        for described in (record.axes, record.columns, (0,) if record.scalar else None):
+            if described is not None and len(described) != d:
+                raise ValueError(f"samples has {d} features, but settings has {len(described)}.")
+        batches: Any = {}
+        for name, values in zip(OPTIONAL, self[3:], strict=True):
+            if values is not None:
+                require_one_per_row(values, n, name)
+                if values.ndim > 1:
+                    batches[name] = values.shape[:-1]
+        if batches or start.ndim > axes or raw.ndim > axes:
+            bandwidth = {"start": start.shape[:-axes], "raw_bandwidth": raw.shape[:-axes]}
+            broadcast_batches(samples=shape[:-2], **bandwidth, **batches)
+
+    def bandwidth(self, structure: str) -> Bandwidth:
+        factor = bandwidth_factor(structure, self.start, self.raw_bandwidth)
+        return Bandwidth.unchecked(factor, is_matrix(structure), self.per_sample)
+
+    def estimate(self, record: DensityRecord, settings: Settings, looks: bool) -> Estimate:
+        """Unless it `looks` at the values, bad ones give NaN instead of an error."""
+        samples, bandwidth, offsets = self.samples, self.bandwidth(record.structure), self[4]
+        if looks:
+            require_finite_rows(samples, "samples")
+            _require_valid(bandwidth)
+        if record.domain is not None:
+            samples = record.domain.fold(samples)  # learning may have carried one outside
+        logs = None if self.log_weights is None else true_logs(self.log_weights)
+        if offsets is not None:
+            logs = offsets if logs is None else logs + offsets
+        weights = None if logs is None or looks else Weights.from_logs(logs)
+        data = Data(samples, weights, record.domain, record.scalar, record.columns)
+        if looks and logs is not None:
+            data = data.with_rows(samples, logs)
+        return Estimate(data, bandwidth, get_kernel(record.kernel), settings)
+
+
+def _require_valid(bandwidth: Bandwidth) -> None:
+    factor = bandwidth.factor
+    if not readable(factor):
+        return
+    require_positive(bandwidth.scale, "bandwidth")
+    if bandwidth.is_matrix:
+        require_positive(factor.diagonal(dim1=-2, dim2=-1), "The diagonal of bandwidth")
+        require(factor, factor.triu(1) == 0, "bandwidth", "its matrix must be lower triangular")
+    if bandwidth.per_sample is not None:
+        require_positive(bandwidth.per_sample, "per_sample")
