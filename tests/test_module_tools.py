@@ -1,15 +1,11 @@
 """The modules inside torch's tools for ensembles, averages, replicas and checkpoints."""
 
 import copy
-import datetime
 import importlib
-import multiprocessing
-import os
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.func import functional_call, grad, stack_module_state, vmap
 from torch.nn.utils import parametrize, prune
@@ -37,8 +33,7 @@ def classifier():
 
 
 def expected_of(module, x):
-    scores = by_the_book(module, x).float()
-    return scores.where(scores > -1e20, -torch.inf)
+    return by_the_book(module, x).float()
 
 
 def ensemble(members, x, base=None):
@@ -192,6 +187,8 @@ def test_parametrised_and_pruned_tensors():
 
 
 def agree_and_train(rank):
+    """This and the next run in the two processes of `test_distributed`."""
+
     def make(seed):
         torch.manual_seed(seed)
         columns, rows = ["ab", "ba"][seed], torch.rand(8, 2)
@@ -242,24 +239,3 @@ def checkpoint(rank, folder):
     for loaded in (read, sent):
         assert_close([module(x) for module in loaded], [module(x) for module in source])
         assert loaded[1].classes == [0, 5]
-
-
-def process(rank, folder):
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=90), 2, rank
-    )
-    agree_and_train(rank)
-    checkpoint(rank, folder / "checkpoint")
-    dist.barrier()
-    os._exit(0)
-
-
-def test_ranks_agree_train_and_keep_checkpoints(tmp_path):
-    context = multiprocessing.get_context("spawn")
-    ranks = [context.Process(target=process, args=(k, tmp_path), daemon=True) for k in range(2)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join(240)
-    assert [rank.exitcode for rank in ranks] == [0, 0]

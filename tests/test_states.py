@@ -238,8 +238,8 @@ def by_the_book(module, x):
     """From the module's present tensors, as the docs describe them."""
     if isinstance(module, Classifier):
         joint = torch.stack([by_the_book(density, x) for density in module.densities], -1)
-        return (joint + module.log_priors.double()).log_softmax(-1)
-    held = {key: value.double() for key, value in module.state_dict().items()}
+        return (joint + module.log_priors.double().exp().log()).log_softmax(-1)
+    held = {key: value.real.double() for key, value in module.state_dict().items()}
     samples, start, raw = held["samples"], held["start"], held["raw_bandwidth"]
     zeros = samples.new_zeros(samples.shape[-2])
     logs = held.get("log_weights", zeros) + held.get("log_weight_offsets", zeros)
@@ -289,7 +289,9 @@ def outcome_of_mutation(seed):
         for key, value in state.items():
             if "settings" not in key:
                 held = module.state_dict()[key].double()
-                assert_close(held, value.double().clamp_min(-1e30), rtol=1e-6, atol=0)
+                assert_close(
+                    *(y.clamp_min(-1e30) for y in (held, value.double())), rtol=1e-6, atol=0
+                )
     else:
         for key, value in changed.items():
             path, _, name = key.rpartition(".")

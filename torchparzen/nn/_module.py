@@ -72,7 +72,7 @@ class RecordedModule(nn.Module, Generic[R]):
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         # As the last hook it sees the state as the user's hooks leave it. Torch then copies.
         memo = self._memo
-        with self.register_load_state_dict_pre_hook(RecordedModule._prepare):
+        with self.register_load_state_dict_pre_hook(type(self)._prepare):
             super()._load_from_state_dict(*arguments, **keywords)
         if self._memo is not memo:
             self._memo = RecordMemo(self._memo.record, self.settings)
@@ -86,10 +86,9 @@ class RecordedModule(nn.Module, Generic[R]):
             name = repr(prefix[:-1]) if prefix else type(self).__name__
             raise RuntimeError(f"The state of {name} is refused: {error}") from None
 
-    def _prepare(
-        self, state: Entries, prefix: str, metadata: Any, _: bool, missing: list[str], *__: Any
-    ) -> None:
+    def _prepare(self, state: Entries, prefix: str, *arguments: Any) -> None:
         """Check a state, bring it to the present format, and give each tensor its new shape."""
+        metadata, _, missing, *_ = arguments
         assign = metadata.get("assign_to_params_buffers", False)
         record, tensors, absent = self._checked_update(state, prefix, assign)
         for name, inner in self.named_modules(prefix=prefix[:-1]):
@@ -153,10 +152,8 @@ def _rebind(parameter: Tensor, data: Tensor) -> None:
 @contextlib.contextmanager
 def _restored_on_error(root: nn.Module) -> Iterator[None]:
     """Torch reports missing and unexpected keys only after it has loaded the others."""
-    modules = list(root.modules())
-    tables: list[Any] = [x for module in modules for x in (module._parameters, module._buffers)]
+    tables: list[Any] = [x for m in root.modules() for x in (vars(m), m._parameters, m._buffers)]
     contents = [dict(table) for table in tables]
-    memos = [(x, x._memo) for x in modules if isinstance(x, RecordedModule)]
     gradients = [(x, x.data, x.grad) for x in root.parameters()]
     values = [(x.data, x.detach().clone()) for x in (*root.parameters(), *root.buffers())]
     try:
@@ -165,8 +162,6 @@ def _restored_on_error(root: nn.Module) -> Iterator[None]:
         for table, content in zip(tables, contents, strict=True):
             table.clear()
             table.update(content)
-        for module, memo in memos:
-            module._memo = memo
         for parameter, data, gradient in gradients:
             if type(data) is Tensor and not data.is_meta and not parameter.is_set_to(data):
                 _rebind(parameter, data)

@@ -101,21 +101,23 @@ class Parts(NamedTuple):
         factor = bandwidth_factor(structure, self.start, self.raw_bandwidth)
         return Bandwidth.unchecked(factor, is_matrix(structure), self.per_sample)
 
-    def estimate(self, record: DensityRecord, settings: Settings, looks: bool) -> Estimate:
+    def estimate(
+        self, record: DensityRecord, settings: Settings, looks: bool, index: Any = None
+    ) -> Estimate:
         """Unless it `looks` at the values, bad ones give NaN instead of an error."""
-        samples, bandwidth, offsets = self.samples, self.bandwidth(record.structure), self[4]
+        samples, bandwidth = self.samples, self.bandwidth(record.structure)
         if looks:
             require_finite_rows(samples, "samples")
             _require_valid(bandwidth)
         if record.domain is not None:
             samples = record.domain.fold(samples)  # learning may have carried one outside
         logs = None if self.log_weights is None else true_logs(self.log_weights)
-        if offsets is not None:
+        if (offsets := self.log_weight_offsets) is not None:
             logs = offsets if logs is None else logs + offsets
-        weights = None if logs is None or looks else Weights.from_logs(logs)
-        data = Data(samples, weights, record.domain, record.scalar, record.columns)
-        if looks and logs is not None:
-            data = data.with_rows(samples, logs)
+        weights = None if logs is None else Weights.from_logs(logs)
+        data = Data(samples, weights, record.domain, record.scalar, record.columns, index=index)
+        if looks and weights and readable(weights.logs) and math.isnan(weights.logs.detach().sum()):
+            data.with_rows(samples, logs)  # which says what is wrong with them
         return Estimate(data, bandwidth, get_kernel(record.kernel), settings)
 
 

@@ -90,7 +90,7 @@ def encode(record: Record, like: Tensor) -> Tensor:
 def decode(settings: Tensor, known: R) -> R:
     """The record in a buffer, which under `vmap` all members must share.
 
-    It is `known` itself if that reads the same, so labels that JSON cannot hold are kept.
+    What reads as in `known` is taken from it, so labels that JSON holds as text keep their type.
     """
     if settings.ndim != 1:
         raise ValueError(f"settings has shape {tuple(settings.shape)}; expected one axis.")
@@ -120,7 +120,11 @@ def _opened(data: bytes, known: R) -> R:
     given = json.loads(text)
     if (found := given.pop("format")) != FORMAT:
         raise ValueError(f"settings has format {found}; upgrade torchparzen.")
-    return known.parse(given)
+    ours = json.loads(known.text())
+    alike = {
+        name: getattr(known, name) for name in given.keys() & ours if given[name] == ours[name]
+    }
+    return known.parse(given | alike)
 
 
 def _stamp(settings: Tensor) -> tuple[int, list[float] | None]:

@@ -9,7 +9,7 @@ from torch import Tensor, distributed, nn
 
 from torchparzen._bandwidth.parametrisation import is_matrix, zero_parameters
 from torchparzen._bandwidth.rules import require_structure
-from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, as_bandwidth
+from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, as_bandwidth, labelled
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._engine import OrderMemo, PlanMemo
 from torchparzen._estimate.estimate import Estimate
@@ -75,6 +75,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
     log_weight_offsets: Tensor | None
     start: Tensor
     raw_bandwidth: Tensor
+    _index: Any = None  # the labels of the rows, which a state does not hold
 
     def __init__(
         self,
@@ -158,9 +159,12 @@ class ParzenDensity(RecordedModule[DensityRecord]):
             columns=data.columns,
         )
         self._hold(record, like=self.samples)
+        self._index = data.index
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
+        if name == "samples":
+            self._index = None  # it labelled other rows
         if name in OPTIONAL and (value is not None) != (name in self._memo.record.optional):
             record = replace(self._last_record(), optional=self._parts().optional)
             self._hold(record, self.settings)
@@ -185,7 +189,8 @@ class ParzenDensity(RecordedModule[DensityRecord]):
     def bandwidth(self) -> Bandwidth:
         """The present bandwidth, differentiable in the module's parameters."""
         record = self._record()
-        return self._parts().checked(record).bandwidth(record.structure)
+        found = self._parts().checked(record).bandwidth(record.structure)
+        return labelled(found, record.columns, self._index)
 
     def _parts(self) -> Parts:
         return Parts(
@@ -214,7 +219,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
                 # that spoils the backward pass of the calls before it.
                 parts = Parts._make(x if x is None or x.requires_grad else x.clone() for x in parts)
         # On a GPU, reading values would stall the stream.
-        estimate = parts.estimate(record, self._settings, looks=parts.samples.is_cpu)
+        estimate = parts.estimate(record, self._settings, parts.samples.is_cpu, self._index)
         if matches is None:
             return estimate
         window = estimate.bandwidth
@@ -258,6 +263,11 @@ class ParzenDensity(RecordedModule[DensityRecord]):
             parts.append(f"bounds={[axis[:2] for axis in record.axes]}")
         learns = [label for name, label in LEARNABLE.items() if name in self._parameters]
         return ", ".join([*parts, f"structure={record.structure!r}", f"learns={learns}"])
+
+    def _prepare(self, state: Entries, prefix: str, *arguments: Any) -> None:
+        super()._prepare(state, prefix, *arguments)
+        if prefix + "samples" in state:
+            self._index = None
 
     def _update_from(self, entries: Entries, assign: bool) -> Update:
         # A tensor that is parametrised or pruned is in neither table, and has other keys.
