@@ -3,7 +3,6 @@
 Every use of a private torch name is here.
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _functorch
@@ -38,15 +37,16 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def mapped_members(vector: Tensor) -> np.ndarray:
-    """The values of a vector, with a row for each member of the enclosing `vmap` calls."""
+def mapped_members(vector: Tensor) -> list[bytes]:
+    """The bytes of a vector, for each member of the enclosing `vmap` calls."""
     axis = 0
     while _functorch.is_functorch_wrapped_tensor(vector):
         if _functorch.is_batchedtensor(vector):
             axis += _functorch.maybe_get_bdim(vector) <= axis
         vector = _functorch.get_unwrapped(vector)
     with torch._C._DisableFuncTorch():
-        return vector.movedim(axis, -1)[None].flatten(0, -2).cpu().numpy()
+        rows = vector.movedim(axis, -1)[None].flatten(0, -2).cpu().numpy()
+    return [row.tobytes() for row in rows]
 
 
 def transformed() -> bool:

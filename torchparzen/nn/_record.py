@@ -94,9 +94,8 @@ def decode(settings: Tensor, known: R) -> R:
     """
     if settings.ndim != 1:
         raise ValueError(f"settings has shape {tuple(settings.shape)}; expected one axis.")
-    rows = np.packbits(mapped_members(settings != 0), axis=-1, bitorder="little")
-    distinct = dict.fromkeys(row.tobytes() for row in rows)
-    first, *others = (_opened(data, known) for data in distinct)
+    distinct = [np.frombuffer(x, bool) for x in dict.fromkeys(mapped_members(settings != 0))]
+    first, *others = (_opened(np.packbits(x, bitorder="little").tobytes(), known) for x in distinct)
     if others:
         ours, theirs = (json.loads(x.text()) for x in (first, others[0]))
         differences = [f"{k} {ours[k]} and {theirs[k]}" for k in ours if ours[k] != theirs[k]]
