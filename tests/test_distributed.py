@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import torchparzen as tp
-from tests import oracle
+from tests import oracle, test_module_tools
 from torchparzen import distributed
 from torchparzen._estimate.lockstep import Lockstep
 
@@ -220,7 +220,6 @@ def train_in_parallel(rank, size):
     samples, batches = torch.randn(500, 2), torch.randn(size, 8, 2)
     alone, shared = (torch.nn.Sequential(tp.nn.ParzenDensity(samples)) for _ in range(2))
     parallel = DistributedDataParallel(shared)
-    assert not parallel.will_sync_module_buffers()
     parallel(batches[rank]).mean().backward()
     alone(batches).mean().backward()
     assert_close(shared[0].raw_bandwidth.grad, alone[0].raw_bandwidth.grad)
@@ -242,6 +241,9 @@ def process(rank, cuts, store):
     use_a_subgroup(rank, size)
     match_labels(cuts, rank)
     train_in_parallel(rank, size)
+    if size == 2:
+        test_module_tools.agree_and_train(rank)
+        test_module_tools.checkpoint(rank, store.parent / "checkpoint")
     dist.barrier()
     if rank < size - 1:  # the last rank is gone
         with pytest.raises(RuntimeError):

@@ -35,6 +35,25 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor inside the wrappers of `torch.func`."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def mapped_members(vector: Tensor) -> list[bytes]:
+    """The bytes of a vector, for each member of the enclosing `vmap` calls."""
+    axis = 0
+    while _functorch.is_functorch_wrapped_tensor(vector):
+        if _functorch.is_batchedtensor(vector):
+            axis += _functorch.maybe_get_bdim(vector) <= axis
+        vector = _functorch.get_unwrapped(vector)
+    with torch._C._DisableFuncTorch():
+        rows = vector.movedim(axis, -1)[None].flatten(0, -2).cpu().numpy()
+    return [row.tobytes() for row in rows]
+
+
 def transformed() -> bool:
     """Whether a `torch.func` transform encloses this call."""
     return torch._C._are_functorch_transforms_active()
