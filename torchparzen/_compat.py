@@ -25,9 +25,33 @@ def readable(*tensors: Tensor | None) -> bool:
     return True
 
 
+def native_library() -> str:
+    """The file of torch's extension, through which the libraries that it links can be reached."""
+    return str(torch._C.__file__)
+
+
 def version(tensor: Tensor) -> int:
     """A count of its changes in place. It misses writes through ``.data`` and in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor inside the wrappers of `torch.func`."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def mapped_members(vector: Tensor) -> list[bytes]:
+    """The bytes of a vector, for each member of the enclosing `vmap` calls."""
+    axis = 0
+    while _functorch.is_functorch_wrapped_tensor(vector):
+        if _functorch.is_batchedtensor(vector):
+            axis += _functorch.maybe_get_bdim(vector) <= axis
+        vector = _functorch.get_unwrapped(vector)
+    with torch._C._DisableFuncTorch():
+        rows = vector.movedim(axis, -1)[None].flatten(0, -2).cpu().numpy()
+    return [row.tobytes() for row in rows]
 
 
 def transformed() -> bool:
@@ -42,6 +66,16 @@ def is_eager() -> bool:
         or transformed()
         or forward_ad._current_level >= 0
         or torch.jit.is_tracing()
+    )
+
+
+def is_unwatched() -> bool:
+    """Whether no transform, mode or hook of this thread would miss an operation run on another."""
+    return (
+        is_eager()
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._len_torch_function_stack()
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     )
 
 

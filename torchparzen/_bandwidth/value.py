@@ -15,6 +15,7 @@ from torchparzen._inputs import (
     as_numpy,
     as_tensor,
     common_format,
+    is_placed,
     is_plain,
     require,
     require_one_per_row,
@@ -22,7 +23,7 @@ from torchparzen._inputs import (
 )
 from torchparzen._kernels import get_kernel
 from torchparzen._matching import Names, column_order, feature_names, row_order, stack_features
-from torchparzen._tensors import broadcast_batches, exact_matmul
+from torchparzen._tensors import broadcast_batches, converted, exact_matmul
 
 
 class Bandwidth:
@@ -51,6 +52,7 @@ class Bandwidth:
 
     factor: Tensor  # the scale, or the matrix L if `is_matrix`
     is_matrix: bool
+    is_placed = True  # unless built from arrays, which go to the data's device
     is_plain: bool  # built from Python numbers, so it takes the data's dtype and device
     per_sample: Tensor | None
     columns: Names | None = None  # the names of the features
@@ -85,14 +87,17 @@ class Bandwidth:
                 self.index = per_sample.columns
             given["per_sample"] = per_sample
         self.is_plain = all(is_plain(value) for value in given.values())
+        self.is_placed = any(map(is_placed, given.values()))
         tensors = {key: as_tensor(value, f"bandwidth {key}") for key, value in given.items()}
         self.factor, self.per_sample = tensors[name], None
 
         if per_sample is not None:
+            if isinstance(per_sample, Tensor) and not (self.factor.ndim or self.factor.is_cpu):
+                self.factor = given[name] = tensors[name] = self.factor.to(per_sample.device)
             dtype, device = common_format(given, tensors)
-            self.factor = self.factor.to(device, dtype)
+            self.factor = converted(self.factor, dtype, device)
             self.per_sample = require_positive(
-                tensors["per_sample"].to(device, dtype), "per_sample"
+                converted(tensors["per_sample"], dtype, device), "per_sample"
             )
         if self.is_matrix:
             self.factor = _checked_tril(self.factor)
@@ -114,6 +119,7 @@ class Bandwidth:
             failure.to(tril.dtype), failure == 0, "The order of covariance's failing minor", rule
         )
         bandwidth = cls.unchecked(tril.where(failure[..., None, None] == 0, math.nan), True)
+        bandwidth.is_placed = is_placed(covariance)
         bandwidth.is_plain = is_plain(covariance)
         bandwidth.columns = column_names(covariance, "covariance")
         return bandwidth
@@ -187,7 +193,9 @@ class Bandwidth:
             )
         if per_sample is not None:
             require_one_per_row(per_sample, n, "per_sample")
-            per_sample = per_sample.to(samples)
+            per_sample = converted(per_sample, samples.dtype, samples.device)
+        if not factor.is_cpu:  # its own device may lack the samples' dtype
+            factor = factor.to(samples.device)
         if factor.dtype != samples.dtype:
             factor = _narrowed(factor, samples.dtype, self.is_matrix)
         if factor.device != samples.device:
@@ -218,6 +226,7 @@ def labelled(bandwidth: Bandwidth, columns: Names | None, index: Any) -> Bandwid
     if columns is None and index is None:
         return bandwidth
     result = Bandwidth.unchecked(bandwidth.factor, bandwidth.is_matrix, bandwidth.per_sample)
+    result.is_placed = bandwidth.is_placed
     result.columns, result.index = columns, None if bandwidth.per_sample is None else index
     return result
 

@@ -15,6 +15,7 @@ from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import group_weights
 from torchparzen._learning.labels import rows_by_class
 from torchparzen._learning.likelihood import Likelihood, Scored
+from torchparzen._process import interruptibly
 from torchparzen._tensors import widest_float
 
 # So many rows are scored that a pass has about PASS_WORK pairs times features.
@@ -66,7 +67,8 @@ class Labelled(NamedTuple):
         shares = self.class_shares().clamp_min(torch.finfo(self.log_weights.dtype).tiny)
         importance = self.log_weights - shares.log()[self.classes]
         generator = torch.Generator().manual_seed(most)
-        luck = torch.rand(len(importance), generator=generator, device="cpu").to(importance)
+        luck = torch.rand(len(importance), generator=generator, dtype=torch.float32, device="cpu")
+        luck = luck.to(importance)
         priority, order = (importance - (-luck).log1p()).topk(most + 1)
         log_chance = (importance - priority[-1]).clamp_max(0)
         return self._replace(log_weights=self.log_weights - log_chance).take(order[:-1].sort()[0])
@@ -101,7 +103,8 @@ def _blocks(samples: Labelled, scored: Labelled, like: Data) -> list[_Block]:
 
 def _has_classmate(scored: Labelled, samples: Labelled) -> Tensor:
     """Whether some sample of a row's class lies outside the row's group."""
-    both = torch.cat([scored.groups, samples.groups]).unique(return_inverse=True)[1]
+    labels = torch.cat([scored.groups, samples.groups])
+    both = interruptibly(torch.unique, labels, return_inverse=True)[1]
     count = int(max(scored.classes.max(), samples.classes.max())) + 1
     cells = both * count + torch.cat([scored.classes, samples.classes])
     wanted, present = cells.split([len(scored.groups), len(samples.groups)])
@@ -177,4 +180,4 @@ class Posterior(Likelihood):
         # Any one label may be wrong. Without this floor a single such row, deep in another
         # class, would widen the bandwidth for all.
         doubt = 1 / (len(posterior) + 1)
-        return ((1 - doubt) * posterior + doubt / (shares > 0).sum()).log()
+        return ((1 - doubt) * posterior + doubt / (shares > 0).sum(dtype=shares.dtype)).log()
