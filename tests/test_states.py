@@ -176,6 +176,11 @@ def test_a_refused_state_changes_nothing(assign):
     assert classifier.classes == ["a", "b"] and torch.equal(classifier(x), before)
 
 
+def test_a_matrix_without_its_settings_is_not_taken_for_a_batch():
+    state = dict(Density(ROWS, structure="full").named_parameters())
+    assert_refused(Density(ROWS), state, "without its settings", strict=False)
+
+
 def test_lost_weights_are_missed():
     state = Density(ROWS, weights=torch.rand(6)).state_dict()
     del state["log_weights"]

@@ -82,6 +82,13 @@ def density_update(
         if saved is not None:  # the module's weights and factors belong to its old rows
             for name in set(OPTIONAL).intersection(slots).difference(saved.optional, taken):
                 taken[name] = samples.new_zeros(samples.shape[:-1]) if slots[name] else None
+    for name in ("start", "raw_bandwidth") if saved is None else ():
+        # Else a matrix could pass for a batch of lengths.
+        if name in taken and taken[name].ndim != getattr(own, name).ndim:
+            raise ValueError(
+                f"{name} has shape {tuple(taken[name].shape)}, and without its settings it must "
+                f"suit this module's, of shape {tuple(getattr(own, name).shape)}."
+            )
     missing = [x for x in (saved.optional if saved else ()) if x in slots and x not in entries]
 
     wide = own._replace(**taken)

@@ -193,14 +193,8 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         return labelled(found, record.columns, self._index)
 
     def _parts(self) -> Parts:
-        return Parts(
-            self.samples,
-            self.start,
-            self.raw_bandwidth,
-            self.log_weights,
-            self.log_weight_offsets,
-            self.per_sample,
-        )
+        held = self._buffers | self._parameters  # much faster than attributes
+        return Parts(*[held[x] if x in held else getattr(self, x) for x in Parts._fields])  # type: ignore[arg-type]
 
     def _estimate(self) -> Estimate:
         given, (record, matches) = self._parts(), self._record_for_call()
