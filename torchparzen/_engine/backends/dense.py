@@ -12,6 +12,7 @@ from torchparzen._engine.backends import product_form
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift
 from torchparzen._engine.sweep import BITS_PER_NAT, Drift, Sums, Sweep, merge
 from torchparzen._kernels import GAUSSIAN, Kernel, support_edge
+from torchparzen._tensors import widest_float
 
 FOLDED_BULK = 16  # times the usual memory that autograd keeps of a pair with images
 
@@ -112,7 +113,7 @@ def totals(kernel: Kernel, pairs: Pairs) -> Totals:
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """A matrix product that neither autocast nor TF32 can coarsen."""
-    wide = left.dtype if left.device.type == "mps" else torch.float64
+    wide = widest_float(left.device)
     return torch.einsum("...ij,...jk->...ik", left.to(wide), right.to(wide)).to(left.dtype)
 
 
@@ -235,6 +236,9 @@ def kth_nearest(sweep: Sweep, k: int) -> Tensor:
         # cdist's own differences are hundreds of times slower on a GPU.
         return _differences(part, samples).square_().sum(1)
 
+    def kth(tile: Tensor) -> Tensor:
+        least = tile.topk(k, largest=False, sorted=False)  # sorting would cost more than selecting
+        return least.indices.gather(-1, least.values.argmax(-1, keepdim=True))[..., 0]
+
     step = max(1, tile_elements(samples.device) // (batch * n * (1 if by_product else d)))
-    tiles = map(distances, queries.split(step, 1))
-    return torch.cat([tile.topk(k, largest=False).indices[..., -1].clone() for tile in tiles], 1)
+    return torch.cat([kth(distances(part)) for part in queries.split(step, 1)], 1)

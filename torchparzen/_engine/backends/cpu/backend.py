@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._engine.backends import product_form
-from torchparzen._engine.backends.cpu.compiler import compiled, routine
+from torchparzen._engine.backends.cpu.compiler import routine
 from torchparzen._engine.backends.cpu.lanes import register_file
 from torchparzen._engine.backends.cpu.launcher import launch
 from torchparzen._engine.backends.cpu.nearest import NearestJob, search_panel
@@ -84,7 +84,7 @@ def _sweep_constants(sweep: Sweep) -> Fields:
         "has_values": pairs.values is not None,
         "rescales": drift is not None and not (drift.width is None and drift.stretch is None),
         "sparse_registers": filled if sifts and filled <= 4 else 0,
-        "formula": compiled(kernel.formula),
+        "formula": kernel.formula,
         "gaussian": kernel is GAUSSIAN,
         "edge": torch.finfo(dtype).tiny if kernel.box else support_edge(dtype),
         "lowest": lowest_shift(dtype),
@@ -144,7 +144,7 @@ def _panel_fields(sweep: Sweep, product: bool) -> Fields:
         )
     if tree is not None:
         fields |= {"nodes": 2 << tree.depth, "depth": tree.depth, "homes": -(-own.shape[1] // TILE)}
-        fields |= {"low": tree.low, "high": tree.high, "peak": tree.peak, "home": tree.home}
+        fields |= {"low": tree.low, "high": tree.high, "peak": tree.peak, "home": tree.safe_home}
         fields["node_stretch"] = sweep.fused_stretch(tree.stretch)
     return fields
 
@@ -240,18 +240,17 @@ def run(sweep: Sweep) -> Sums:
 
 def kth_nearest(sweep: Sweep, k: int) -> Tensor:
     """The index of each query's k-th nearest sample."""
-    sweep.check()
+    sweep.check_search(k)
     constants: Fields = _panel_constants(sweep)
     constants |= {"task": search_panel, "collects": k > INSERTED_UP_TO}
     fields = _panel_fields(sweep, constants["product"])
     (_, m, d), n = sweep.pairs.queries.shape, fields["other_count"]
-    if not 1 <= k <= n:
-        raise ValueError(f"k={k} must be from 1 to the number of samples, {n}.")
     if k > 1024:  # so that the candidates stay in the cache
         constants["lanes"] = _lanes(sweep.pairs.queries, few=True)
     rows = sweep.pairs.queries.new_empty((fields["batch"], m), dtype=torch.int64)
     capacity = min(2 * k, n) + TILE if constants["collects"] else k
     fields |= {"k": k, "capacity": capacity, "out": rows}
-    work = constants["lanes"] * (n * (d + 4) + 2000 * k)
+    # At worst, every sample is nearer than those before it.
+    work = constants["lanes"] * (n * (d + 4 + min(k, INSERTED_UP_TO)) + 2000 * k)
     launch(routine(NearestJob, **constants), fields, -(-m // constants["lanes"]), work)
     return rows
