@@ -112,7 +112,8 @@ def _opened(data: bytes, known: R) -> R:
         raise ValueError(
             "settings is damaged, or is an average of modules that differ in their kernel, "
             "structure, bounds, column names, classes or in which tensors they have. Average "
-            "only modules that share these."
+            "only modules that share these. Under DistributedDataParallel, give all ranks "
+            "tensors of the same shapes."
         )
     if text == known.text():
         return known
