@@ -209,7 +209,9 @@ def agree_and_train(rank):
     first(x)[..., 0].sum().div(2).backward()
     assert_close(*([p.grad for p in module.parameters()] for module in (mine, first)))
 
-    layer = weighted()
+    layer = Density(torch.rand(8 + rank, 2), weights=torch.rand(8 + rank))
+    torch.distributed.broadcast_object_list(state := [layer.state_dict()])
+    layer.load_state_dict(state[0])
     parallel, planned = nn.parallel.DistributedDataParallel(layer), 0
     for _ in range(4):
         (parallel(x[0]) + parallel(x[1])).sum().backward()

@@ -113,6 +113,15 @@ def test_an_average_of_unlike_states_is_refused(setting, share):
     assert_refused(one, mixed, "average of modules that differ")
 
 
+@pytest.mark.parametrize("columns", [[7, 3], [("a", 1), ("a", 2)], np.arange(2).astype("M8[D]")])
+def test_names_that_are_not_strings_survive(columns):
+    rows = make.frame(ROWS, columns)
+    source = Density(rows, [0.1, 0.5])
+    layer = Density(rows if isinstance(columns, np.ndarray) else ROWS, bounds=(0, 1))
+    layer.load_state_dict(source.state_dict())
+    assert_close(layer(rows.iloc[:, ::-1]), source(ROWS))
+
+
 def test_the_format_is_as_documented():
     layer = Density(ROWS, 0.3)
     data = np.packbits(layer.settings.numpy() != 0, bitorder="little").tobytes()

@@ -158,7 +158,7 @@ def _restored_on_error(root: nn.Module) -> Iterator[None]:
     values = [(x.data, x.detach().clone()) for x in (*root.parameters(), *root.buffers())]
     try:
         yield
-    except Exception:
+    except BaseException:
         for table, content in zip(tables, contents, strict=True):
             table.clear()
             table.update(content)

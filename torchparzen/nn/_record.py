@@ -169,4 +169,4 @@ class RecordMemo(Generic[R]):
     def matches(self, settings: Tensor) -> Tensor:
         """Whether the buffer holds `record`, found without reading it."""
         places = torch.arange(32, device=settings.device)
-        return ((settings[:32] != 0) * 2**places).sum() == self._checksum
+        return ((settings[:32] != 0).long() << places).sum() == self._checksum

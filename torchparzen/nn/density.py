@@ -209,7 +209,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
             if not self._is_copy_for_one_call:
                 self._watch(given, in_group)
             if in_group and torch.is_grad_enabled():
-                # DistributedDataParallel rewrites buffers at each call, and before torch 2.14
+                # DistributedDataParallel rewrites buffers at each call, and in torch 2.11
                 # that spoils the backward pass of the calls before it.
                 parts = Parts._make(x if x is None or x.requires_grad else x.clone() for x in parts)
         # On a GPU, reading values would stall the stream.
