@@ -8,21 +8,26 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchparzen._process import interruptibly
+
+WITHOUT_FLOAT64 = {"mps"}  # types of device
+
 
 def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
 
 
 def exact_matmul(left: Tensor, right: Tensor) -> Tensor:
     """A small matrix product that neither autocast nor TF32 can coarsen."""
     wide = widest_float(left.device)
-    return (left.to(wide) @ right.to(wide)).to(left.dtype)
+    return interruptibly(torch.matmul, left.to(wide), right.to(wide)).to(left.dtype)
 
 
 def constants(values: Sequence[float], like: Tensor) -> Tensor:
     """A few numbers as a tensor. A GPU fills them in, as a copy would break a CUDA graph."""
     if like.is_cuda:
-        return torch.stack([like.new_full((), value) for value in values])
+        filled = {value: like.new_full((), value) for value in values}
+        return torch.stack([filled[value] for value in values])
     return like.new_tensor(values)
 
 
@@ -69,4 +74,7 @@ def take_rows(values: Tensor, rows: Tensor) -> Tensor:
 
 def converted(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """`Tensor.to`, without its microsecond when there is nothing to do."""
-    return tensor if tensor.dtype is dtype and tensor.device == device else tensor.to(device, dtype)
+    if tensor.device == device:
+        return tensor if tensor.dtype is dtype else tensor.to(dtype)
+    # In two steps, so that float64 stays off a device that lacks it, in the backward pass too.
+    return tensor.to(dtype).to(device) if tensor.is_cpu else tensor.to(device).to(dtype)

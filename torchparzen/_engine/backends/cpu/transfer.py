@@ -10,6 +10,7 @@ from torchparzen._engine.backends.cpu import pieces, windows
 from torchparzen._engine.backends.cpu.compiler import routine
 from torchparzen._engine.backends.cpu.launcher import launch
 from torchparzen._engine.grid import Grid
+from torchparzen._process import interruptibly
 
 POINTS_PER_TASK = 2048
 POINTS_PER_NODE = 256  # from which pieces are faster than windows
@@ -78,7 +79,7 @@ def _visiting_order(grid: Grid, points: Tensor) -> Tensor | None:
     index, *others = grid.cells(points)
     for cells, count in zip(others, grid.cell_shape[1:], strict=True):
         index = cells.add(index, alpha=count)
-    return index.int().argsort(stable=True)
+    return interruptibly(torch.argsort, index.int(), stable=True)
 
 
 def _in_order(order: Tensor | None, *tensors: Tensor | None) -> Any:
@@ -117,6 +118,7 @@ class WindowTransfer:
     def spread(
         self, grid: Grid, points: Tensor, weights: Tensor | None, sharpness: Tensor | None = None
     ) -> Tensor:
+        grid.check(points, sharpness, weights=weights)
         if _in_pieces(grid, points, sharpness):
             return _spread_in_pieces(grid, points, weights)
         order = _visiting_order(grid, points)
@@ -134,6 +136,7 @@ class WindowTransfer:
         moments: bool,
         sharpness: Tensor | None = None,
     ) -> Tensor:
+        grid.check(points, sharpness, masses=masses)
         out = points.new_empty(len(points), 1 + 2 * points.shape[1] * moments)
         if _in_pieces(grid, points, sharpness):
             _run(
