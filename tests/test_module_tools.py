@@ -80,6 +80,14 @@ def test_members_with_other_tensors_raise():
             ensemble(members, ROWS, base)
 
 
+def test_a_module_without_weights_is_exported_and_averaged_whatever_its_history():
+    layer, reloaded = Density(ROWS, 0.3), weighted()
+    reloaded.load_state_dict(layer.state_dict())
+    assert_close(torch.export.export(reloaded, (ROWS,)).module()(ROWS), expected_of(layer, ROWS))
+    layer.per_sample, layer.log_weights = torch.ones(6), torch.zeros(6)
+    assert list(dict(layer.named_buffers())) == list(dict(weighted().named_buffers()))
+
+
 def test_a_compiled_call_does_not_pass_over_other_settings():
     one, other = UNLIKE["bounds"](0), UNLIKE["bounds"](1)
     call = torch.compile(lambda s: functional_call(one, s, ROWS), backend="eager", fullgraph=True)

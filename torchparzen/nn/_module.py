@@ -18,6 +18,17 @@ class RecordedModule(nn.Module, Generic[R]):
     _memo: RecordMemo[R]
     _is_copy_for_one_call = False  # as DataParallel makes them
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """As in any module, but the buffers keep one order, whatever the module's history.
+
+        Averaging and broadcasting pair them by position, and `torch.export` miscounts those
+        that come after a None. Last of the rest, `settings` shows if any before it was too short.
+        """
+        super().register_buffer(name, tensor, persistent)
+        buffers = self._buffers
+        for key in sorted(buffers, key=lambda x: (buffers[x] is None, x == "settings", x)):
+            buffers[key] = buffers.pop(key)
+
     def _hold(self, record: R, like: Tensor) -> None:
         self.register_buffer("settings", encode(record, like))
         self._memo = RecordMemo(record, self.settings)
