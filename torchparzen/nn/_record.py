@@ -112,7 +112,8 @@ def _opened(data: bytes, known: R) -> R:
         raise ValueError(
             "settings is damaged, or is an average of modules that differ in their kernel, "
             "structure, bounds, column names, classes or in which tensors they have. Average "
-            "only modules that share these."
+            "only modules that share these. Under DistributedDataParallel, give all ranks "
+            "tensors of the same shapes."
         )
     if text == known.text():
         return known
@@ -168,4 +169,4 @@ class RecordMemo(Generic[R]):
     def matches(self, settings: Tensor) -> Tensor:
         """Whether the buffer holds `record`, found without reading it."""
         places = torch.arange(32, device=settings.device)
-        return ((settings[:32] != 0) * 2**places).sum() == self._checksum
+        return ((settings[:32] != 0).long() << places).sum() == self._checksum
