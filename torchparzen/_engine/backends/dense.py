@@ -187,7 +187,7 @@ def kth_nearest(sweep: Sweep, k: int) -> Tensor:
         if by_product:
             return torch.cdist(part, samples, compute_mode="use_mm_for_euclid_dist")
         # cdist's own differences are hundreds of times slower on a GPU.
-        return _differences(part, samples).square_().sum(1)
+        return _differences(part, samples).pow_(2).sum(1)  # vmap has no rule for square_
 
     def kth(tile: Tensor) -> Tensor:
         least = tile.topk(k, largest=False, sorted=False)  # sorting would cost more than selecting

@@ -75,6 +75,8 @@ class DiskCache:
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
+        if result.library.has_dynamic_globals:  # addresses, which another process cannot use
+            return
         content = serialize.dumps(result._reduce())
         for file in self._files:
             with suppress(OSError):
