@@ -78,6 +78,10 @@ def interruptibly(operation: Callable[..., Any], *arguments: Any, **options: Any
     return operation(*arguments, **options)
 
 
+def search_sorted(ordered: Tensor, values: Tensor, right: bool = False) -> Tensor:
+    return interruptibly(torch.searchsorted, ordered, values, right=right)
+
+
 class cached_property(Generic[Result]):
     """Python 3.11's holds one lock for all instances, which stalls threads and hangs a fork."""
 

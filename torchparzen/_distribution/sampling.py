@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate
-from torchparzen._process import interruptibly
+from torchparzen._process import search_sorted
 from torchparzen._tensors import exact_matmul, require_memory, take_rows
 
 
@@ -19,7 +19,7 @@ def _search(mass: Tensor, levels: Tensor) -> Tensor:
     own = axes - len(shared)
     levels = levels.movedim(shared, list(range(own, axes)))
     mass = mass.reshape(*levels.shape[:own], mass.shape[-1])
-    found = interruptibly(torch.searchsorted, mass.contiguous(), levels.flatten(own).contiguous())
+    found = search_sorted(mass.contiguous(), levels.flatten(own).contiguous())
     return found.view(levels.shape).movedim(list(range(own, axes)), shared)
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torchparzen._engine import Totals
 from torchparzen._estimate.data import Data
 from torchparzen._inputs import ArrayLike, as_labels, require
-from torchparzen._process import interruptibly
+from torchparzen._process import interruptibly, search_sorted
 from torchparzen._tensors import widest_float
 
 _NOTHING = -1e30  # a log weight of nothing that, unlike -inf, has finite gradients
@@ -31,9 +31,7 @@ def group_weights(wanted: Tensor, weights: Tensor, labels: Tensor) -> Tensor:
     labels, order = interruptibly(torch.sort, labels.contiguous())
     wanted = wanted.expand(*labels.shape[:-1], wanted.shape[-1]).contiguous()
     before = functional.pad(weights.gather(-1, order).cumsum(-1), (1, 0))
-    first, last = (
-        interruptibly(torch.searchsorted, labels, wanted, right=right) for right in (False, True)
-    )
+    first, last = (search_sorted(labels, wanted, right=right) for right in (False, True))
     return before.gather(-1, last) - before.gather(-1, first)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._estimate.shards import Shards
-from torchparzen._process import interruptibly
+from torchparzen._process import interruptibly, search_sorted
 
 FEW_ROWS = 10
 CLEAR_OCTAVES = 7  # between the gaps that are float noise and the gaps between values
@@ -35,19 +35,19 @@ def _gaps(ordered: Tensor, shards: Shards) -> tuple[Tensor, Tensor]:
     ends = ordered.new_tensor([-math.inf, math.inf])
     for shard in shards.each(ordered):
         padded = torch.cat([ends[:1], shard, ends[1:]])
-        below = below.minimum(ordered - padded[torch.searchsorted(shard, ordered)])
-        above = above.minimum(padded[torch.searchsorted(shard, ordered, right=True) + 1] - ordered)
+        below = below.minimum(ordered - padded[search_sorted(shard, ordered)])
+        above = above.minimum(padded[search_sorted(shard, ordered, right=True) + 1] - ordered)
     return below, above
 
 
 def _earlier_ties(ordered: Tensor, shards: Shards) -> Tensor:
     """For each value, how many equal ones come before it."""
-    first = torch.searchsorted(ordered, ordered)
+    first = search_sorted(ordered, ordered)
     earlier = torch.arange(len(ordered), device=ordered.device) - first
     for rank, shard in enumerate(shards.each(ordered)):
         if rank < shards.rank:
-            earlier += torch.searchsorted(shard, ordered, right=True)
-            earlier -= torch.searchsorted(shard, ordered)
+            earlier += search_sorted(shard, ordered, right=True)
+            earlier -= search_sorted(shard, ordered)
     return earlier
 
 
@@ -74,7 +74,7 @@ def without_noise(values: Tensor, shards: Shards) -> Tensor:
     is_least, least = _gaps(ordered, shards)[0] > limit, torch.full_like(ordered, -math.inf)
     for shard in shards.each(ordered[is_least]):
         padded = torch.cat([shard.new_full((1,), -math.inf), shard])
-        least = least.maximum(padded[torch.searchsorted(shard, ordered, right=True)])
+        least = least.maximum(padded[search_sorted(shard, ordered, right=True)])
     width = float(shards.largest(ordered - least))
     if width > last_digits:
         # Tight clusters of real values look alike, but are few, or hold few exact ties.

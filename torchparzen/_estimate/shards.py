@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchparzen._process import interruptibly
+from torchparzen._process import interruptibly, search_sorted
 
 Operands = Sequence[Tensor | None]
 
@@ -61,7 +61,7 @@ class Shards:
         """How many of all processes' `ordered` values lie below each value, or not above it."""
         found = torch.zeros_like(values, dtype=torch.int64)
         for shard in self.each(ordered):
-            found += interruptibly(torch.searchsorted, shard, values, right=right)
+            found += search_sorted(shard, values, right=right)
         return found
 
     def quantiles(

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchparzen._estimate.data import Data
-from torchparzen._process import interruptibly
+from torchparzen._process import interruptibly, search_sorted
 from torchparzen._tensors import widest_float
 
 SLOPE_REACH = 0.3  # in scores, how far to each side of a cell the map's slope is measured
@@ -57,7 +57,7 @@ def _slopes(ordered: Tensor, scores: Tensor, through: Tensor, low: Tensor, high:
     `through` is the weight up to and including each value.
     """
     ends = [
-        interruptibly(torch.searchsorted, through, torch.special.ndtr(reach.clamp(-5, 5)))
+        search_sorted(through, torch.special.ndtr(reach.clamp(-5, 5)))
         for reach in (low - SLOPE_REACH, high + SLOPE_REACH)
     ]
     left, right = (end.clamp_max(ordered.shape[-1] - 1) for end in ends)

@@ -17,7 +17,7 @@ from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.rounding import Column
 from torchparzen._estimate.shards import Shards
 from torchparzen._kernels import GAUSSIAN
-from torchparzen._process import interruptibly
+from torchparzen._process import interruptibly, search_sorted
 
 NOTICEABLE_COPIES = 0.1  # below this share of the rows, copies move the optimum little
 UNEXPLAINED_COPIES = 10  # times the number of tied pairs that rounding explains
@@ -48,11 +48,11 @@ class Copies(NamedTuple):
         keys, order = interruptibly(torch.sort, fingerprints(rows) & ~1 | last, stable=True)
         first_key, last_key = keys & ~1, keys | 1
         count = torch.zeros_like(order)
-        earlier = torch.arange(len(order), device=order.device) - torch.searchsorted(keys, keys)
+        earlier = torch.arange(len(order), device=order.device) - search_sorted(keys, keys)
         for rank, shard in enumerate(shards.each(keys)):
-            start = torch.searchsorted(shard, first_key)
-            count += torch.searchsorted(shard, last_key, right=True) - start
-            earlier += torch.searchsorted(shard, keys, right=rank < shards.rank) - start
+            start = search_sorted(shard, first_key)
+            count += search_sorted(shard, last_key, right=True) - start
+            earlier += search_sorted(shard, keys, right=rank < shards.rank) - start
         return cls(*(torch.empty_like(order).scatter_(0, order, x) for x in (count, earlier)))
 
     def repetitions(self, shards: Shards) -> int:
