@@ -1,6 +1,7 @@
 """Turn what users pass into tensors, and say what is wrong when that cannot be done."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from torchparzen._compat import readable, transformed
+from torchparzen._frames import read_frame
 from torchparzen._tensors import converted, widest_float
 
-ArrayLike = Any  # a tensor, a NumPy array, a pandas object, a number or nested lists
+ArrayLike = Any  # a tensor, a NumPy array, a frame or a series, a number or nested lists
 
 
 def is_plain(value: Any) -> bool:
@@ -20,20 +22,20 @@ def is_plain(value: Any) -> bool:
     return isinstance(value, int | float | range)
 
 
-def _from_pandas(value: Any, name: str) -> np.ndarray:
-    dtypes = value.dtypes.items() if value.ndim == 2 else [(value.name, value.dtype)]
-    for column, dtype in dtypes:
-        if dtype.kind not in "biuf" and str(dtype) != "object":
-            raise TypeError(
-                f"{name} has a column {column!r} of dtype {dtype}; drop it or convert it to "
-                "numbers."
-            )
-    return value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value.to_numpy()
+def has_integers(value: Any) -> bool:
+    """Whether this is an array or a series of an integer dtype, which Arrow calls its type."""
+    dtype = value.dtype if hasattr(value, "dtype") else getattr(value, "type", "")
+    return "int" in str(dtype).lower()
 
 
-def _as_numpy(value: Any, name: str) -> np.ndarray:
-    if hasattr(value, "isna") and hasattr(value, "ndim"):
-        value = _from_pandas(value, name)
+def as_numpy(value: Any, name: str) -> np.ndarray:
+    """An array of numbers whose memory torch can share."""
+    if (table := read_frame(value, name)) is not None:
+        value = table
+    elif isinstance(value, Mapping):
+        raise TypeError(
+            f"{name} cannot be a dict here: its keys are matched only with a frame's column names."
+        )
     elif np.ma.is_masked(value):
         value = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
     try:
@@ -59,13 +61,13 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
     if isinstance(value, Tensor):
         tensor = value
     elif isinstance(value, int | float):
-        return torch.tensor(value, dtype=torch.float64)
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
     elif isinstance(value, list | tuple) and any(isinstance(x, Tensor) for x in value):
         return torch.stack(align(**{f"{name}[{i}]": x for i, x in enumerate(value)}))
     elif torch.compiler.is_compiling() and is_plain(value):
-        return torch.tensor(value, dtype=torch.float64)
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
     else:
-        tensor = torch.from_numpy(_as_numpy(value, name))
+        tensor = torch.from_numpy(as_numpy(value, name))
 
     if tensor.dtype in (torch.float32, torch.float64) and tensor.layout == torch.strided:
         return tensor
@@ -84,6 +86,13 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
     return floats
 
 
+def is_placed(value: Any) -> bool:
+    """Whether this is a tensor or holds one, and so has a device of its own."""
+    if isinstance(value, list | tuple):
+        return any(isinstance(x, Tensor) for x in value)
+    return isinstance(value, Tensor)
+
+
 def common_format(
     given: dict[str, Any], tensors: dict[str, Tensor]
 ) -> tuple[torch.dtype, torch.device]:
@@ -94,8 +103,7 @@ def common_format(
         if value is not tensor and is_plain(value):
             continue
         dtypes.append(tensor.dtype)
-        is_placed = value is tensor or isinstance(value, Tensor | list | tuple)
-        if is_placed and (tensor.ndim or not tensor.is_cpu):
+        if (value is tensor or is_placed(value)) and (tensor.ndim or not tensor.is_cpu):
             if device is not None and device != tensor.device:
                 raise ValueError(
                     f"{owner} is on {device} but {name} is on {tensor.device}; move them to one "
@@ -177,28 +185,10 @@ def require_one_per_row(tensor: Tensor, n: int, name: str) -> None:
 def as_labels(groups: ArrayLike, n: int, device: torch.device) -> Tensor:
     """Group labels as int64."""
     if not isinstance(groups, Tensor):
-        groups = torch.as_tensor(_as_numpy(groups, "groups"), device=device)
-    if groups.device != device:
+        groups = torch.as_tensor(as_numpy(groups, "groups"), device="cpu")
+    elif groups.device != device:
         raise ValueError(f"groups is on {groups.device} but samples is on {device}; move one.")
     require_one_per_row(groups, n, "groups")
     if groups.is_floating_point():
         require(groups, groups % 1 == 0, "groups", "a group's label must be an integer")
-    return groups.long()
-
-
-def column_names(table: Any) -> tuple[Any, ...] | None:
-    return (
-        None if isinstance(table, Tensor) or not hasattr(table, "columns") else tuple(table.columns)
-    )
-
-
-def in_column_order(table: Any, columns: tuple[Any, ...] | None, name: str) -> Any:
-    """A data frame with its columns in the order of the samples' columns."""
-    found = column_names(table)
-    if columns is None or found is None or found == columns:
-        return table
-    if len(found) == len(columns) and set(found) == set(columns):
-        return table[list(columns)]
-    if all(isinstance(column, str) for column in (*found, *columns)):
-        raise ValueError(f"{name} has columns {list(found)}, but samples has {list(columns)}.")
-    return table
+    return converted(groups.long(), torch.int64, device)

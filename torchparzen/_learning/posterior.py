@@ -67,7 +67,8 @@ class Labelled(NamedTuple):
         shares = self.class_shares().clamp_min(torch.finfo(self.log_weights.dtype).tiny)
         importance = self.log_weights - shares.log()[self.classes]
         generator = torch.Generator().manual_seed(most)
-        luck = torch.rand(len(importance), generator=generator, device="cpu").to(importance)
+        luck = torch.rand(len(importance), generator=generator, dtype=torch.float32, device="cpu")
+        luck = luck.to(importance)
         priority, order = (importance - (-luck).log1p()).topk(most + 1)
         log_chance = (importance - priority[-1]).clamp_max(0)
         return self._replace(log_weights=self.log_weights - log_chance).take(order[:-1].sort()[0])
@@ -179,4 +180,4 @@ class Posterior(Likelihood):
         # Any one label may be wrong. Without this floor a single such row, deep in another
         # class, would widen the bandwidth for all.
         doubt = 1 / (len(posterior) + 1)
-        return ((1 - doubt) * posterior + doubt / (shares > 0).sum()).log()
+        return ((1 - doubt) * posterior + doubt / (shares > 0).sum(dtype=shares.dtype)).log()
