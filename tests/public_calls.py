@@ -61,6 +61,7 @@ def information(put):
     yield from with_gradients(tp.entropy(samples, weights=WEIGHTS), samples)
     yield tp.entropy(samples, 0.1, kernel="epanechnikov")
     yield tp.mutual_information(*samples.T)
+    yield tp.mutual_information(samples[:, 0], CLASSES.astype("f"))
     yield tp.mutual_information(samples[:, 0], CLEAN[:, 1], 0.3, weights=WEIGHTS)
 
 
@@ -92,9 +93,9 @@ def _fit(*arguments, **keywords):
 def learning(put):
     yield from _fit(put(CORRELATED))
     copies = np.c_[CLEAN.round(1), np.ones(48)][np.arange(48) // 2]
-    yield from _fit(put(copies), structure="full", weights=WEIGHTS, groups=GROUPS)
+    yield from _fit(put(copies), structure="full", weights=WEIGHTS, groups=GROUPS + 2**30)
     yield from _fit(put(CLEAN), X, structure="scalar", adaptive=True, bounds=(0, 1))
-    yield from _fit(put(CLEAN), labels=CLASSES, structure="diagonal")
+    yield tp.nn.ParzenClassifier(put(CLEAN), CLASSES)(X).exp()
 
 
 def modules(put):

@@ -36,6 +36,15 @@ class Placed(torch.Tensor):
     def __format__(self, spec):
         return format(self.held, spec)
 
+    @property
+    def data(self):
+        return Placed(self.held)
+
+    @data.setter
+    def data(self, other):
+        torch.Tensor.data.__set__(self, other)
+        self.held = other.held
+
     def tolist(self):
         return self.held.tolist()
 

@@ -195,7 +195,7 @@ def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
         return _estimates(setup, windows, rows, split, chosen)
 
     def upright(points: Tensor, chosen: Tensor | None = None) -> Tensor:
-        points = points.where(~few, CATEGORY_GAP * ranks.codes)
+        points = points.where(~few, CATEGORY_GAP * ranks.codes.to(points))
         windows = _upright(points, rows, (~few).sum(-1).to(points), given)
         return _estimates(setup, windows, rows, split, chosen)
 

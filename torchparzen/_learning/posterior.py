@@ -168,7 +168,7 @@ class Posterior(Likelihood):
             setup = replace(self.setup, data=members.as_data(self.setup.data))
             estimate = setup.estimate(bandwidths[place])
             joint = estimate.outside(scored.points, (scored.groups, members.groups))
-            joint = joint + shares[place].log() - optimism[place] * is_own
+            joint = joint + shares[place].log() - optimism[place] * is_own.to(joint)
             own, total = joint.where(is_own, own), total.logaddexp(joint)
         return self._score(own, total)
 

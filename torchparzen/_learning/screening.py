@@ -12,6 +12,7 @@ from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import group_weights
 from torchparzen._estimate.rounding import Column, describe_column, without_noise
 from torchparzen._estimate.selection import measure_spread
+from torchparzen._estimate.shards import Shards
 from torchparzen._learning.copies import Copies, are_true_copies, fingerprints
 from torchparzen._tensors import widest_float
 
@@ -119,6 +120,10 @@ def _merge_copies(rows: Rows, varying: list[int], template: Setup) -> tuple[Rows
     return rows, columns
 
 
+def _is_one_group(labels: Tensor, shards: Shards) -> bool:
+    return len({label for some in shards.each(labels.unique()[:2]) for label in some.tolist()}) < 2
+
+
 def _guard(rows: Rows, varying: list[int], template: Setup, notes: list[str]) -> Screened:
     rows = rows._replace(points=_denoised(rows.points))
     before, held_before = rows.points.count, rows.total(rows.is_held_out)
@@ -130,9 +135,7 @@ def _guard(rows: Rows, varying: list[int], template: Setup, notes: list[str]) ->
                 "Every row of held_out is a copy of a sample; pass other rows, or None to leave "
                 "one out."
             )
-        if rows.labels is not None and not varying_columns(
-            replace(rows.points, samples=rows.labels[:, None].to(widest_float(rows.labels.device)))
-        ):
+        if rows.labels is not None and _is_one_group(rows.labels, rows.points.shards):
             notes.append("groups: only one was left, so rows were left out singly")
             rows = rows._replace(labels=None)
     return Screened(rows, varying, columns)
