@@ -12,6 +12,7 @@ needs an atomic addition. Write ``p_ij = K_ij / 2^shift_i`` for a pair's shifted
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -205,11 +206,15 @@ class Sweep(NamedTuple):
             raise Misfit(f"k={k} must be from 1 to the number of samples, {n}.")
 
 
-_FIELDS = [  # of the three records in turn: the name, the last axes, and whether it holds labels
-    (name, last, name.endswith("groups"))
-    for record, axes in ((Pairs, PAIR_AXES), (Upstream, UPSTREAM_AXES), (Drift, DRIFT_AXES))
-    for name, last in zip(record._fields, axes, strict=True)
-]
+@lru_cache(maxsize=256)
+def _expected(m: int, n: int, d: int, c: int, real: torch.dtype) -> list[Any]:
+    """The last sizes, the dtype and the name of each field of the three records in turn."""
+    sizes = {"m": m, "n": n, "d": d, "c": c, "l": LIMITS}
+    return [
+        (tuple(sizes[axis] for axis in last), torch.int64 if "groups" in name else real, name)
+        for record, axes in ((Pairs, PAIR_AXES), (Upstream, UPSTREAM_AXES), (Drift, DRIFT_AXES))
+        for name, last in zip(record._fields, axes, strict=True)
+    ]
 
 
 def checked_batch(
@@ -223,26 +228,24 @@ def checked_batch(
     Each has one batch axis or, unless it `needs_batch`, none. Every microsecond here shows.
     """
     samples, values = pairs.samples, pairs.values
-    (n, d), m = samples.shape[-2:], pairs.queries.shape[-2]
-    real, device = samples.dtype, samples.device
+    shape, m, real, device = samples.shape, pairs.queries.shape[-2], samples.dtype, samples.device
+    n, d = shape[-2], shape[-1]
     if real not in REALS or not n * d:
         raise misfit("samples", samples, "some rows of float32 or float64")
     if (pairs.query_groups is None) != (pairs.sample_groups is None):
         raise Misfit("Groups must be given for both sides.")
-    shapes = {"md": (m, d), "nd": (n, d), "d": (d,), "m": (m,), "n": (n,), "mn": (m, n)}
-    c = 0 if values is None else values.shape[-1]
-    shapes["mc"], shapes["nc"], shapes["dl"] = (m, c), (n, c), (d, LIMITS)
     batch: tuple[int, ...] = ()
+    expected = _expected(m, n, d, 0 if values is None else values.shape[-1], real)
     operands = pairs if upstream is None else (*pairs, *upstream, *(drift or ()))
-    for x, (name, axes, is_label) in zip(operands, _FIELDS, strict=False):
+    for place, x in enumerate(operands):
         if x is None:
             continue
-        shape, last, dtype = x.shape, shapes[axes], torch.int64 if is_label else real
+        (last, dtype, name), shape = expected[place], x.shape
         if shape == last:
             fits = not needs_batch
         else:
-            if not batch or batch[0] == 1:
-                batch = tuple(shape[:1])
+            if shape and (not batch or batch[0] == 1):
+                batch = (shape[0],)
             fits = shape == batch + last or shape == (1, *last)
         if not fits or x.dtype is not dtype or x.device != device:
             raise misfit(name, x, f"{dtype} of shape {batch + last} on {device}")
