@@ -3,15 +3,56 @@
 Every use of a private torch name is here.
 """
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from itertools import count
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _detect_infra_mode, is_in_torch_dispatch_mode
+
+_MODE, _SUBCLASS = torch._C._TorchDispatchModeKey, torch._C.DispatchKey.Python
+# The marks of a tensor whose memory, if it has any, does not hold its values.
+_INDIRECT = sum(
+    torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key)).raw_repr()
+    for key in (
+        "Python",
+        "Negative",
+        "ZeroTensor",
+        "Functionalize",
+        "Batched",
+        "FuncTorchBatched",
+        "FuncTorchGradWrapper",
+    )
+)
+
+
+def is_traced() -> bool:
+    """Whether a compiler or a tracer runs this call, to learn its steps or its shapes."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return True
+    return is_in_torch_dispatch_mode() and (
+        _detect_infra_mode(_MODE.PROXY) is not None
+        or torch._C._get_dispatch_mode(_MODE.FAKE) is not None
+    )
+
+
+def has_memory(*tensors: Tensor | None) -> bool:
+    """Whether a kernel may read these through pointers, which no dispatch mode would see."""
+    if torch._C._len_torch_dispatch_stack():
+        return False
+    for x in tensors:
+        if x is not None and (x.is_meta or torch._C._dispatch_keys(x).raw_repr() & _INDIRECT):
+            return False
+    return True
 
 
 def readable(*tensors: Tensor | None) -> bool:
-    """Whether Python may branch on these values: not under compile, vmap or a CUDA graph."""
-    if torch.compiler.is_compiling():
+    """Whether Python may branch on these values: not under a tracer, vmap or a CUDA graph."""
+    if is_traced():
         return False
     for tensor in tensors:
         if tensor is None:
@@ -21,6 +62,8 @@ def readable(*tensors: Tensor | None) -> bool:
                 return False
             tensor = _functorch.get_unwrapped(tensor)
         if tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+        if type(tensor) is not Tensor and torch._C._dispatch_keys(tensor).has(_SUBCLASS):
             return False
     return True
 
@@ -36,13 +79,12 @@ def transformed() -> bool:
 
 
 def is_eager() -> bool:
-    """Whether tensors have memory, and only reverse mode can differentiate them."""
-    return not (
-        torch.compiler.is_compiling()
-        or transformed()
-        or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
-    )
+    """Whether nothing traces this call, and only reverse mode can differentiate it."""
+    return not (is_traced() or transformed() or in_forward_mode())
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def is_mapped(*tensors: Tensor | None) -> bool:
@@ -62,7 +104,7 @@ def may_differentiate(*tensors: Tensor | None) -> bool:
         tensors = tuple(x if x is None else _unwrapped(x) for x in tensors)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
         return True
-    return forward_ad._current_level >= 0
+    return in_forward_mode()
 
 
 def _unwrapped(tensor: Tensor) -> Tensor:
@@ -77,6 +119,48 @@ def _count_transforms(kind: str | None = None) -> int:
     return sum(kind in (None, level.key().name) for level in stack)
 
 
-def forward_mode_depth() -> int:
-    """How many `torch.func.jvp` calls enclose this one."""
-    return _count_transforms("Jvp")
+def allows_custom_functions() -> bool:
+    """Whether an `autograd.Function` works here.
+
+    `functionalize` refuses one, and a `jvp` around another loses its tangent in one.
+    """
+    return not transformed() or (
+        _count_transforms("Jvp") < 2 and not _count_transforms("Functionalize")
+    )
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def savable(tensors: Sequence[Any]) -> list[Any]:
+    """With copies of those that were made in inference mode, which autograd refuses to keep."""
+    return [x.clone() if x is not None and x.is_inference() else x for x in tensors]
+
+
+def materialised(tensors: Sequence[Any]) -> list[Any]:
+    """With real zeros for autograd's symbolic ones, whose products cannot be changed in place."""
+    return [x.clone() if x is not None and x._is_zerotensor() else x for x in tensors]
+
+
+def vectorised_by_autograd(*tensors: Tensor | None) -> bool:
+    """Whether one is mapped by `is_grads_batched` or `vectorize`, which heed no vmap rule."""
+    return any(x is not None and _functorch.is_legacy_batchedtensor(x) for x in tensors)
+
+
+def unvectorised(tensors: Sequence[Any]) -> tuple[list[Any], list[int | None], Callable[..., Any]]:
+    """The tensors with one such mapped axis laid bare, where each has it, and what hides it."""
+
+    def has_level(x: Any, level: int) -> bool:
+        # A tensor that lacks the level is expanded to whatever size is named.
+        return vectorised_by_autograd(x) and (
+            len({len(torch._remove_batch_dim(x, level, size, 0)) for size in (1, 2)}) == 1
+        )
+
+    level = next(level for level in count() if any(has_level(x, level) for x in tensors))
+    dims = [0 if has_level(x, level) else None for x in tensors]
+    bare = [
+        x if dim is None else torch._remove_batch_dim(x, level, 1, 0)
+        for x, dim in zip(tensors, dims, strict=True)
+    ]
+    return bare, dims, lambda x: torch._add_batch_dim(x, 0, level)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchparzen._compat import is_traced
+
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
@@ -52,7 +54,7 @@ def _memory(device: torch.device) -> float:
 def require_memory(elements: float, like: Tensor, request: str) -> None:
     """Refuse at once what would otherwise end with the process being killed."""
     needed = elements * like.element_size()
-    if not torch.compiler.is_compiling() and needed > 2**30 and needed > _memory(like.device):
+    if not is_traced() and needed > 2**30 and needed > _memory(like.device):
         raise MemoryError(
             f"{request} needs about {needed / 2**30:,.0f} GiB, more than {like.device} has; "
             "ask for less at a time."

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
-from torchparzen._compat import readable
+from torchparzen._compat import is_traced, readable
 from torchparzen._distribution import sampling
 from torchparzen._distribution.moments import Moment, kernel_covariance, kernel_moments, moment
 from torchparzen._distribution.shapes import over_points, stacked
@@ -135,7 +135,7 @@ class Conditional:
         """A function of the estimate for stacked values, whose result runs along them."""
         each = math.prod((*values.shape[1:-1], *self.joint.data.samples.shape[-2:]))
         step = max(PART // max(each, 1), 1)
-        if torch.compiler.is_compiling() or len(values) <= step:
+        if is_traced() or len(values) <= step:
             return function(self.written_out(values))
         first = function(self.written_out(values[:step]))
         # One tensor: small results left between the large temporaries would fragment the heap.

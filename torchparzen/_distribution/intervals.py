@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchparzen._compat import may_differentiate, readable
 from torchparzen._distribution.series import Series
-from torchparzen._engine import Boxes, sum_masses
+from torchparzen._engine import Boxes, detached, sum_masses
 from torchparzen._estimate.domain import Axis
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._kernels import Student
@@ -173,7 +173,7 @@ def quantile(estimate: Estimate, p: Tensor) -> Tensor:
     below = p <= 0.5
     tail = p.where(below, 1 - p)
     with torch.no_grad():
-        x = _solve(estimate, tail.detach(), below).detach()
+        x = detached(_solve(estimate, tail.detach(), below))
     root, interior = x, (tail > 0) & x.isfinite()
     if may_differentiate(tail, *estimate.tensors):
         # Two Newton steps from the root have the root's first three derivatives.
@@ -183,6 +183,6 @@ def quantile(estimate: Estimate, p: Tensor) -> Tensor:
             excess = (2 * below - 1) * (side_probability(estimate, x, below)[..., None] - tail)
             usable = interior & (density > 0)
             step = excess.where(usable, 0) / density.where(usable, 1)
-            x = x - (step - step.detach())
+            x = x - (step - detached(step))
         root = root + (x - start)
     return root.masked_fill(~(tail >= 0), math.nan)

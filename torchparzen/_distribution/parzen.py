@@ -12,8 +12,8 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.distributions import Distribution, constraints
 
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, handed_out
-from torchparzen._compat import transformed
-from torchparzen._distribution import intervals, sampling
+from torchparzen._compat import is_traced, transformed
+from torchparzen._distribution import intervals, sampling, support
 from torchparzen._distribution.conditional import Conditional
 from torchparzen._distribution.moments import Moment, moment
 from torchparzen._distribution.shapes import over_points
@@ -116,24 +116,10 @@ class Parzen(Distribution):
             )
         return expanded
 
-    @property
-    def support(self) -> constraints.Constraint:
-        limits: list[constraints.Constraint] = []
-        for axis in intervals.axes_of(self._form):
-            if axis.high < math.inf:
-                limits.append(constraints.interval(axis.low, axis.high))
-            elif axis.low > -math.inf:
-                limits.append(constraints.greater_than_eq(axis.low))
-            else:
-                limits.append(constraints.real)
-        if not self.event_shape:
-            return limits[0]
-        is_open = self._form.data.domain is None
-        return (
-            constraints.real_vector
-            if is_open
-            else constraints.independent(constraints.stack(limits, -1), 1)
-        )
+    @constraints.dependent_property(is_discrete=False)
+    def support(self) -> constraints.Constraint:  # type: ignore[override]
+        axes = intervals.axes_of(self._form)
+        return support.of_vectors(axes) if self.event_shape else support.of_feature(axes[0])
 
     def _over_points(self, function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
         """Apply a function of (*batch, m, columns) to points (*sample, *batch, columns)."""
@@ -343,7 +329,7 @@ class _ConditionalParzen(Parzen):
         if self._written_out is not None:
             return self._written_out
         conditional = self._conditional
-        if torch.compiler.is_compiling() or transformed():  # their tensors must not outlive them
+        if is_traced() or transformed():  # their tensors must not outlive them
             return conditional.written_out(conditional.values)
         # Later uses may want the graph, whatever the mode of this one.
         with torch.inference_mode(False), torch.enable_grad():

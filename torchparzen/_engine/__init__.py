@@ -7,7 +7,7 @@ A call goes down through these steps:
 3. `dispatch` gives each sweep to a method, which decides which pairs are summed,
 4. and to a back end, which sums them.
 
-A small problem on a GPU may pass them all by (`at_once`).
+A small problem on a GPU may pass them all by (`at_once`). A tracer sees only an operator (`traced`).
 """
 
 from torchparzen._engine.at_once import log_density_at_once
@@ -15,13 +15,12 @@ from torchparzen._engine.backends import check_device
 from torchparzen._engine.backends.product_form import typical_values
 from torchparzen._engine.boxes import Boxes
 from torchparzen._engine.dispatch import Plan
-from torchparzen._engine.masses import sum_masses
-from torchparzen._engine.neighbours import kth_nearest
 from torchparzen._engine.ordering import OrderMemo
 from torchparzen._engine.plans import PlanMemo
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift, skipped_share
-from torchparzen._engine.reduction import plan, sum_pairs
+from torchparzen._engine.reduction import plan
 from torchparzen._engine.settings import Settings
+from torchparzen._engine.traced import detached, kth_nearest, sum_masses, sum_pairs
 
 __all__ = [
     "Boxes",
@@ -32,6 +31,7 @@ __all__ = [
     "Settings",
     "Totals",
     "check_device",
+    "detached",
     "kth_nearest",
     "log_density_at_once",
     "lowest_shift",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._compat import is_eager
+from torchparzen._compat import has_memory, is_eager, savable
 from torchparzen._engine import backends
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.reduction import sum_pairs
@@ -51,7 +51,7 @@ def log_density_at_once(
     if not isinstance(backend, backends.TritonBackend):
         return None
     batch = _checked_batch(pairs)
-    if batch is None:
+    if batch is None or not has_memory(*pairs):
         return None
     request = Request(kernel, pairs, batch, log_divisor, settings, backend)
     operands = pairs[:DIFFERENTIABLE]
@@ -127,14 +127,14 @@ class _LogDensity(torch.autograd.Function):
     def forward(ctx: Any, request: Request, *operands: Any) -> Tensor:
         results, kept = request.backend.attempt(_evaluate, request, ctx.needs_input_grad[1:])
         ctx.request = request._replace(pairs=None)  # type: ignore[arg-type]
-        ctx.save_for_backward(*kept, *request.pairs)
+        ctx.save_for_backward(*kept, *savable(request.pairs))
         return results
 
     @staticmethod
     def backward(ctx: Any, gain: Tensor) -> Any:
         request, saved, needs = ctx.request, ctx.saved_tensors, ctx.needs_input_grad[1:]
         kept, pairs = saved[: -len(Pairs._fields)], Pairs(*saved[-len(Pairs._fields) :])
-        if not torch.is_grad_enabled() and is_eager():
+        if not torch.is_grad_enabled() and is_eager() and has_memory(gain, *saved):
             try:
                 return None, *request.backend.attempt(_pull, request, pairs, kept, gain, needs)
             except backends.GaveWay:

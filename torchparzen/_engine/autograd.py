@@ -5,14 +5,13 @@ sweeps take that shortcut, and the rest run in chunks.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchparzen._compat import forward_mode_depth, may_differentiate, transformed
+from torchparzen._compat import allows_custom_functions, may_differentiate, transformed
 from torchparzen._engine import derivatives
 from torchparzen._engine.backends import dense
 from torchparzen._engine.batches import Tensors, over_mapped_batch
@@ -42,9 +41,9 @@ class Reduction:
         pairs = Pairs(*operands)
         if not (transformed() or may_differentiate(*pairs)):
             sums = self.run(Sweep(self.kernel, pairs, carried=pairs.values is not None))
-            return _totals(sums, log=Tensor.log_)  # fresh memory costs more than a logarithm
-        if forward_mode_depth() > 1:
-            return self._in_plain_chunks(pairs)
+            return _totals(sums, in_place=True)  # fresh memory costs more than a logarithm
+        if not allows_custom_functions():
+            return Totals(*self.row_map((*pairs, *[None] * len(SUM_AXES))))
         return Totals(*self.apply(pairs)[: len(TOTAL_AXES)])
 
     def apply(self, operands: Tensors) -> Tensors:
@@ -66,13 +65,6 @@ class Reduction:
             return dense.totals(self.kernel, Pairs(*tensors[: len(NAMES)]))
 
         return RowMap(function, PAIR_AXES + SUM_AXES, TOTAL_AXES, shortcut=self._fused)
-
-    def _in_plain_chunks(self, pairs: Pairs) -> Totals:
-        """torch drops the outer tangent inside a custom jvp. Forward mode keeps no chunk."""
-        row_map, groups = self.row_map, {}  # type: ignore[var-annotated]
-        for some, _, chunk in row_map.chunks((*pairs, *[None] * len(SUM_AXES))):
-            groups.setdefault(some.start, []).append(row_map.function(chunk))
-        return Totals(*_joined([_joined(chunks, 1) for chunks in groups.values()], 0))
 
     def _fused(self, steps: Steps, tensors: Tensors) -> Tensors | None:
         pairs, sums = Pairs(*tensors[: len(NAMES)]), Sums(*tensors[len(NAMES) : APPENDED])
@@ -132,15 +124,12 @@ def _layout(pairs: Pairs) -> tuple[int, int]:
     return pairs.batch_shape[0], pairs.queries.shape[1]
 
 
-def _joined(parts: list[Any], dim: int) -> list[Any]:
-    return [None if x[0] is None else torch.cat(x, dim) for x in zip(*parts, strict=True)]
-
-
-def _totals(sums: Sums, log: Callable[[Tensor], Tensor]) -> Totals:
+def _totals(sums: Sums, in_place: bool) -> Totals:
     means = None
     if sums.carried is not None:
         means = sums.carried / sums.total.masked_fill(sums.total == 0, 1)[..., None]
-    return Totals(log(sums.total.contiguous()).add_(sums.shift, alpha=math.log(2)), means)
+    log, add = (Tensor.log_, Tensor.add_) if in_place else (Tensor.log, Tensor.add)
+    return Totals(add(log(sums.total.contiguous()), sums.shift, alpha=math.log(2)), means)
 
 
 class _Sums(torch.autograd.Function):
@@ -151,7 +140,7 @@ class _Sums(torch.autograd.Function):
         sums = reduction.run(
             Sweep(reduction.kernel, pairs, first=first, second=second, carried=carried)
         )
-        return *_totals(sums, log=Tensor.log), *sums
+        return *_totals(sums, in_place=False), *sums
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

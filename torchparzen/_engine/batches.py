@@ -122,6 +122,9 @@ def over_mapped_batch(
         x if x is None else x.unsqueeze(0) if dim is None else x.movedim(dim, 0)
         for x, dim in zip(tensors, dims, strict=True)
     ]
+    # No sweep takes an empty batch. A problem of ones gives the results their shapes and graph.
+    if is_empty := any(x is not None and x.shape[0] == 0 for x in tensors):
+        tensors = [x if x is None or x.shape[0] else x.sum(0, True) + 1 for x in tensors]
     if all("m" in last for last in outputs):
         # The function's route remembers a plan for each problem, which pieces would confuse.
         results = over_batch(function, tensors, inputs, once=True)
@@ -132,4 +135,6 @@ def over_mapped_batch(
             for x, last in zip(tensors, inputs, strict=True)
         ]
         results = [x if x is None else x.unflatten(0, batch) for x in function(folded)]
+    if is_empty:
+        results = [x if x is None else x[:0] for x in results]
     return tuple(results), tuple(None if x is None else 0 for x in results)

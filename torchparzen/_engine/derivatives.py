@@ -30,6 +30,11 @@ def _over(gradient: Tensor | float, total: Tensor) -> Tensor:
     return (gradient / total).masked_fill_(total == 0, 0)
 
 
+def _times(moments: Tensor, gradient: Tensor) -> Tensor:
+    """Moments (batch, m, d) times a gradient (batch, m). A huge query's may have overflowed."""
+    return (moments * gradient[..., None]).masked_fill_((gradient == 0)[..., None], 0)
+
+
 @dataclass
 class Forward:
     """A forward sweep that has run."""
@@ -50,7 +55,7 @@ class Forward:
     def moment(self, name: str, gradient: Tensor | float = 1.0) -> Tensor:
         """The "first" or "second" moment over the total, times a gradient (batch, m)."""
         sums = self.with_moments if getattr(self.sums, name) is None else self.sums
-        return getattr(sums, name) * _over(gradient, sums.total)[..., None]
+        return _times(getattr(sums, name), _over(gradient, sums.total))
 
     @cached_property
     def anchor(self) -> Sums:
@@ -194,10 +199,10 @@ def tangent_of_gradient(
         moving = drift._replace(gain=_over(rest, forward.anchor.total))
         found = _replay_for_samples(forward, wanted, of_log_sum, drift=moving)
     if own.first is not None:
-        first = own.first * of_log_sum[..., None] + forward.moment("first", rest)
+        first = _times(own.first, of_log_sum) + forward.moment("first", rest)
         found["queries"] = first / -width
     if own.second is not None:
-        second = own.second * of_log_sum[..., None] + forward.moment("second", rest)
+        second = _times(own.second, of_log_sum) + forward.moment("second", rest)
         found["width"] = (second / width).sum(1)
 
     # Each of these gradients is a sum over a length, which moves too.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchparzen._compat import transformed
+from torchparzen._compat import has_memory, transformed
 from torchparzen._engine import backends
 from torchparzen._engine.batches import Tensors, over_batch
 from torchparzen._engine.boxes import Boxes
@@ -51,7 +51,7 @@ def _dense(boxes: Boxes) -> Tensor:
 
 
 def _fused(boxes: Boxes, settings: Settings) -> Tensor | None:
-    if torch.compiler.is_compiling() or transformed():
+    if transformed() or not has_memory(*boxes.tensors.values()):
         return None
     work = boxes.batch * boxes.ends.shape[1] * boxes.samples[0].numel()
     try:
@@ -61,14 +61,12 @@ def _fused(boxes: Boxes, settings: Settings) -> Tensor | None:
 
 
 def sum_masses(boxes: Boxes, settings: Settings) -> Tensor:
-    """The mass (*batch, m) in each box. Here the tensors' batch axes are any that broadcast."""
     kernel, counts, *operands = boxes
 
     def function(tensors: Tensors) -> Tensors:
         return [_dense(Boxes(kernel, counts, *tensors))]
 
-    # Quoted, because torch.compile cannot evaluate this union.
-    def shortcut(steps: Steps, tensors: Tensors) -> "Tensors | None":
+    def shortcut(steps: Steps, tensors: Tensors) -> Tensors | None:
         mass = None if steps else _fused(Boxes(kernel, counts, *tensors), settings)
         return None if mass is None else [mass]
 

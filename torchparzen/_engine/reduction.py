@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 
-from torchparzen._compat import is_mapped, transformed
+from torchparzen._compat import (
+    allows_custom_functions,
+    is_mapped,
+    may_differentiate,
+    readable,
+    savable,
+    transformed,
+)
 from torchparzen._engine import backends, dispatch
 from torchparzen._engine.autograd import Reduction
 from torchparzen._engine.backends import dense
@@ -16,6 +23,7 @@ from torchparzen._engine.dispatch import Plan
 from torchparzen._engine.problem import PAIR_AXES, Pairs, Totals
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Runner, Sums, Sweep
+from torchparzen._engine.sweep_operator import route
 from torchparzen._engine.weightings import sum_weightings
 from torchparzen._kernels import Kernel
 
@@ -23,22 +31,14 @@ Router = Callable[[Settings], Runner]  # makes what runs the sweeps of one call
 
 
 def sum_pairs(kernel: Kernel, pairs: Pairs, settings: Settings) -> Totals:
-    """The reduction that `problem` describes, differentiable in every floating operand.
-
-    Unless the kernel is compact, a query that is not finite gives a log sum that is not, in
-    its own row alone.
-    """
-    if torch.compiler.is_compiling():
-        from torchparzen._engine.traced import traced_totals
-
-        options = (kernel.name, settings.method, settings.backend, settings.may_sync)
-        return Totals(*traced_totals(*options, *pairs))
-    return reduce_with(dispatch.Route, kernel, pairs, settings)
+    if may_differentiate(*pairs):
+        pairs = Pairs(*savable(pairs))
+    return reduce_with(route, kernel, pairs, settings)
 
 
 def reduce_with(router: Router, kernel: Kernel, pairs: Pairs, settings: Settings) -> Totals:
     if transformed():
-        if is_mapped(*pairs):
+        if is_mapped(*pairs) and allows_custom_functions():
             return Totals(*_Unmapped.apply((router, kernel, settings), *pairs))
         # An outer vmap may make the sweeps far larger than they look here.
         is_dense = dispatch.work_of(pairs, math.prod(pairs.batch_shape)) == 0
@@ -60,10 +60,9 @@ def _is_dense(pairs: Pairs, settings: Settings) -> bool:
 def _sum_arranged(router: Router, kernel: Kernel, pairs: Pairs, settings: Settings) -> Totals:
     def function(operands: Tensors) -> Tensors:
         pairs = Pairs(*operands)
-        # Only the CPU's values can be read with no wait, and only a route's sweeps see them.
-        reduction = Reduction(
-            kernel, router(settings), pairs.samples.is_cpu and router is dispatch.Route
-        )
+        # Only the CPU's values can be read with no wait. Sweeps see them even under vmap.
+        may_read = pairs.samples.is_cpu and readable(None if transformed() else pairs.samples)
+        reduction = Reduction(kernel, router(settings), may_read)
         if not kernel.box:
             return reduction(pairs)
         return _exactly(

@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._compat import may_differentiate, transformed
+from torchparzen._compat import (
+    allows_custom_functions,
+    is_traced,
+    materialised,
+    may_differentiate,
+    savable,
+    transformed,
+    unvectorised,
+    vectorised_by_autograd,
+)
 from torchparzen._engine.backends.dense import tile_elements
 from torchparzen._engine.batches import Axes, Tensors, over_mapped_batch
 from torchparzen._engine.problem import batch_shape_of, select
@@ -49,9 +58,31 @@ class RowMap:
     shortcut: Callable[[Steps, Tensors], Tensors | None] | None = None
 
     def __call__(self, tensors: Tensors) -> Tensors:
-        if transformed() or may_differentiate(*tensors):
-            return Rowwise.apply(self, *tensors)
-        return self.evaluate(tensors)
+        if vectorised_by_autograd(*tensors):
+            bare, dims, hide = unvectorised(tensors)
+            results, _ = over_mapped_batch(self, bare, dims, self.inputs, self.outputs)
+            return tuple(x if x is None else hide(x) for x in results)
+        if not (transformed() or may_differentiate(*tensors)):
+            return self.evaluate(tensors)
+        if self.steps or allows_custom_functions():
+            return Rowwise.apply(self, *savable(tensors))
+        return self._in_plain_chunks(tensors)
+
+    def _in_plain_chunks(self, tensors: Tensors) -> Tensors:
+        """With nothing changed in place. Forward mode keeps no chunk, but reverse mode all."""
+        groups: dict[int, list[Tensors]] = {}
+        for some, _, chunk in self.chunks(tensors):
+            groups.setdefault(some.start, []).append(self.function(chunk))
+
+        def joined(parts: Tensors, last: str) -> Tensor | None:
+            if parts[0][0] is None:
+                return None
+            return torch.cat([torch.cat(x, 1) if "m" in last else sum(x[1:], x[0]) for x in parts])
+
+        return [
+            joined([[chunk[index] for chunk in group] for group in groups.values()], last)
+            for index, last in enumerate(self.outputs)
+        ]
 
     def chunks(self, tensors: Tensors) -> Iterator[tuple[slice, slice, Tensors]]:
         """Some problems, some of their queries, and the inputs for those with the whole batch."""
@@ -66,11 +97,15 @@ class RowMap:
                 yield some, (span := slice(row, row + rows)), select(group, self.inputs, "m", span)
 
     def evaluate(self, tensors: Tensors) -> tuple[Tensor, ...]:
+        tensors = materialised(tensors)
         if self.shortcut and (found := self.shortcut(self.steps, tensors)) is not None:
             return tuple(found)
+        tensors = [x if x is None else x.detach() for x in tensors]
+        if is_traced():  # `linearize` would take the zeros below for constants
+            return tuple(self._in_plain_chunks(tensors))
         (batch,), m = batch_shape_of(tensors, self.inputs), tensors[0].shape[1]
         results: list[Any] = []
-        for some, span, chunk in self.chunks([x if x is None else x.detach() for x in tensors]):
+        for some, span, chunk in self.chunks(tensors):
             parts = list(zip(self.function(chunk), self.outputs, strict=True))
             results = results or [
                 x
@@ -96,7 +131,7 @@ class RowMap:
             nested = torch.is_grad_enabled()
             with torch.enable_grad():
                 leaves, outputs = self._traced(tensors, wanted)
-                return _gradients(outputs, tensors[len(self.inputs) :], leaves, nested)
+                return gradients_of(outputs, tensors[len(self.inputs) :], leaves, nested)
 
         return replace(
             self,
@@ -113,8 +148,8 @@ class RowMap:
             with torch.enable_grad():
                 leaves, outputs = self._traced(tensors, moving)
                 zeros = [x if x is None else torch.zeros_like(x).requires_grad_() for x in outputs]
-                pulled = _gradients(outputs, zeros, leaves, True)
-                return _gradients(pulled, tensors[len(self.inputs) :], zeros, nested)
+                pulled = gradients_of(outputs, zeros, leaves, True)
+                return gradients_of(pulled, tensors[len(self.inputs) :], zeros, nested)
 
         return replace(
             self,
@@ -144,7 +179,7 @@ def _summed_like(gradient: Tensor, tensor: Tensor) -> Tensor:
     return gradient if gradient.shape[0] == tensor.shape[0] else gradient.sum(0, keepdim=True)
 
 
-def _gradients(outputs: Tensors, gradients: Tensors, leaves: Tensors, nested: bool) -> Tensors:
+def gradients_of(outputs: Tensors, gradients: Tensors, leaves: Tensors, nested: bool) -> Tensors:
     """`torch.autograd.grad`, for any of whose tensors there may be None or no connection."""
     paired = zip(outputs, gradients, strict=True)
     inner = sum(

@@ -21,6 +21,7 @@ from torchparzen._engine.problem import PAIR_AXES, Pairs, declared_axes, select
 from torchparzen._kernels import Kernel
 
 BITS_PER_NAT = 1 / math.log(2)
+FAR = 2.0**-25  # of the largest float: an offset beyond it has no term, and may overflow
 LEAF = 64  # points under one leaf of a tree
 
 

@@ -1,68 +1,77 @@
-"""The reduction under `torch.compile`: a sweep is one opaque operator.
-
-Importing this module loads Dynamo, so only a call that is being compiled does.
-"""
+"""The engine's calls, each of which becomes one operator while a program is traced."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchparzen._engine.dispatch import Route
-from torchparzen._engine.problem import Pairs
-from torchparzen._engine.reduction import reduce_with
+from torchparzen._compat import is_traced
+from torchparzen._engine import masses, neighbours, operators, reduction
+from torchparzen._engine.boxes import Boxes
+from torchparzen._engine.problem import Pairs, Totals
 from torchparzen._engine.settings import Settings
-from torchparzen._engine.sweep import Drift, Runner, Sums, Sweep, Upstream
-from torchparzen._kernels import get_kernel
-
-FLAGS = ("owns_samples", "first", "second", "carried", "terms")
-PAIRS, UPSTREAM = len(Pairs._fields), len(Pairs._fields) + len(Upstream._fields)
+from torchparzen._kernels import Kernel
 
 
-def _as_sweep(kernel: str, tensors: list[Any], flags: list[bool]) -> Sweep:
-    upstream, drift = tensors[PAIRS:UPSTREAM], tensors[UPSTREAM:]
-    return Sweep(
-        get_kernel(kernel),
-        Pairs._make(tensors[:PAIRS]),
-        Upstream._make(upstream) if upstream else None,
-        Drift._make(drift) if drift else None,
-        **dict[str, Any](zip(FLAGS, flags, strict=True)),
-    )
+def sum_pairs(kernel: Kernel, pairs: Pairs, settings: Settings) -> Totals:
+    """The reduction that `problem` describes, differentiable in every floating operand.
+
+    Unless the kernel is compact, a query that is not finite gives a log sum that is not, in
+    its own row alone.
+    """
+    if not is_traced():
+        return reduction.sum_pairs(kernel, pairs, settings)
+    options = {"kernel": kernel.name, "settings": _plain(settings)}
+    return Totals(*_call("sum_pairs", options, dict(zip(Pairs._fields, pairs, strict=True))))
 
 
-@torch.library.custom_op("torchparzen::sweep", mutates_args=())
-def _sweep(
-    kernel: str,
-    tensors: list[Tensor | None],
-    flags: list[bool],
-    method: str,
-    backend: str,
-    may_sync: bool,
-) -> list[Tensor]:
-    sums = Route(Settings(method, backend, may_sync))(_as_sweep(kernel, tensors, flags))
-    return [x.clone(memory_format=torch.contiguous_format) for x in sums if x is not None]
+def sum_masses(boxes: Boxes, settings: Settings) -> Tensor:
+    """The mass (*batch, m) in each box. Here the tensors' batch axes are any that broadcast."""
+    if not is_traced():
+        return masses.sum_masses(boxes, settings)
+    kernel, counts, *tensors = boxes
+    options = {"kernel": kernel.name, "settings": _plain(settings), "counts": counts}
+    return _call("sum_masses", options, dict(zip(Boxes._fields[2:], tensors, strict=True)))[0]
 
 
-@_sweep.register_fake
-def _(kernel: str, tensors: list[Tensor | None], flags: list[bool], *_: Any) -> list[Tensor]:
-    return [x for x in _as_sweep(kernel, tensors, flags).empty_sums() if x is not None]
+def kth_nearest(queries: Tensor, samples: Tensor, k: int) -> Tensor:
+    """Indices (*batch, m) into the samples. The points are finite, and of a size near one."""
+    if not is_traced():
+        return neighbours.kth_nearest(queries, samples, k)
+    return _call("kth_nearest", {"k": k}, {"queries": queries, "samples": samples})[0]
 
 
-def _through_operator(settings: Settings) -> Runner:
-    def run(sweep: Sweep) -> Sums:
-        tensors = [*sweep.pairs, *(sweep.upstream or ()), *(sweep.drift or ())]
-        flags = [getattr(sweep, flag) for flag in FLAGS]
-        options = (settings.method, settings.backend, settings.may_sync)
-        found = iter(_sweep(sweep.kernel.name, tensors, flags, *options))
-        return Sums._make(next(found) if wanted else None for wanted in (True, True, *flags[1:]))
-
-    return run
+def detached(tensor: Tensor) -> Tensor:
+    """`Tensor.detach` for where a gradient depends on it: export's decompositions drop that."""
+    if not torch.compiler.is_exporting():
+        return tensor.detach()
+    return _call("detached", {}, {"tensor": tensor.detach()})[0]
 
 
-@torch.compiler.allow_in_graph
-def traced_totals(
-    kernel: str, method: str, backend: str, may_sync: bool, *operands: Tensor | None
-) -> list[Tensor]:
-    settings = Settings(method, backend, may_sync)
-    totals = reduce_with(_through_operator, get_kernel(kernel), Pairs._make(operands), settings)
-    return [x for x in totals if x is not None]
+def _plain(settings: Settings) -> dict[str, Any]:
+    """The settings but for the memos, which a program cannot hold."""
+    names = ("method", "backend", "may_sync", "distinct_groups")
+    return {name: getattr(settings, name) for name in names}
+
+
+def _call(name: str, options: dict[str, Any], tensors: dict[str, Any]) -> list[Tensor]:
+    given = {key: x for key, x in tensors.items() if x is not None}
+    if not torch.compiler.is_dynamo_compiling():
+        return trace(name, options, given)
+    from torchparzen._engine.dynamo import trace_in_graph
+
+    return trace_in_graph(name, options, given)
+
+
+def trace(name: str, options: dict[str, Any], tensors: dict[str, Tensor]) -> list[Tensor]:
+    if torch.jit.is_tracing():
+        raise NotImplementedError(
+            "torch.jit.trace cannot record a Parzen estimate: it would fix the number of samples "
+            "and round constants to float32. Use torch.export.export(model, example_inputs), "
+            "whose program can be saved and trained, or torch.compile(model)."
+        )
+    # `torch.compile` keeps the backward pass. It gains from seeing each sweep, and small sums.
+    compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    if compiled and name == "sum_pairs":
+        return operators.JOBS[name](**options, **tensors)
+    return operators.record(name, options, tensors)

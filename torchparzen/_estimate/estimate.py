@@ -138,11 +138,11 @@ class Estimate:
         """For each problem NaN or zero: a kernel may pass over a bad value without a trace."""
         samples, logs, factor, per_sample = self.tensors
         lengths = factor.flatten(-2) if self.bandwidth.is_matrix else factor
-        marks = (samples.detach() * 0).sum((-2, -1))
+        marks = (samples.detach() * 0).sum((-2, -1))[..., None]
         for operand in (lengths, per_sample, None if logs is None else logs[..., :1].exp()):
             if operand is not None:
-                marks = marks + (operand.detach() * 0).sum(-1)
-        return marks[..., None]
+                marks = marks + (operand.detach() * 0).sum(-1, keepdim=True)
+        return marks
 
     @property
     def _window(self) -> Bandwidth:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._compat import readable
+from torchparzen._compat import is_traced, readable
 from torchparzen._estimate.shards import Shards
 from torchparzen._tensors import take_rows, widest_float
 
@@ -58,7 +58,7 @@ def scatter(points: Tensor, shares: Tensor | None, shards: Shards, correlated: b
 
 
 def _in_runs(points: Tensor) -> bool:
-    return points.is_cpu and not torch.compiler.is_compiling()
+    return points.is_cpu and not is_traced()
 
 
 def heaviest_row(points: Tensor, shares: Tensor | None, shards: Shards) -> Tensor:
@@ -89,7 +89,7 @@ def _moments(
         count = shards.count(n, points.device)[1]
         first, second = first / count, second / count
     if not correlated:
-        return first, Scatter(second.addcmul(first, first, value=-1), None)
+        return first, Scatter(second - first * first, None)
     covariance = second - first[..., None] * first[..., None, :]
     return first, Scatter(covariance.diagonal(dim1=-2, dim2=-1), covariance)
 

@@ -37,13 +37,18 @@ def sum_kernels(
     if data.weights is None or data.weights.dormant is None:
         return totals
 
-    # Copies, because the gradients that `add_dormant` sends to each must cancel first.
+    # `add_dormant` sends huge and opposite gradients through two sums. They cancel exactly if each
+    # is gathered in a copy of its own, and the two meet in another copy before all else.
     wide: Any = {"dtype": data.weights.dormant.dtype, "copy": True}
-    rows = replace(data, samples=data.samples.to(**wide), weights=None)
-    window, queries = bandwidth.to(**wide), x.to(**wide)
-    carried = None if values is None else values.to(**wide)
+
+    def copies(*parts: Any) -> list[Any]:
+        return [None if part is None else part.to(**wide) for part in parts]
+
+    shared = copies(data.samples, bandwidth, x, values)
 
     def sum_with(logs: Tensor) -> Totals:
+        samples, window, queries, carried = copies(*shared)
+        rows = replace(data, samples=samples, weights=None)
         return _sum_over_shards(rows, logs, window, kernel, settings, queries, labels, carried)
 
     return data.weights.add_dormant(totals, sum_with)

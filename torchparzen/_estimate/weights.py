@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._compat import may_differentiate, readable
-from torchparzen._engine import Totals
+from torchparzen._compat import is_traced, may_differentiate, readable
+from torchparzen._engine import Totals, detached
 from torchparzen._estimate.shards import WHOLE, Shards
 from torchparzen._inputs import require
 from torchparzen._tensors import converted, widest_float
@@ -33,11 +33,7 @@ class Weights:
     @classmethod
     def from_logs(cls, logs: Tensor, shards: Shards = WHOLE) -> "Weights":
         """From relative log weights. A problem whose weights are invalid gets NaN throughout."""
-        if (
-            shards.size == 1
-            and not torch.compiler.is_compiling()
-            and logs.shape[-1] <= SOFTMAX_ROWS
-        ):
+        if shards.size == 1 and not is_traced() and logs.shape[-1] <= SOFTMAX_ROWS:
             return cls(logs.log_softmax(-1))
         logs = logs - shards.largest(logs)[..., None]
         return cls(logs - _total(logs.exp(), shards).log())
@@ -50,7 +46,7 @@ class Weights:
     def to(self, dtype: torch.dtype, shards: Shards) -> "Weights":
         logs = self.logs.to(dtype)
         if dtype.itemsize > self.logs.dtype.itemsize:  # make the sum one in the new digits too
-            logs = logs - _total(logs.detach().exp(), shards).log()
+            logs = logs - _total(detached(logs).exp(), shards).log()
         return Weights(logs, self.dormant)
 
     def times(self, log_factors: Tensor) -> "Weights":
@@ -65,14 +61,14 @@ class Weights:
 
     def differentiable_in(self, relative: Tensor, shards: Shards) -> "Weights":
         """With the derivatives of `relative`, which are these weights up to a factor."""
-        logs = self.logs.detach()
+        logs = detached(self.logs)
         faint = logs < FAINT
-        relative = relative.to(widest_float(logs.device))
+        relative = _widened(relative)
         relative = relative / shards.largest(relative)[..., None]
         shares = relative / _total(relative, shards)
         moving = shares.masked_fill(faint | (shares == 0), 1).log()
         return Weights(
-            logs + (moving - moving.detach()).to(logs), (shares - shares.detach()) * faint
+            logs + (moving - detached(moving)).to(logs), (shares - detached(shares)) * faint
         )
 
     def add_dormant(self, totals: Totals, sum_with: Callable[[Tensor], Totals]) -> Totals:
@@ -88,9 +84,9 @@ class Weights:
         )
         # A node of its own, at which two large and opposite gradients cancel exactly.
         divisor = log_sum.to(logs.dtype).masked_fill(log_sum == -math.inf, math.inf)
-        parts = [sum_with(x) for x in (logs, logs.detach())]
+        parts = [sum_with(x) for x in (logs, detached(logs))]
         shares, limit = [part.log_sum - divisor for part in parts], _largest_exponent(logs)
-        plus, minus = ((x - (x.detach() - limit).clamp_min(0)).exp() for x in shares)
+        plus, minus = ((x - (detached(x) - limit).clamp_min(0)).exp() for x in shares)
         gain, means = plus - minus, totals.means
         if means is not None:
             added, taken = (part.means for part in parts)
@@ -98,6 +94,14 @@ class Weights:
             pull = plus[..., None] * added - minus[..., None] * taken
             means = ((means + pull) / (1 + gain[..., None])).to(means.dtype)
         return Totals(log_sum + gain.log1p().to(log_sum.dtype), means)
+
+
+def _widened(weights: Tensor) -> Tensor:
+    """In the widest dtype. A faint weight's gradient may not fit its own, and is then clamped."""
+    wide, largest = weights.to(widest_float(weights.device)), torch.finfo(weights.dtype).max
+    if wide is not weights and wide.requires_grad and not is_traced():
+        wide.register_hook(lambda x: x if x is None else x.clamp(-largest, largest))
+    return wide
 
 
 def _total(values: Tensor, shards: Shards) -> Tensor:

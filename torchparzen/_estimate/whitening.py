@@ -5,12 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from torchparzen._compat import readable
+from torchparzen._compat import may_differentiate, readable
 from torchparzen._engine import Pairs, Settings, Totals, sum_pairs, typical_values
 from torchparzen._kernels import Kernel
 from torchparzen._tensors import broadcast_batches, require_memory, widest_float
 
 SINGLE_PRECISION_RANGE = 256  # bandwidths from the centre that float32 still resolves well
+ROOM = 2.0**16  # by which undoing a shear may lengthen an offset
 
 
 def split_tril(tril: Tensor) -> tuple[Tensor, Tensor]:
@@ -25,13 +26,27 @@ def median_row(rows: Tensor, log_weights: Tensor | None) -> Tensor:
     return values[..., values.shape[-2] // 2, None, :]
 
 
-def _unsheared(points: Tensor, origin: Tensor, shear: Tensor) -> Tensor:
+def _drawn_in(offsets: Tensor, width: Tensor) -> Tensor:
+    """Make room for the shear in offsets that are near overflow, which would give NaN gradients.
+
+    Only those are moved whose distance from any other value is too great to square.
+    """
+    largest = torch.finfo(width.dtype).max
+    if offsets.is_cpu and readable(offsets) and offsets.detach().abs().sum() < largest / ROOM:
+        return offsets
+    limit = (width.detach().amax() * largest**0.85).clamp_min(largest / ROOM)
+    return offsets.where(offsets.abs() <= limit, offsets / ROOM)
+
+
+def _unsheared(points: Tensor, origin: Tensor, shear: Tensor, width: Tensor) -> Tensor:
     batch = broadcast_batches(
         x=points.shape[:-2], samples=origin.shape[:-2], bandwidth=shear.shape[:-2]
     )
     rows, d = points.shape[-2:]
     require_memory(2 * math.prod(batch) * rows * d, origin, "A bandwidth matrix for these batches")
     offsets = points - origin
+    if may_differentiate(points, shear):
+        offsets = _drawn_in(offsets, width)
     # Given a batch, the solver would copy one shared matrix for each problem.
     flat = offsets.flatten(0, -2) if shear.ndim == 2 else offsets
     solved = torch.linalg.solve_triangular(shear.mT, flat, upper=True, left=False)
@@ -44,7 +59,9 @@ def whiten(kernel: Kernel, pairs: Pairs, shear: Tensor | None, may_sync: bool) -
         return pairs
     dtype, wide = shear.dtype, widest_float(shear.device)
     origin, shear = median_row(pairs.samples, pairs.log_weights).to(wide), shear.to(wide)
-    queries, samples = (_unsheared(x, origin, shear) for x in (pairs.queries, pairs.samples))
+    queries, samples = (
+        _unsheared(x, origin, shear, pairs.width) for x in (pairs.queries, pairs.samples)
+    )
     if dtype != wide and (kernel.box or _is_wide(samples, pairs.width, may_sync)):
         dtype = wide
     whitened = pairs._replace(queries=queries, samples=samples)

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._compat import may_differentiate, readable
+from torchparzen._engine import detached
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import group_weights
 from torchparzen._estimate.selection import apply_rule
@@ -64,7 +65,7 @@ def _count_rows(ranks: Ranks, shares: Tensor) -> _Rows:
     (n, d), device = ranks.codes.shape[-2:], shares.device
     keys = ranks.codes * d + torch.arange(d, device=device)
     labels = (scrambled(keys) * 2**10 + keys).sum(-1)
-    weights = shares.detach().expand_as(labels)
+    weights = detached(shares).expand_as(labels)
     squares = weights.square().sum(-1, keepdim=True)
     equal = group_weights(labels, weights, labels)
     alone = ranks.masses.amin(-1) < equal * (1 + 1e-3)
@@ -77,7 +78,7 @@ def _count_rows(ranks: Ranks, shares: Tensor) -> _Rows:
 def _standardised(columns: Tensor, shares: Tensor, variance: Tensor) -> Tensor:
     """With mean zero and this variance, so that a shift or a scaling has no gradient."""
     centred = columns - (shares * columns).sum(-2, keepdim=True)
-    size = (shares * centred.abs()).sum(-2, keepdim=True).detach()
+    size = detached((shares * centred.abs()).sum(-2, keepdim=True))
     unit = centred / size.where(size > 0, 1)  # whose squares neither overflow nor vanish
     own = (shares * unit.square()).sum(-2, keepdim=True).where(size > 0, 1)
     return unit * own.rsqrt() * variance.sqrt()
@@ -90,7 +91,7 @@ def _covariance(scores: Tensor, rows: _Rows) -> tuple[Tensor, Tensor, Tensor]:
     few rows exactly.
     """
     between = scores.mT @ (rows.shares * scores)
-    within = (1 - between.detach().diagonal(dim1=-2, dim2=-1)).clamp_min(1e-6)
+    within = (1 - detached(between).diagonal(dim1=-2, dim2=-1)).clamp_min(1e-6)
     ridge = (2 * (1 - within).sum(-1, keepdim=True) / (rows.size - 1).clamp_min(1) - 1).relu()
     return between, within.diag_embed(), ridge.expand_as(within).diag_embed()
 
@@ -99,10 +100,9 @@ def _chance_tilt(between: Tensor, window: Tensor, split: int, size: Tensor) -> T
     """The mean tilt of a window fitted to independent data: that of Wilks's statistic."""
     # The features that count: constant, tied and repeated columns count for less than one.
     a, b = (
-        torch.linalg.solve_ex(window[..., part, part], between[..., part, part].detach())[0]
+        detached(torch.linalg.solve_ex(window[..., part, part], between[..., part, part])[0])
         .diagonal(dim1=-2, dim2=-1)
         .sum(-1)
-        .detach()
         for part in (slice(split), slice(split, None))
     )
     free = (size[..., 0] - 1.5).maximum(a + b + 1e-3)
@@ -184,11 +184,11 @@ def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
     rows, given = _count_rows(ranks, shares), None
     levels, present = ranks.codes.amax(-2, keepdim=True), (rows.shares > 0).sum(-2, keepdim=True)
     varying, few = levels > 1, levels * levels <= present
-    variance = (rows.shares * ranks.scores.square()).sum(-2, keepdim=True).detach()
+    variance = detached((rows.shares * ranks.scores.square()).sum(-2, keepdim=True))
     scores = _standardised(ranks.scores, rows.shares, variance)
     if rule is not None:
         normal = replace(data, samples=scores.detach(), domain=None)
-        given = apply_rule(normal, GAUSSIAN, rule, "scalar").scale[..., :1].detach()
+        given = detached(apply_rule(normal, GAUSSIAN, rule, "scalar").scale[..., :1])
 
     def tilted(points: Tensor, chosen: Tensor | None = None) -> Tensor:
         windows = _tilted(points, rows, varying.sum(-1).to(points), split, given)
@@ -225,7 +225,7 @@ def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
     if len(kinds) == 3:
         # Categories lie too far apart to pull on each other, yet a mask or an image of few
         # shades must be able to start moving.
-        fixed = rows._replace(shares=rows.shares.detach())
-        pull = _normal_information(values.where(few, values.detach()), fixed, split)
+        fixed = rows._replace(shares=detached(rows.shares))
+        pull = _normal_information(values.where(few, detached(values)), fixed, split)
         source = source + pull.where(winner == 2, 0)
-    return (result + (source - source.detach())).to(data.samples.dtype)
+    return (result + (source - detached(source))).to(data.samples.dtype)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torchparzen._engine import detached
 from torchparzen._estimate.data import Data
 from torchparzen._tensors import widest_float
 
@@ -73,11 +74,11 @@ def rank(data: Data) -> Ranks:
     wide, shares = widest_float(data.samples.device), data.shares()
     values = data.unwrapped().to(wide).mT
     values = values.expand(*data.batch_shape, *values.shape[-2:])
-    ordered, order = values.detach().contiguous().sort(-1)
+    ordered, order = detached(values).contiguous().sort(-1)
     if shares is None:
         weights = torch.ones_like(ordered) / ordered.shape[-1]
     else:
-        weights = shares.detach()[..., None, :].expand_as(ordered).gather(-1, order)
+        weights = detached(shares)[..., None, :].expand_as(ordered).gather(-1, order)
     first, last = _cells(ordered, TIED[data.samples.dtype])
     through = weights.cumsum(-1)
     below, above = functional.pad(through, (1, 0)).gather(-1, first), through.gather(-1, last)
@@ -93,4 +94,4 @@ def rank(data: Data) -> Ranks:
 
     place = order.argsort(-1)
     scores, slopes, codes, masses = (x.gather(-1, place) for x in (scores, slopes, codes, masses))
-    return Ranks((scores + slopes * (values - values.detach())).mT, codes.mT, masses.mT)
+    return Ranks((scores + slopes * (values - detached(values))).mT, codes.mT, masses.mT)

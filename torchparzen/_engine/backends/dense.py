@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchparzen._compat import is_traced, may_differentiate, readable
 from torchparzen._engine.backends import product_form
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift
 from torchparzen._engine.sweep import BITS_PER_NAT, Drift, Sums, Sweep, merge
@@ -21,8 +22,11 @@ def _differences(queries: Tensor, samples: Tensor) -> Tensor:
     return queries.mT.contiguous().unsqueeze(-1) - samples.mT.contiguous().unsqueeze(-2)
 
 
-def _squared_distances(kernel: Kernel, pairs: Pairs) -> tuple[Tensor, Tensor]:
-    """The offsets (..., d, m, n) in bandwidths, and the squared distances."""
+def _squared_distances(kernel: Kernel, pairs: Pairs, slopes: bool) -> tuple[Tensor, Tensor]:
+    """The offsets (..., d, m, n) in bandwidths, and the squared distances.
+
+    For `slopes`, a pair whose distance overflows gets no offset, as zero times infinity is NaN.
+    """
     differences = _differences(pairs.queries, pairs.samples)
     width = pairs.width.view(*pairs.width.shape, 1, 1)
     if pairs.stretch is not None:
@@ -31,16 +35,27 @@ def _squared_distances(kernel: Kernel, pairs: Pairs) -> tuple[Tensor, Tensor]:
     if kernel.box:
         # Compared before any scaling, which would round a sample off the face.
         outside = ~(differences.abs() <= width / 2).all(-3)
-        return offsets, offsets[..., 0, :, :].nan_to_num() * 0 + 2 * outside
-    return offsets, (offsets * offsets).sum(-3)
+        zero = (differences[..., 0, :, :] - width[..., 0, :, :]).nan_to_num() * 0  # with a graph
+        return offsets, zero + 2 * outside
+    t = (offsets * offsets).sum(-3)
+    if not slopes or (t.is_cpu and readable(t) and t.detach().sum().item() < math.inf):
+        return offsets, t
+    far = t == math.inf
+    offsets = torch.where(far.unsqueeze(-3), 0, differences) / width
+    return offsets, (offsets * offsets).sum(-3).masked_fill(far, math.inf)
+
+
+def _add_scaled(x: Tensor, other: Tensor, factor: float) -> Tensor:
+    """torch crashes while it traces `alpha` in forward mode, as `linearize` does."""
+    return x + other * factor if is_traced() else x.add(other, alpha=factor)
 
 
 def _with_weights(log_terms: Tensor, pairs: Pairs) -> Tensor:
     """The terms are in bits, because torch's `exp2` is twice as fast as its `exp`."""
     if pairs.log_weights is not None:
-        log_terms = log_terms.add(pairs.log_weights.unsqueeze(-2), alpha=BITS_PER_NAT)
+        log_terms = _add_scaled(log_terms, pairs.log_weights.unsqueeze(-2), BITS_PER_NAT)
     if pairs.pair_log_weights is not None:
-        log_terms = log_terms.add(pairs.pair_log_weights, alpha=BITS_PER_NAT)
+        log_terms = _add_scaled(log_terms, pairs.pair_log_weights, BITS_PER_NAT)
     if pairs.query_groups is not None and pairs.sample_groups is not None:
         same = pairs.query_groups.unsqueeze(-1) == pairs.sample_groups.unsqueeze(-2)
         log_terms = torch.where(same, -math.inf, log_terms)
@@ -55,15 +70,17 @@ def _in_bits(kernel: Kernel, t: Tensor, d: int) -> Tensor:
 
 def totals(kernel: Kernel, pairs: Pairs) -> Totals:
     """The whole reduction at once. Autograd gives its derivatives of every order."""
-    t, d = _squared_distances(kernel, pairs)[1], pairs.samples.shape[-1]
+    slopes = may_differentiate(*pairs)
+    t, d = _squared_distances(kernel, pairs, slopes)[1], pairs.samples.shape[-1]
     logs = _with_weights(_in_bits(kernel, t, d), pairs)
     top = logs.detach().amax(-1)
     shift = top.clamp_min(lowest_shift(logs.dtype)).unsqueeze(-1)
     # Denormal results would make the exponential many times slower.
     least = -115.0 if logs.dtype is torch.float32 else -900.0
-    terms = (logs - shift).clamp_min(least).exp2_()
+    terms = (logs - shift).clamp_min(least)
+    terms = terms.exp2() if slopes else terms.exp2_()
     total = terms.sum(-1)
-    log_sum = total.log().add_(top, alpha=1 / BITS_PER_NAT)
+    log_sum = _add_scaled(total.log(), top, 1 / BITS_PER_NAT)
     if pairs.values is None:
         return Totals(log_sum)
     # Those that were raised to the least would let a huge value through.
@@ -114,7 +131,7 @@ def _drift_of_offsets(sweep: Sweep, drift: Drift, offsets: Tensor) -> Tensor:
 
 def _sweep_tile(sweep: Sweep) -> Sums:
     pairs, upstream, drift = sweep.pairs, sweep.upstream, sweep.drift
-    offsets, t = _squared_distances(sweep.kernel, pairs)
+    offsets, t = _squared_distances(sweep.kernel, pairs, sweep.first or sweep.second)
     shift, terms, pulls = _shifted_terms(sweep, t)
     axis, sign = (-2, -1) if sweep.owns_samples else (-1, 1)
     carried = first = second = None
@@ -187,7 +204,7 @@ def kth_nearest(sweep: Sweep, k: int) -> Tensor:
         if by_product:
             return torch.cdist(part, samples, compute_mode="use_mm_for_euclid_dist")
         # cdist's own differences are hundreds of times slower on a GPU.
-        return _differences(part, samples).square_().sum(1)
+        return _differences(part, samples).pow_(2).sum(1)
 
     step = max(1, tile_elements(samples.device) // (batch * n * (1 if by_product else d)))
     tiles = map(distances, queries.split(step, 1))

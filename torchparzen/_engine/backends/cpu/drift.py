@@ -9,6 +9,7 @@ from torchparzen._engine.backends.cpu.memory import at, given
 from torchparzen._engine.backends.cpu.panel import load_points, pack, pack_one
 from torchparzen._engine.backends.cpu.sweep_job import SweepJob
 from torchparzen._engine.backends.cpu.terms import gain_of, weight_of
+from torchparzen._engine.sweep import FAR
 
 
 @compiled
@@ -32,6 +33,7 @@ def _rates(job: SweepJob, row: int) -> Any:
 def _offset_and_drift(job: SweepJob, row: int, k: int) -> Any:
     """The latter is w, but for the stretch's part."""
     u, w = offset(job, row, k), job.drift[k] - job.other_drift[row * job.d + k]
+    u = where(abs(u) < job.lowest * -FAR, u, 0.0)  # a far pair's term is zero, and stays so
     return u, w - u * job.width_drift[k] if job.rescales else w
 
 

@@ -4,9 +4,10 @@ from typing import Any
 
 from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.distances import four_dots
-from torchparzen._engine.backends.cpu.lanes import fill
+from torchparzen._engine.backends.cpu.lanes import fill, where
 from torchparzen._engine.backends.cpu.memory import at, given
 from torchparzen._engine.backends.cpu.sweep_job import SweepJob
+from torchparzen._engine.sweep import FAR
 
 
 @compiled
@@ -20,6 +21,9 @@ def _add_directly(job: SweepJob, start: int, count: int, squares: bool) -> None:
             first += pull
             if squares:
                 second += pull * gap
+        # A huge point's gaps may overflow, and those of its pairs that have a term are zero.
+        is_huge = abs(own) > job.lowest * -FAR
+        first, second = where(is_huge, 0.0, first), where(is_huge, 0.0, second)
         job.recent[k] += first * job.scale[k]
         if squares:
             job.recent[job.d + k] += second * job.scale[k] * job.scale[k]

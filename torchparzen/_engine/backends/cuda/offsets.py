@@ -9,6 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from torchparzen._engine import sweep
 from torchparzen._engine.backends import product_form
 from torchparzen._engine.backends.cuda.records import (
     Form,
@@ -30,6 +31,7 @@ from torchparzen._engine.backends.cuda.tiles import (
 )
 
 FEATURE_BLOCK = tl.constexpr(product_form.FEATURE_BLOCK)
+FAR = tl.constexpr(sweep.FAR)
 
 
 @triton.jit
@@ -86,6 +88,9 @@ def _offset(tile: Tile, inputs: Inputs, at: Place, k: tl.tensor, form: Form) -> 
             w = stream_own(MOTION, k, inputs, at, form)
         if inputs.other.motion is not None:
             w = w - stream_other(MOTION, k, tile, inputs, at, form)
+    if form.drifting or not form.centred:  # a far pair's term is zero, and zero times u must be
+        far = tl.full((), form.lowest * -FAR, u.dtype)
+        u = tl.clamp(u, -far, far)
     if form.rescaling:
         w = w - u * (width_rate + tile.sample.stretch_rate)
     return u, w

@@ -1,0 +1,118 @@
+"""The engine's calls as torch operators, which a recorded program can hold.
+
+A recorder would keep the steps of one call's forward pass, for its sizes, and drop its backward
+pass. An operator is one step, and running it makes the eager call, derivatives and all. The
+operators are defined on import, so that a saved program finds them.
+"""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from torchparzen._compat import below_autograd, has_memory
+from torchparzen._engine import masses, neighbours, reduction
+from torchparzen._engine.boxes import Boxes
+from torchparzen._engine.problem import Pairs, batch_shape_of
+from torchparzen._engine.rowwise import gradients_of
+from torchparzen._engine.settings import Settings
+from torchparzen._kernels import get_kernel
+
+Job = Callable[..., list[Tensor]]  # takes its tensors and its plain options by name
+JOBS: dict[str, Job] = {}
+
+
+def record(name: str, options: dict[str, Any], tensors: dict[str, Tensor]) -> list[Tensor]:
+    """Call an operator. Arguments go by name, so a saved program outlives their order."""
+    call = json.dumps([options, list(tensors)])
+    return getattr(torch.ops.torchparzen, name)(list(tensors.values()), call)
+
+
+def _by_name(job: Job, tensors: list[Tensor], call: str) -> list[Tensor]:
+    options, names = json.loads(call)
+    return [x.contiguous() for x in job(**options, **dict(zip(names, tensors, strict=True)))]
+
+
+class _Recorded(torch.autograd.Function):
+    """Keeps an operator whole while a program that holds it is recorded again."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: Any, run: Job, call: str, *tensors: Tensor) -> Any:
+        ctx.run = partial(run, call=call)
+        ctx.save_for_backward(*tensors)
+        with below_autograd():
+            return tuple(operator(list(tensors), call))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        nested, needs = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
+        with torch.enable_grad():
+            # Nodes of their own, so that the derivatives are partial.
+            tensors = [x.view_as(x) for x in ctx.saved_tensors]
+            wanted = [x if needed else None for x, needed in zip(tensors, needs, strict=True)]
+            return None, None, None, *gradients_of(ctx.run(tensors), gradients, wanted, nested)
+
+
+def _operator(empty_results: Job) -> Callable[[Job], Job]:
+    def define(job: Job) -> Job:
+        name, run = f"torchparzen::{job.__name__}", partial(_by_name, job)
+        torch.library.define(name, "(Tensor[] tensors, str call) -> Tensor[]")
+        operator = getattr(torch.ops.torchparzen, job.__name__).default
+
+        def differentiably(tensors: list[Tensor], call: str) -> list[Tensor]:
+            if has_memory(*tensors) or any(unpack_dual(x).tangent is not None for x in tensors):
+                return run(tensors, call)
+            return list(_Recorded.apply(operator, run, call, *tensors))
+
+        torch.library.impl(name, "Autograd", differentiably)
+        torch.library.impl(name, "CompositeExplicitAutograd", torch.no_grad()(run))
+        # Ahead of every `torch.func` transform, for which the eager call has rules of its own.
+        torch.library.impl(name, "FuncTorchDynamicLayerFrontMode", run)
+        torch.library.register_fake(name, partial(_by_name, empty_results))
+        JOBS[job.__name__] = job
+        return job
+
+    return define
+
+
+def _empty_totals(kernel: str, settings: Any, **operands: Tensor) -> list[Tensor]:
+    pairs = Pairs(**operands)
+    shape = (*pairs.batch_shape, pairs.queries.shape[-2])
+    columns = [()] if pairs.values is None else [(), pairs.values.shape[-1:]]
+    return [pairs.samples.new_empty((*shape, *last)) for last in columns]
+
+
+@_operator(_empty_totals)
+def sum_pairs(kernel: str, settings: dict[str, Any], **operands: Tensor) -> list[Tensor]:
+    totals = reduction.sum_pairs(get_kernel(kernel), Pairs(**operands), Settings(**settings))
+    return [x for x in totals if x is not None]
+
+
+def _empty_masses(ends: Tensor, **others: Any) -> list[Tensor]:
+    tensors = [ends, *(others.get(name) for name in ("samples", "scales", "shares"))]
+    return [ends.new_empty((*batch_shape_of(tensors, masses.AXES), ends.shape[-2]))]
+
+
+@_operator(_empty_masses)
+def sum_masses(kernel: str, settings: dict[str, Any], counts: Any, **tensors: Any) -> list[Tensor]:
+    boxes = Boxes(get_kernel(kernel), counts and tuple(counts), **{"shares": None} | tensors)
+    return [masses.sum_masses(boxes, Settings(**settings))]
+
+
+def _empty_indices(queries: Tensor, samples: Tensor, k: int) -> list[Tensor]:
+    batch = batch_shape_of((queries, samples), ("md", "nd"))
+    return [queries.new_empty((*batch, queries.shape[-2]), dtype=torch.int64)]
+
+
+@_operator(_empty_indices)
+def kth_nearest(queries: Tensor, samples: Tensor, k: int) -> list[Tensor]:
+    return [neighbours.kth_nearest(queries, samples, k)]
+
+
+@_operator(lambda tensor: [torch.empty_like(tensor)])
+def detached(tensor: Tensor) -> list[Tensor]:
+    return [tensor.detach().clone()]
