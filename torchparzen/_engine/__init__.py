@@ -7,7 +7,8 @@ A call goes down through these steps:
 3. `dispatch` gives each sweep to a method, which decides which pairs are summed,
 4. and to a back end, which sums them.
 
-A small problem on a GPU may pass them all by (`at_once`). A tracer sees only an operator (`traced`).
+A small problem on a GPU may pass them all by (`at_once`).
+A tracer sees each call as one operator (`traced`, `operators`).
 """
 
 from torchparzen._engine.at_once import log_density_at_once
@@ -15,6 +16,7 @@ from torchparzen._engine.backends import check_device
 from torchparzen._engine.backends.product_form import typical_values
 from torchparzen._engine.boxes import Boxes
 from torchparzen._engine.dispatch import Plan
+from torchparzen._engine.folds import Limits
 from torchparzen._engine.ordering import OrderMemo
 from torchparzen._engine.plans import PlanMemo
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift, skipped_share
@@ -24,6 +26,7 @@ from torchparzen._engine.traced import detached, kth_nearest, sum_masses, sum_pa
 
 __all__ = [
     "Boxes",
+    "Limits",
     "OrderMemo",
     "Pairs",
     "Plan",

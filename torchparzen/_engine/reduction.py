@@ -20,6 +20,7 @@ from torchparzen._engine.autograd import Reduction
 from torchparzen._engine.backends import dense
 from torchparzen._engine.batches import Tensors, over_batch
 from torchparzen._engine.dispatch import Plan
+from torchparzen._engine.folds import with_flat_excess
 from torchparzen._engine.problem import PAIR_AXES, Pairs, Totals
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Runner, Sums, Sweep
@@ -33,6 +34,8 @@ Router = Callable[[Settings], Runner]  # makes what runs the sweeps of one call
 def sum_pairs(kernel: Kernel, pairs: Pairs, settings: Settings) -> Totals:
     if may_differentiate(*pairs):
         pairs = Pairs(*savable(pairs))
+    if pairs.limits is not None and not kernel.box:
+        pairs = with_flat_excess(pairs)
     return reduce_with(route, kernel, pairs, settings)
 
 
@@ -52,7 +55,8 @@ def reduce_with(router: Router, kernel: Kernel, pairs: Pairs, settings: Settings
 def _is_dense(pairs: Pairs, settings: Settings) -> bool:
     """Whether the formula, with all pairs at once, takes the place of sweeps."""
     work = dispatch.work_of(pairs, math.prod(pairs.batch_shape))
-    if not work <= backends.SMALL:
+    # The formula's number of images would have to be fixed without a look at the bandwidth.
+    if not work <= (backends.SMALL if pairs.limits is None else 0):
         return False
     return work == 0 or backends.choose(settings.backend, pairs.samples, work) is backends.TORCH
 
@@ -63,6 +67,7 @@ def _sum_arranged(router: Router, kernel: Kernel, pairs: Pairs, settings: Settin
         # Only the CPU's values can be read with no wait. Sweeps see them even under vmap.
         may_read = pairs.samples.is_cpu and readable(None if transformed() else pairs.samples)
         reduction = Reduction(kernel, router(settings), may_read)
+        reduction.bulk = 1 if pairs.limits is None else dense.FOLDED_BULK
         if not kernel.box:
             return reduction(pairs)
         return _exactly(
@@ -78,7 +83,7 @@ def _exactly(
     """A box's counts are exact only in float64, or where the back end settles ties itself."""
     if not kernel.box or pairs.samples.device.type == "mps":
         return function(pairs)
-    if backend is backends.NUMBA and pairs.stretch is None:
+    if backend is backends.NUMBA and pairs.stretch is None and pairs.limits is None:
         return function(pairs)
     wide = function(pairs.map(lambda x: x.double() if x.is_floating_point() else x))
     return Totals._make(x if x is None else x.to(pairs.samples.dtype) for x in wide)
