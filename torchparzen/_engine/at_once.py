@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._compat import is_eager
+from torchparzen._compat import has_memory, is_eager, savable
 from torchparzen._engine import backends
 from torchparzen._engine.pointers import Misfit
 from torchparzen._engine.problem import Pairs
@@ -57,7 +57,7 @@ def log_density_at_once(
     except Misfit:  # the other routes take more kinds of operand, or say what is wrong
         return None
     problems, m, shape = batch[0] if batch else 1, pairs.queries.shape[-2], pairs.samples.shape
-    if not backends.is_small_on_gpu(problems, m, shape[-2], shape[-1]):
+    if not (backends.is_small_on_gpu(problems, m, shape[-2], shape[-1]) and has_memory(*pairs)):
         return None
     request = Request(kernel, pairs, batch, log_divisor, settings, backend)
     operands = pairs[:DIFFERENTIABLE]
@@ -104,14 +104,14 @@ class _LogDensity(torch.autograd.Function):
     def forward(ctx: Any, request: Request, *operands: Any) -> Tensor:
         results, kept = request.backend.attempt(_evaluate, request, ctx.needs_input_grad[1:])
         ctx.request = request._replace(pairs=None)  # type: ignore[arg-type]
-        ctx.save_for_backward(*kept, *request.pairs)
+        ctx.save_for_backward(*kept, *savable(request.pairs))
         return results
 
     @staticmethod
     def backward(ctx: Any, gain: Tensor) -> Any:
         request, saved, needs = ctx.request, ctx.saved_tensors, ctx.needs_input_grad[1:]
         kept, pairs = saved[: -len(Pairs._fields)], Pairs(*saved[-len(Pairs._fields) :])
-        if not torch.is_grad_enabled() and is_eager():
+        if not torch.is_grad_enabled() and is_eager() and has_memory(gain, *saved):
             try:
                 return None, *request.backend.attempt(_pull, request, pairs, kept, gain, needs)
             except backends.GaveWay:
