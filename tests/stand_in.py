@@ -8,11 +8,14 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from torchparzen import _tensors
+from torchparzen import _compat, _tensors
 
 aten = torch.ops.aten
 _setup_privateuseone_for_python_backend("standin")
 _tensors.WITHOUT_FLOAT64.add("standin")
+# The package must take these tensors for plain ones, as a real device's are.
+_compat._INDIRECT &= ~torch._C.DispatchKeySet(_compat._SUBCLASS).raw_repr()
+_compat._SUBCLASS = torch._C.DispatchKey.Conjugate
 DEVICE = torch.device("standin", 0)
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 

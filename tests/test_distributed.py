@@ -135,6 +135,8 @@ def raise_together(rank):
             distributed.loo_log_density(**{"samples": rows, "bandwidth": 1} | changed)
     with pytest.raises(ValueError, match="agree on the function"):
         (distributed.learn_bandwidth if odd else distributed.loo_log_density)(rows)
+    with pytest.raises(RuntimeError, match="cannot run under"):
+        torch.vmap(distributed.loo_log_density)(rows) if odd else distributed.loo_log_density(rows)
     with pytest.raises(ValueError, match="agree on robust"):
         distributed.learn_bandwidth(rows, robust=odd)
 

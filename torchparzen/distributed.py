@@ -6,18 +6,19 @@ Gradients are those of the sum of all processes' losses: a shard's go to its own
 bandwidth's is the same whole on every process.
 """
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, given_bandwidth
-from torchparzen._compat import may_differentiate
+from torchparzen._compat import is_eager, may_differentiate
 from torchparzen._engine import Settings, check_device
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
@@ -36,6 +37,21 @@ __all__ = ["learn_bandwidth", "log_density", "loo_log_density"]
 
 _CALLS = itertools.count()
 _COLUMNS = "the columns and their order"  # on which a rank that has an array has no say
+
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`torch.compiler.disable`, which is slow to import, once a compiler calls the function."""
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        chosen = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return chosen(*arguments, **keywords)
+
+    return call
 
 
 def _role(tensor: Tensor | None) -> str:
@@ -101,6 +117,11 @@ def _read_shard(
     accept: Callable[[Data, ArrayLike], Tensor] = Data.accept,
 ) -> tuple[Inputs, Tensor | None]:
     """This process's checked inputs and accepted `rows`, once all agree on them and the `call`."""
+    if not is_eager():
+        raise NotImplementedError(
+            "torchparzen.distributed cannot run under torch.func, forward mode or a tracer; call "
+            "it plainly, and use backward for gradients."
+        )
     kernel, settings = get_kernel(options.kernel), Settings(options.method, options.backend)
     data, weights, window = read_inputs(samples, options, rows, given_bandwidth(bandwidth))
     check_device(settings.backend, device := data.samples.device)
@@ -159,6 +180,7 @@ def _scores(
         )
 
 
+@_uncompiled
 def log_density(
     x: ArrayLike,
     samples: ArrayLike,
@@ -181,6 +203,7 @@ def log_density(
     return _scores(samples, bandwidth, options, group, leaves_out=False, x=x)
 
 
+@_uncompiled
 def loo_log_density(
     samples: ArrayLike,
     bandwidth: BandwidthLike = "scott",
@@ -200,6 +223,7 @@ def loo_log_density(
     return _scores(samples, bandwidth, options, group, leaves_out=True, groups=groups)
 
 
+@_uncompiled
 def learn_bandwidth(
     samples: ArrayLike,
     held_out: ArrayLike | None = None,
