@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 import pandas
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -183,6 +184,10 @@ if __name__ == "__main__":
     from tests.stand_in import DEVICE
 
     warnings.simplefilter("error", RuntimeWarning)
+    with pytest.raises(TypeError, match="no float64"):
+        torch.ones(2, device=DEVICE).double()
+    with pytest.raises(RuntimeError, match="and on cpu"):
+        torch.ones(2, device=DEVICE) + torch.ones(2)
     stray_lengths(DEVICE)
     for each in CALLS:
         on_the_stand_in(each, DEVICE)

@@ -5,7 +5,6 @@ in a backward pass on this device aborts the process.
 """
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from torchparzen import _compat, _tensors
@@ -16,7 +15,7 @@ _tensors.WITHOUT_FLOAT64.add("standin")
 # The package must take these tensors for plain ones, as a real device's are.
 _compat._INDIRECT &= ~torch._C.DispatchKeySet(_compat._SUBCLASS).raw_repr()
 _compat._SUBCLASS = torch._C.DispatchKey.Conjugate
-DEVICE = torch.device("standin", 0)
+DEVICE, CPU = torch.device("standin", 0), torch.device("cpu")
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
@@ -57,36 +56,42 @@ class Placed(torch.Tensor):
 
 
 def _on_cpu(x):
-    if isinstance(x, torch.device):
-        return torch.device("cpu")
-    return x.held if isinstance(x, Placed) else x
+    if isinstance(x, list | tuple):
+        return [_on_cpu(each) for each in x]
+    return x.held if type(x) is Placed else CPU if type(x) is torch.device else x
 
 
-def _refuse_strangers(operator, args, kwargs):
+def _placed(x):
+    if isinstance(x, list | tuple):
+        return type(x)(map(_placed, x))
+    return Placed(x) if isinstance(x, torch.Tensor) else x
+
+
+def _refuse_strangers(operator, arguments):
     """As on a GPU, the CPU may give only 0-d tensors, indices and the source of a copy."""
-    if operator.overloadpacket in INDEXING:
-        args = (args[0], *args[2:])
-    for place, x in enumerate(tree_leaves((args, kwargs))):
-        if isinstance(x, torch.Tensor) and not isinstance(x, Placed):
-            is_written = place == 0 and operator._schema.is_mutable
-            if x.ndim or is_written or not x.is_cpu or operator.overloadpacket is aten.stack:
-                raise RuntimeError(f"{operator} got tensors on {DEVICE} and on {x.device}.")
+    for place, argument in enumerate(arguments):
+        if place == 1 and operator.overloadpacket in INDEXING:
+            continue
+        is_list = isinstance(argument, list | tuple)
+        for x in argument if is_list else (argument,):
+            if isinstance(x, torch.Tensor) and type(x) is not Placed:
+                is_written = place == 0 and operator._schema.is_mutable
+                if x.ndim or is_written or is_list or not x.is_cpu:
+                    raise RuntimeError(f"{operator} got tensors on {DEVICE} and on {x.device}.")
 
 
 def _run(operator, *args, **kwargs):
     if operator is aten.copy_.default:
-        _copy(args[1], args[0])
-        return args[0]
-    _refuse_strangers(operator, args, kwargs)
-    target = kwargs.get("device") or DEVICE
-    found = operator(*tree_map(_on_cpu, args), **tree_map(_on_cpu, kwargs))
-    if target.type != DEVICE.type:
+        return _copy(args[1], args[0])
+    _refuse_strangers(operator, (*args, *kwargs.values()))
+    found = operator(*_on_cpu(args), **{name: _on_cpu(x) for name, x in kwargs.items()})
+    if (target := kwargs.get("device")) is not None and target.type != DEVICE.type:
         if operator is aten._to_copy.default and found.dtype == torch.float64:
             raise TypeError("The stand-in cannot convert to float64; move the tensor first.")
         return found.to(target)
     if operator._schema.is_mutable and operator._schema.returns:
         return kwargs.get("out", args[0])
-    return tree_map(lambda x: Placed(x) if isinstance(x, torch.Tensor) else x, found)
+    return _placed(found)
 
 
 def _copy(source, target, non_blocking=False):

@@ -136,13 +136,15 @@ def raise_together(rank):
     with pytest.raises(ValueError, match="agree on the function"):
         (distributed.learn_bandwidth if odd else distributed.loo_log_density)(rows)
     with pytest.raises(RuntimeError, match="cannot run under"):
-        torch.vmap(distributed.loo_log_density)(rows) if odd else distributed.loo_log_density(rows)
+        torch.func.jacrev(distributed.loo_log_density)(
+            rows
+        ) if odd else distributed.loo_log_density(rows)
     with pytest.raises(ValueError, match="agree on robust"):
         distributed.learn_bandwidth(rows, robust=odd)
 
 
 def fail_midway(rank):
-    """Rank 1 fails before each of a call's meetings in turn. The group stays usable."""
+    """Rank 1 fails at one point of a call after another. The group stays usable."""
     x, samples = torch.rand(3, 2), torch.rand(200, 2, requires_grad=True)
 
     def train():
@@ -152,7 +154,7 @@ def fail_midway(rank):
         distributed.learn_bandwidth(samples[:6], structure="scalar")
 
     meet = Lockstep.meet
-    for call, step in [(train, 1), (learn, 40)]:
+    for call, step in [(train, 1), (learn, 101)]:
         with mock.patch.object(Lockstep, "meet", autospec=True, side_effect=meet) as spy:
             call()
         assert spy.call_count > 20
@@ -178,7 +180,8 @@ def fall_out_of_step(rank):
         distributed.loo_log_density(rows) if odd else first.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="first derivatives only"):
         torch.autograd.grad(first, rows, create_graph=odd, retain_graph=True)
-    rows.detach().mul_(2) if odd else None
+    if odd:
+        rows.detach().mul_(2)
     with pytest.raises(RuntimeError, match="inplace operation"):
         first.backward()
 

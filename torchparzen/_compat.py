@@ -119,6 +119,11 @@ def transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def outside_transforms() -> Any:
+    """A context in which new tensors are plain ones, even inside `torch.func`."""
+    return torch._C._DisableFuncTorch()
+
+
 def is_eager() -> bool:
     """Whether nothing traces this call, and only reverse mode can differentiate it."""
     return not (is_traced() or transformed() or in_forward_mode())

@@ -28,18 +28,3 @@ def require_points(name: str, points: Tensor, axes: int) -> None:
     """Points set the sizes and the dtype that the other operands are held to."""
     if points.ndim != axes or points.dtype not in REALS:
         raise misfit(name, points, f"float32 or float64 with {axes} axes")
-
-
-def in_memory(tensor: Tensor) -> Tensor:
-    """The same values, lying in order from the tensor's address.
-
-    `contiguous` is not enough: torch may only mark a tensor as negated, and the gradient of
-    `sgn` is zeros that have no memory at all.
-    """
-    tensor = tensor.contiguous()
-    if tensor.data_ptr() and not tensor.is_neg():
-        return tensor
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-    if copy.numel() and not copy.is_meta and not copy.data_ptr():
-        raise Misfit(f"A {type(tensor).__name__} has no memory to read; pass backend='torch'.")
-    return copy

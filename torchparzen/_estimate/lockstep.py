@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchparzen._compat import outside_transforms
+
 CARRIED_BYTES = 504  # a tensor this small travels in the record, and needs no second operation
 FAILED = -1  # no step's checksum
 
@@ -55,9 +57,10 @@ class Lockstep:
             self.meet("the end of a pass")
         except Exception as error:
             if self._may_tell:
-                self._exchange(FAILED, None)
                 is_input = isinstance(error, ValueError | TypeError)
-                self.gather_objects((is_input, f"{type(error).__name__}: {error}"))
+                with outside_transforms():
+                    self._exchange(FAILED, None)
+                    self.gather_objects((is_input, f"{type(error).__name__}: {error}"))
             raise
 
     def meet(self, step: str, carried: Tensor | None = None) -> Tensor:

@@ -11,7 +11,6 @@ import torch
 from torchparzen._engine.backends.cpu.compiler import Routine
 from torchparzen._engine.backends.cpu.job import Field, fields_of, row_bytes
 from torchparzen._engine.backends.cpu.threads import Crew
-from torchparzen._engine.pointers import in_memory
 
 # Work is counted in operations on one lane, such as pairs times (features + 4).
 WORK_PER_THREAD = 500_000
@@ -62,7 +61,7 @@ def launch(routine: Routine, fields: dict[str, Any], tasks: int, task_work: int)
             continue
         if field.kind == "array":
             slots[slot + 1] = _checked_step(name, value, field, values)
-            alive.append(value := in_memory(value))
+            alive.append(value := value.contiguous())
             slots[slot] = value.data_ptr()
         elif field.dtype is torch.float64:
             struct.pack_into("d", slots, 8 * slot, value)

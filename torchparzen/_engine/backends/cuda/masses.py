@@ -12,7 +12,6 @@ from torchparzen._engine.backends.cuda.padding import feature_rows
 from torchparzen._engine.backends.cuda.sums import add_compensated
 from torchparzen._engine.backends.cuda.tails import Tail, mass_above, mass_beyond, tail_of
 from torchparzen._engine.boxes import Boxes
-from torchparzen._engine.pointers import in_memory
 
 
 class Tiling(NamedTuple):
@@ -129,10 +128,10 @@ def prepare(boxes: Boxes) -> Call:
     splits = -(-steps // share)
     weights = samples.new_ones(1, n, 1) if shares is None else shares
     arguments: dict[str, Any] = {
-        "ends": in_memory(ends.mT),
+        "ends": ends.mT.contiguous(),
         "counts": counts and _on_device(counts, samples),
         "samples": feature_rows(samples, step, 0),
-        "scales": feature_rows(scales, step, 1) if per_sample else in_memory(scales),
+        "scales": feature_rows(scales, step, 1) if per_sample else scales.contiguous(),
         "weights": feature_rows(weights, step, 0),
         "out": samples.new_empty(batch, splits, m),
         "tail": as_constants(tail_of(kernel, samples.dtype)),

@@ -18,7 +18,6 @@ from torchparzen._engine.backends.cuda.launching import Call
 from torchparzen._engine.backends.cuda.padding import feature_rows
 from torchparzen._engine.backends.cuda.selection import as_key, list_least, place_of_kth
 from torchparzen._engine.backends.cuda.tiles import INF
-from torchparzen._engine.pointers import in_memory
 from torchparzen._engine.sweep import Sweep
 
 STEP = 32  # samples that a thread measures at a time; a run is a whole number of steps
@@ -137,7 +136,7 @@ def _steps_in_a_run(n: int, d: int, k: int) -> int:
 def launches(queries: Tensor, samples: Tensor, k: int, out: Tensor) -> Iterator[Call]:
     """The launches, in order, that fill `out` (batch, m) with indices."""
     (batch, m), (_, n, d), size = out.shape, samples.shape, samples.element_size()
-    queries, samples = in_memory(queries.mT), feature_rows(samples, STEP, math.inf)
+    queries, samples = queries.mT.contiguous(), feature_rows(samples, STEP, math.inf)
     steps, run_steps, own = samples.shape[2] // STEP, _steps_in_a_run(n, d, k), QUERY_BYTES // size
     runs = -(-steps // run_steps)
     taken = min(k, runs)

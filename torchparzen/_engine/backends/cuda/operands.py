@@ -18,7 +18,6 @@ from torchparzen._engine.backends.cuda.records import (
     Side,
 )
 from torchparzen._engine.folds import rings_needed
-from torchparzen._engine.pointers import in_memory
 from torchparzen._engine.sweep import Sweep
 
 
@@ -26,7 +25,7 @@ def as_operand(tensor: Tensor | None, axes: int = 0) -> Any:
     """A tensor with no more than `axes` axes has no batch."""
     if tensor is None:
         return None
-    return Operand(in_memory(tensor), BATCHED * (tensor.ndim > axes and tensor.shape[0] > 1))
+    return Operand(tensor.contiguous(), BATCHED * (tensor.ndim > axes and tensor.shape[0] > 1))
 
 
 def _whole(count: int, tile: int) -> int:
@@ -150,4 +149,4 @@ def boxes_of(sweep: Sweep, form: Form) -> Boxes | None:
     if tree is None or not form.held_features:  # in high dimension no box can be skipped
         return None
     columns = (tree.low, tree.high, tree.peak, sweep.fused_stretch(tree.stretch), tree.safe_home)
-    return Boxes._make([*(in_memory(x) for x in columns), float(tree.tolerance)])
+    return Boxes._make([*(x.contiguous() for x in columns), float(tree.tolerance)])

@@ -6,7 +6,6 @@ from torch import Tensor
 from torchparzen._engine.backends.cuda import windows
 from torchparzen._engine.backends.cuda.launching import Call, as_constants
 from torchparzen._engine.grid import Grid
-from torchparzen._engine.pointers import in_memory
 
 NODES_IN_COPIES = 2**21  # a small grid is spread onto in copies, so that fewer atomics collide
 MOST_COPIES = 256
@@ -26,9 +25,9 @@ def _call(
     padded = 1 << (width - 1).bit_length()
     tile = POINTS_IN_TILE[points.dtype][d > 1]
     if sharpness is not None:
-        sharpness, tile = in_memory(sharpness), max(1, tile // 2 ** min(d, 2))
-    arguments |= {"points": in_memory(points), "sharpness": sharpness, "count": count}
-    arguments |= {"origin": in_memory(grid.origin), "per_length": in_memory(grid.per_length)}
+        sharpness, tile = sharpness.contiguous(), max(1, tile // 2 ** min(d, 2))
+    arguments |= {"points": points.contiguous(), "sharpness": sharpness, "count": count}
+    arguments |= {"origin": grid.origin.contiguous(), "per_length": grid.per_length.contiguous()}
     arguments |= zip(("planes", "rows", "columns"), (1, 1, *grid.shape)[-3:], strict=True)
     arguments["form"] = as_constants(windows.Window(d, width, padded, spacing, tile))
     return Call(kernel, -(-count // tile), arguments, {"num_warps": 4})
@@ -44,7 +43,7 @@ def spreading(
         unit = grid.origin.new_full((), fine_unit)
     else:
         unit = 2.0**COARSE_BITS / torch.linalg.vector_norm(weights, 1).clamp_min_(1e-280)
-        weights = in_memory(weights)
+        weights = weights.contiguous()
     coarse = points.new_zeros((copies, *grid.shape), dtype=torch.int64)
     fine = torch.zeros_like(coarse) if points.dtype == torch.float64 else None
     sums = {"coarse": coarse, "fine": fine, "unit": unit, "fine_unit": fine_unit}
@@ -56,7 +55,7 @@ def gathering(
 ) -> Call:
     grid.check(points, sharpness, masses=masses)
     out = points.new_empty(len(points), 1 + 2 * points.shape[1] * moments)
-    masses = in_memory(masses.to(points.dtype))
+    masses = masses.to(points.dtype).contiguous()
     return _call(windows.gather, grid, points, sharpness, masses=masses, out=out, MOMENTS=moments)
 
 
