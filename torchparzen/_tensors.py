@@ -26,7 +26,7 @@ def constants(values: Sequence[float], like: Tensor) -> Tensor:
     if like.is_cuda:
         filled = {value: like.new_full((), value) for value in values}
         return torch.stack([filled[value] for value in values])
-    return like.new_tensor(values)
+    return torch.tensor(values, dtype=like.dtype, device=like.device)
 
 
 def broadcast_batches(**shapes: Sequence[int]) -> tuple[int, ...]:

@@ -234,7 +234,7 @@ class Parzen(Distribution):
         self._require_one_feature("cdf")
         points = self._form.data.accept(value, "value")
         estimate = self._estimate.to(points.dtype)
-        below = points.new_ones((), dtype=torch.bool)
+        below = points.new_ones(1, dtype=torch.bool)
         return self._over_points(lambda x: intervals.side_probability(estimate, x, below), points)
 
     def icdf(self, value: ArrayLike) -> Tensor:

@@ -34,7 +34,9 @@ def _drawn_in(offsets: Tensor, width: Tensor) -> Tensor:
     largest = torch.finfo(width.dtype).max
     if offsets.is_cpu and readable(offsets) and offsets.detach().abs().sum() < largest / ROOM:
         return offsets
-    limit = (width.detach().amax() * largest**0.85).clamp_min(largest / ROOM)
+    limit = (width.detach().amax(-1, keepdim=True)[..., None] * largest**0.85).clamp_min(
+        largest / ROOM
+    )
     return offsets.where(offsets.abs() <= limit, offsets / ROOM)
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.rules import require_structure
-from torchparzen._compat import is_eager, mapped_members, readable, unwrapped, version
+from torchparzen._compat import is_eager, is_traced, mapped_members, readable, unwrapped, version
 from torchparzen._estimate.domain import Axis, Domain
 from torchparzen._kernels import get_kernel
 
@@ -150,7 +150,7 @@ class RecordMemo(Generic[R]):
 
     def read(self, settings: Tensor) -> R | None:
         """The record in the buffer, or None where values cannot be read."""
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if is_traced():
             return None
         if not isinstance(settings, Tensor):
             raise ValueError(f"settings is {settings!r}; it must stay the module's own buffer.")

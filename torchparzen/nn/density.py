@@ -10,6 +10,7 @@ from torch import Tensor, distributed, nn
 from torchparzen._bandwidth.parametrisation import is_matrix, zero_parameters
 from torchparzen._bandwidth.rules import require_structure
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, as_bandwidth, labelled
+from torchparzen._compat import is_traced
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._engine import OrderMemo, PlanMemo
 from torchparzen._estimate.estimate import Estimate
@@ -204,7 +205,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
                 f"{list(given.optional)}. The members of an ensemble must have the same tensors."
             )
         parts = given.checked(record)
-        if not torch.compiler.is_compiling():
+        if not is_traced():
             in_group = distributed.is_available() and distributed.is_initialized()
             if not self._is_copy_for_one_call:
                 self._watch(given, in_group)
