@@ -64,12 +64,12 @@ def _find_images(
     """The images, other than the queries themselves, that have the domain within their reach.
 
     Distance is Euclidean if `round_`, else the largest along any axis. Without `prune`, every
-    image in the `rings` is returned. None says that there are more than `most`.
+    image in the `rings` is returned. With it, None says that there are more than `most`.
     """
 
     def along(k: int, source: _Images) -> _Images | None:
         axis, x, centre = domain.axes[k], source.points, origin[..., k]
-        if axis.length < math.inf and x.shape[-2] * rings[k] > 4 * most:
+        if prune and axis.length < math.inf and x.shape[-2] * rings[k] > 4 * most:
             return None
         copies = axis.copies(rings[k])
         moved = axis.images(x[..., k].contiguous(), copies, centre).movedim(0, -2)
@@ -82,11 +82,11 @@ def _find_images(
             chosen = chosen.nonzero()[:, 0]
         else:
             chosen = torch.arange(len(copies) * count, device=x.device)
-        if len(chosen) > most:
+        if prune and len(chosen) > most:
             return None
         index = chosen % count
         each = math.prod(x.shape[:-2]) * x.shape[-1] + math.prod(source.room.shape[:-1])
-        require_memory(8 * each * len(chosen), x, "Listing the images at these bounds")
+        require_memory(8 * each * chosen.shape[0], x, "Listing the images at these bounds")
         room = source.room.index_select(-1, index)
         room = room - used.flatten(-2).index_select(-1, chosen) if round_ else room
         coordinate = moved.flatten(-2).index_select(-1, chosen)
@@ -97,7 +97,9 @@ def _find_images(
     for k, axis in enumerate(domain.axes):
         if not axis.is_open:
             parts = [found, along(k, queries)] + ([along(k, found)] if found.rows.numel() else [])
-            if any(x is None for x in parts) or sum(len(x.rows) for x in parts if x) > most:
+            if any(x is None for x in parts) or (
+                prune and sum(len(x.rows) for x in parts if x) > most
+            ):
                 return None
             points, room, rows = zip(*parts, strict=True)
             found = _Images(torch.cat(points, -2), torch.cat(room, -1), torch.cat(rows))
@@ -186,7 +188,7 @@ def folded_sum(
             if (found := _listed_sum(kernel, pairs, None, settings, domain, most)) is not None:
                 return found
         return sum_pairs(kernel, with_limits(pairs, domain), settings)
-    most = max(MOST_COORDINATES // len(domain.axes), m * MOST_IMAGES)
+    most = torch.sym_max(MOST_COORDINATES // len(domain.axes), m * MOST_IMAGES)
     if (found := _listed_sum(kernel, pairs, shear, settings, domain, most)) is None:
         window = "a bandwidth matrix" if kernel.separable else f"the {kernel.name} kernel"
         raise ValueError(
@@ -252,6 +254,9 @@ def _listed_sum(
         )
     else:
         rings = [2 if domain.closed_count <= 2 else 1] * d
+        # Counted for one query, so that a traced program can take any number of them.
+        if math.prod([1 + len(axis.copies(rings[0])) for axis in domain.axes]) - 1 > MOST_IMAGES:
+            return None
     round_ = shear is None and not kernel.box
     # Centred first, as an image may need more digits than its query has.
     origin = median_row(pairs.samples, pairs.log_weights)
@@ -260,8 +265,8 @@ def _listed_sum(
     wide_origin = origin.to(widest_float(base.device))
     find = partial(_find_images, domain, wide_origin, scale, rings, round_, exact)
     # A few queries show at little cost that there are far too many.
-    step, worst = len(every_row) // 16, math.prod(1 + 2 * count for count in rings)
-    if step > 16 and worst * len(every_row) > 16 * most:
+    step, worst = base.shape[-1] // 16, math.prod(1 + 2 * count for count in rings)
+    if exact and step > 16 and worst * len(every_row) > 16 * most:
         few = _Images(queries.points[..., ::step, :], queries.room[..., ::step], every_row[::step])
         if find(few, 2 * most / step) is None:
             return None
