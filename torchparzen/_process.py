@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from torchparzen._compat import is_unwatched
+from torchparzen._compat import is_traced, is_unwatched
 
 Result = TypeVar("Result")
 
@@ -63,7 +63,7 @@ def interruptibly(operation: Callable[..., Any], *arguments: Any, **options: Any
     """One slow torch operation, such as a sort, that Ctrl-C need not wait for."""
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     if (
-        not torch.compiler.is_compiling()
+        not is_traced()
         and any(x.numel() >= LONG_OPERATION for x in tensors)
         and all(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu for x in tensors)
         and is_unwatched()

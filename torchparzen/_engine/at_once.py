@@ -50,7 +50,7 @@ def log_density_at_once(
     if kernel.flat or not is_eager():
         return None
     backend = backends.choose(settings.backend, pairs.samples, 0)
-    if not isinstance(backend, backends.TritonBackend):
+    if not isinstance(backend, backends.TritonBackend) or not has_memory(*pairs):
         return None
     try:
         batch = checked_batch(pairs)
