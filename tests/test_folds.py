@@ -96,6 +96,20 @@ def test_listed_images_under_vmap(kernel, matrix):
     assert_close(twice, torch.stack([score(x, samples, scale / 9), expected], 1))
 
 
+@pytest.mark.parametrize(("kernel", "matrix"), LISTED[2:])
+def test_listed_images_when_compiled_or_exported(kernel, matrix):
+    score, inputs = listed_problem(kernel, matrix)
+    model = type("Model", (torch.nn.Module,), {"forward": lambda _, *given: score(*given)})()
+    torch.compiler.reset()
+    programs = [
+        torch.compile(score, fullgraph=True, backend="aot_eager"),
+        torch.export.export(model, tuple(inputs)).run_decompositions().module(),
+    ]
+    results = [program(*inputs) for program in (score, *programs)]
+    expected, *found = [(y, torch.autograd.grad(y.sum(), inputs)) for y in results]
+    assert_close(found, [expected] * 2)
+
+
 @pytest.fixture
 def never_listed():
     with mock.patch.object(folding, "MOST_LISTED", 0):

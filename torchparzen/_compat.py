@@ -68,23 +68,6 @@ def readable(*tensors: Tensor | None) -> bool:
     return True
 
 
-def greatest_over_maps(tensor: Tensor) -> Tensor:
-    """Under vmap, the greatest of each element among all mapped problems, which may be read."""
-    if torch.compiler.is_compiling() or not transformed():
-        return tensor
-    mapped: list[int] = []
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        if _functorch.is_batchedtensor(tensor):
-            axis = _functorch.maybe_get_bdim(tensor)
-            mapped = [axis, *(x + (x >= axis) for x in mapped)]
-        tensor = _functorch.get_unwrapped(tensor)
-    if not mapped:
-        return tensor
-    if not tensor.numel():
-        return tensor.sum(mapped).to(tensor.dtype)
-    return tensor.detach().amax(mapped)
-
-
 def native_library() -> str:
     """The file of torch's extension, through which the libraries that it links can be reached."""
     return str(torch._C.__file__)
@@ -102,16 +85,15 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def mapped_members(vector: Tensor) -> list[bytes]:
-    """The bytes of a vector, for each member of the enclosing `vmap` calls."""
+def mapped_members(vector: Tensor) -> Tensor:
+    """A vector as it is for each member of the enclosing `vmap` calls: rows that may be read."""
     axis = 0
     while _functorch.is_functorch_wrapped_tensor(vector):
         if _functorch.is_batchedtensor(vector):
             axis += _functorch.maybe_get_bdim(vector) <= axis
         vector = _functorch.get_unwrapped(vector)
-    with torch._C._DisableFuncTorch():
-        rows = vector.movedim(axis, -1)[None].flatten(0, -2).cpu().numpy()
-    return [row.tobytes() for row in rows]
+    with outside_transforms():
+        return vector.movedim(axis, -1)[None].flatten(0, -2)
 
 
 def transformed() -> bool:

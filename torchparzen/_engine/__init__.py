@@ -17,12 +17,13 @@ from torchparzen._engine.backends.product_form import typical_values
 from torchparzen._engine.boxes import Boxes
 from torchparzen._engine.dispatch import Plan
 from torchparzen._engine.folds import Limits
+from torchparzen._engine.operators import empty_totals, operator
 from torchparzen._engine.ordering import OrderMemo
 from torchparzen._engine.plans import PlanMemo
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift, skipped_share
 from torchparzen._engine.reduction import plan
 from torchparzen._engine.settings import Settings
-from torchparzen._engine.traced import detached, kth_nearest, sum_masses, sum_pairs
+from torchparzen._engine.traced import call_operator, detached, kth_nearest, sum_masses, sum_pairs
 
 __all__ = [
     "Boxes",
@@ -33,11 +34,14 @@ __all__ = [
     "PlanMemo",
     "Settings",
     "Totals",
+    "call_operator",
     "check_device",
     "detached",
+    "empty_totals",
     "kth_nearest",
     "log_density_at_once",
     "lowest_shift",
+    "operator",
     "plan",
     "skipped_share",
     "sum_masses",

@@ -17,8 +17,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torchparzen._compat import below_autograd, has_memory
 from torchparzen._engine import masses, neighbours, reduction
 from torchparzen._engine.boxes import Boxes
-from torchparzen._engine.problem import Pairs, batch_shape_of
-from torchparzen._engine.rowwise import gradients_of
+from torchparzen._engine.problem import PAIR_AXES, Pairs, batch_shape_of
 from torchparzen._engine.settings import Settings
 from torchparzen._kernels import get_kernel
 
@@ -41,32 +40,32 @@ class _Recorded(torch.autograd.Function):
     """Keeps an operator whole while a program that holds it is recorded again."""
 
     @staticmethod
-    def forward(ctx: Any, operator: Any, run: Job, call: str, *tensors: Tensor) -> Any:
-        ctx.run = partial(run, call=call)
+    def forward(ctx: Any, name: str, call: str, *tensors: Tensor) -> Any:
+        ctx.options = {"job": name, "call": call}
         ctx.save_for_backward(*tensors)
         with below_autograd():
-            return tuple(operator(list(tensors), call))
+            return tuple(getattr(torch.ops.torchparzen, name).default(list(tensors), call))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        nested, needs = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
-        with torch.enable_grad():
-            # Nodes of their own, so that the derivatives are partial.
-            tensors = [x.view_as(x) for x in ctx.saved_tensors]
-            wanted = [x if needed else None for x, needed in zip(tensors, needs, strict=True)]
-            return None, None, None, *gradients_of(ctx.run(tensors), gradients, wanted, nested)
+        needs = ctx.needs_input_grad[2:]
+        options = ctx.options | {"wanted": [k for k, needed in enumerate(needs) if needed]}
+        tensors = {str(k): x for k, x in enumerate((*ctx.saved_tensors, *gradients))}
+        found = iter(record("pull_back", options, tensors))
+        return None, None, *(next(found) if needed else None for needed in needs)
 
 
-def _operator(empty_results: Job) -> Callable[[Job], Job]:
+def operator(empty_results: Job) -> Callable[[Job], Job]:
+    """Make a job an operator. `empty_results` takes the same arguments, and gives the shapes."""
+
     def define(job: Job) -> Job:
         name, run = f"torchparzen::{job.__name__}", partial(_by_name, job)
         torch.library.define(name, "(Tensor[] tensors, str call) -> Tensor[]")
-        operator = getattr(torch.ops.torchparzen, job.__name__).default
 
         def differentiably(tensors: list[Tensor], call: str) -> list[Tensor]:
             if has_memory(*tensors) or any(unpack_dual(x).tangent is not None for x in tensors):
                 return run(tensors, call)
-            return list(_Recorded.apply(operator, run, call, *tensors))
+            return list(_Recorded.apply(job.__name__, call, *tensors))
 
         torch.library.impl(name, "Autograd", differentiably)
         torch.library.impl(name, "CompositeExplicitAutograd", torch.no_grad()(run))
@@ -79,14 +78,32 @@ def _operator(empty_results: Job) -> Callable[[Job], Job]:
     return define
 
 
-def _empty_totals(kernel: str, settings: Any, **operands: Tensor) -> list[Tensor]:
-    pairs = Pairs(**operands)
-    shape = (*pairs.batch_shape, pairs.queries.shape[-2])
+def _empty_gradients(wanted: list[int], **given: Any) -> list[Tensor]:
+    return [given[str(k)].new_empty(given[str(k)].shape) for k in wanted]
+
+
+@operator(_empty_gradients)
+def pull_back(job: str, call: str, wanted: list[int], **tensors: Tensor) -> list[Tensor]:
+    """The gradients of some of a job's tensors, which come first, from those of its results."""
+    count, given = len(json.loads(call)[1]), list(tensors.values())
+
+    def run(*leaves: Tensor) -> list[Tensor]:
+        chosen = dict(zip(wanted, leaves, strict=True))
+        return _by_name(JOBS[job], [chosen.get(k, given[k]) for k in range(count)], call)
+
+    # Plain autograd may be switched off inside an operator.
+    pull = torch.func.vjp(run, *(given[k] for k in wanted))[1]
+    return [x.clone() for x in pull(given[count:])]
+
+
+def empty_totals(shear: Tensor | None = None, **given: Any) -> list[Tensor]:
+    pairs = Pairs._make(given.get(name) for name in Pairs._fields)
+    shape = (*batch_shape_of((*pairs, shear), (*PAIR_AXES, "dd")), pairs.queries.shape[-2])
     columns = [()] if pairs.values is None else [(), pairs.values.shape[-1:]]
     return [pairs.samples.new_empty((*shape, *last)) for last in columns]
 
 
-@_operator(_empty_totals)
+@operator(empty_totals)
 def sum_pairs(kernel: str, settings: dict[str, Any], **operands: Tensor) -> list[Tensor]:
     totals = reduction.sum_pairs(get_kernel(kernel), Pairs(**operands), Settings(**settings))
     return [x for x in totals if x is not None]
@@ -97,7 +114,7 @@ def _empty_masses(ends: Tensor, **others: Any) -> list[Tensor]:
     return [ends.new_empty((*batch_shape_of(tensors, masses.AXES), ends.shape[-2]))]
 
 
-@_operator(_empty_masses)
+@operator(_empty_masses)
 def sum_masses(kernel: str, settings: dict[str, Any], counts: Any, **tensors: Any) -> list[Tensor]:
     boxes = Boxes(get_kernel(kernel), counts and tuple(counts), **{"shares": None} | tensors)
     return [masses.sum_masses(boxes, Settings(**settings))]
@@ -108,11 +125,11 @@ def _empty_indices(queries: Tensor, samples: Tensor, k: int) -> list[Tensor]:
     return [queries.new_empty((*batch, queries.shape[-2]), dtype=torch.int64)]
 
 
-@_operator(_empty_indices)
+@operator(_empty_indices)
 def kth_nearest(queries: Tensor, samples: Tensor, k: int) -> list[Tensor]:
     return [neighbours.kth_nearest(queries, samples, k)]
 
 
-@_operator(lambda tensor: [torch.empty_like(tensor)])
+@operator(lambda tensor: [torch.empty_like(tensor)])
 def detached(tensor: Tensor) -> list[Tensor]:
     return [tensor.detach().clone()]

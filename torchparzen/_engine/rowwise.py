@@ -132,7 +132,7 @@ class RowMap:
             nested = torch.is_grad_enabled()
             with torch.enable_grad():
                 leaves, outputs = self._traced(tensors, wanted)
-                return gradients_of(outputs, tensors[len(self.inputs) :], leaves, nested)
+                return _gradients(outputs, tensors[len(self.inputs) :], leaves, nested)
 
         return replace(
             self,
@@ -149,8 +149,8 @@ class RowMap:
             with torch.enable_grad():
                 leaves, outputs = self._traced(tensors, moving)
                 zeros = [x if x is None else torch.zeros_like(x).requires_grad_() for x in outputs]
-                pulled = gradients_of(outputs, zeros, leaves, True)
-                return gradients_of(pulled, tensors[len(self.inputs) :], zeros, nested)
+                pulled = _gradients(outputs, zeros, leaves, True)
+                return _gradients(pulled, tensors[len(self.inputs) :], zeros, nested)
 
         return replace(
             self,
@@ -180,7 +180,7 @@ def _summed_like(gradient: Tensor, tensor: Tensor) -> Tensor:
     return gradient if gradient.shape[0] == tensor.shape[0] else gradient.sum(0, keepdim=True)
 
 
-def gradients_of(outputs: Tensors, gradients: Tensors, leaves: Tensors, nested: bool) -> Tensors:
+def _gradients(outputs: Tensors, gradients: Tensors, leaves: Tensors, nested: bool) -> Tensors:
     """`torch.autograd.grad`, for any of whose tensors there may be None or no connection."""
     paired = zip(outputs, gradients, strict=True)
     inner = sum(

@@ -25,3 +25,9 @@ class Settings:
             raise ValueError(f"method={self.method!r} is unknown; choose one of {METHODS}.")
         if self.backend not in BACKENDS:
             raise ValueError(f"backend={self.backend!r} is unknown; choose one of {BACKENDS}.")
+
+    @property
+    def plain(self) -> dict[str, object]:
+        """All but the memos, which a recorded program cannot hold."""
+        names = ("method", "backend", "may_sync", "distinct_groups")
+        return {name: getattr(self, name) for name in names}

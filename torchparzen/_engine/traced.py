@@ -21,8 +21,8 @@ def sum_pairs(kernel: Kernel, pairs: Pairs, settings: Settings) -> Totals:
     """
     if not is_traced():
         return reduction.sum_pairs(kernel, pairs, settings)
-    options = {"kernel": kernel.name, "settings": _plain(settings)}
-    return Totals(*_call("sum_pairs", options, dict(zip(Pairs._fields, pairs, strict=True))))
+    options = {"kernel": kernel.name, "settings": settings.plain}
+    return Totals(*call_operator("sum_pairs", options, dict(zip(Pairs._fields, pairs, strict=True))))
 
 
 def sum_masses(boxes: Boxes, settings: Settings) -> Tensor:
@@ -30,31 +30,26 @@ def sum_masses(boxes: Boxes, settings: Settings) -> Tensor:
     if not is_traced():
         return masses.sum_masses(boxes, settings)
     kernel, counts, *tensors = boxes
-    options = {"kernel": kernel.name, "settings": _plain(settings), "counts": counts}
-    return _call("sum_masses", options, dict(zip(Boxes._fields[2:], tensors, strict=True)))[0]
+    options = {"kernel": kernel.name, "settings": settings.plain, "counts": counts}
+    return call_operator("sum_masses", options, dict(zip(Boxes._fields[2:], tensors, strict=True)))[0]
 
 
 def kth_nearest(queries: Tensor, samples: Tensor, k: int) -> Tensor:
     """Indices (*batch, m) into the samples. The points are finite, and of a size near one."""
     if not is_traced():
         return neighbours.kth_nearest(queries, samples, k)
-    return _call("kth_nearest", {"k": k}, {"queries": queries, "samples": samples})[0]
+    return call_operator("kth_nearest", {"k": k}, {"queries": queries, "samples": samples})[0]
 
 
 def detached(tensor: Tensor) -> Tensor:
     """`Tensor.detach` for where a gradient depends on it: export's decompositions drop that."""
     if not torch.compiler.is_exporting():
         return tensor.detach()
-    return _call("detached", {}, {"tensor": tensor.detach()})[0]
+    return call_operator("detached", {}, {"tensor": tensor.detach()})[0]
 
 
-def _plain(settings: Settings) -> dict[str, Any]:
-    """The settings but for the memos, which a program cannot hold."""
-    names = ("method", "backend", "may_sync", "distinct_groups")
-    return {name: getattr(settings, name) for name in names}
-
-
-def _call(name: str, options: dict[str, Any], tensors: dict[str, Any]) -> list[Tensor]:
+def call_operator(name: str, options: dict[str, Any], tensors: dict[str, Any]) -> list[Tensor]:
+    """Trace a call of an `operator`. Tensors that are None are left out."""
     given = {key: x for key, x in tensors.items() if x is not None}
     if not torch.compiler.is_dynamo_compiling():
         return trace(name, options, given)

@@ -8,13 +8,13 @@ product kernel leaves them to the engine, which sums each feature's images insid
 import math
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
-from torchparzen._compat import greatest_over_maps, readable
+from torchparzen._compat import is_traced, mapped_members, readable
 from torchparzen._engine import (
     Limits,
     Pairs,
@@ -24,9 +24,10 @@ from torchparzen._engine import (
     skipped_share,
     sum_pairs,
 )
-from torchparzen._estimate.domain import Domain
+from torchparzen._engine import call_operator, empty_totals, operator
+from torchparzen._estimate.domain import Axis, Domain
 from torchparzen._estimate.whitening import median_row, whitened_sum
-from torchparzen._kernels import GAUSSIAN, Kernel, Student
+from torchparzen._kernels import GAUSSIAN, Kernel, Student, get_kernel
 from torchparzen._tensors import constants, require_memory, widest_float
 
 FLAT_FROM = 3  # a Gaussian this many intervals wide folds to a constant, to within 1e-19
@@ -78,8 +79,8 @@ def _find_images(
         used = (outside.clamp(low, high).sub_(outside) / scale[..., k, None, None]).square()
         if prune:
             reached = used <= source.room[..., None, :]
-            chosen = greatest_over_maps(reached.reshape(-1, len(copies) * count).any(0))
-            chosen = chosen.nonzero()[:, 0]
+            chosen = mapped_members(reached.reshape(-1, len(copies) * count).any(0))
+            chosen = chosen.any(0).nonzero()[:, 0]
         else:
             chosen = torch.arange(len(copies) * count, device=x.device)
         if prune and len(chosen) > most:
@@ -181,13 +182,34 @@ def folded_sum(
     kernel: Kernel, pairs: Pairs, shear: Tensor | None, settings: Settings, domain: Domain
 ) -> Totals:
     """The sums over each query's images. The queries lie inside the domain."""
-    m = pairs.queries.shape[-2]
     if kernel.separable and shear is None:
         if _may_list(pairs, settings, domain):
-            most = m * _images_worth_listing(pairs, settings, domain)
+            most = pairs.queries.shape[-2] * _images_worth_listing(pairs, settings, domain)
             if (found := _listed_sum(kernel, pairs, None, settings, domain, most)) is not None:
                 return found
         return sum_pairs(kernel, with_limits(pairs, domain), settings)
+    if not is_traced():
+        return _listed_or_refused(kernel, pairs, shear, settings, domain)
+    options = {"kernel": kernel.name, "settings": settings.plain}
+    axes = [[axis.low, axis.high, axis.periodic] for axis in domain.axes]
+    tensors = dict(zip(Pairs._fields, pairs, strict=True)) | {"shear": shear}
+    return Totals(*call_operator("sum_images", options | {"axes": axes}, tensors))
+
+
+@operator(empty_totals)
+def sum_images(
+    kernel: str, settings: Any, axes: Any, shear: Tensor | None = None, **operands: Tensor
+) -> list[Tensor]:
+    """One step of a traced program, as the number of images depends on the data."""
+    pairs, domain = Pairs(**operands), Domain(tuple(Axis(*axis) for axis in axes))
+    totals = _listed_or_refused(get_kernel(kernel), pairs, shear, Settings(**settings), domain)
+    return [x for x in totals if x is not None]
+
+
+def _listed_or_refused(
+    kernel: Kernel, pairs: Pairs, shear: Tensor | None, settings: Settings, domain: Domain
+) -> Totals:
+    m = pairs.queries.shape[-2]
     most = torch.sym_max(MOST_COORDINATES // len(domain.axes), m * MOST_IMAGES)
     if (found := _listed_sum(kernel, pairs, shear, settings, domain, most)) is None:
         window = "a bandwidth matrix" if kernel.separable else f"the {kernel.name} kernel"
@@ -243,14 +265,13 @@ def _listed_sum(
         span = beside_nearest if kernel.separable and shear is None else reach
     rings_needed = span.amax(-1, keepdim=True) * in_lengths
 
-    counts = greatest_over_maps(rings_needed.nan_to_num(0, 0).reshape(-1, d).amax(0))
+    counts = mapped_members(rings_needed.nan_to_num(0, 0).reshape(-1, d).amax(0))
     if exact := readable(counts):
-        rings = [int(count) + 1 for count in counts.tolist()]
+        rings = [int(max(each, default=0)) + 1 for each in counts.T.tolist()]
     elif isinstance(kernel, Student) and domain.closed_count:
         raise NotImplementedError(
             "Between two bounds the student kernel's tails need a number of images that depends "
-            "on the data, so it cannot be traced; call it eagerly, or use another "
-            "kernel."
+            "on the data, which cannot be read here; call it eagerly, or use another kernel."
         )
     else:
         rings = [2 if domain.closed_count <= 2 else 1] * d

@@ -94,7 +94,8 @@ def decode(settings: Tensor, known: R) -> R:
     """
     if settings.ndim != 1:
         raise ValueError(f"settings has shape {tuple(settings.shape)}; expected one axis.")
-    distinct = [np.frombuffer(x, bool) for x in dict.fromkeys(mapped_members(settings != 0))]
+    members = dict.fromkeys(map(bytes, mapped_members(settings != 0).tolist()))
+    distinct = [np.frombuffer(x, bool) for x in members]
     first, *others = (_opened(np.packbits(x, bitorder="little").tobytes(), known) for x in distinct)
     if others:
         ours, theirs = (json.loads(x.text()) for x in (first, others[0]))
