@@ -40,6 +40,11 @@ def is_traced() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """Under `torch.compile`, torch 2.11's public function of this name is true too."""
+    return torch.compiler._is_exporting_flag
+
+
 def has_memory(*tensors: Tensor | None) -> bool:
     """Whether a kernel may read these through pointers, which no dispatch mode would see."""
     if torch._C._len_torch_dispatch_stack():
@@ -149,6 +154,8 @@ def is_mapped(*tensors: Tensor | None) -> bool:
 
 def may_differentiate(*tensors: Tensor | None) -> bool:
     """Whether a derivative by any of these might be asked for, in either mode."""
+    if is_exporting() and torch.is_grad_enabled():
+        return True  # whatever the example inputs require
     if transformed():
         if torch.compiler.is_compiling() or _count_transforms("Vmap") < _count_transforms():
             return True

@@ -99,7 +99,8 @@ def _empty_masses(ends: Tensor, **others: Any) -> list[Tensor]:
 
 @_operator(_empty_masses)
 def sum_masses(kernel: str, settings: dict[str, Any], counts: Any, **tensors: Any) -> list[Tensor]:
-    boxes = Boxes(get_kernel(kernel), counts and tuple(counts), **{"shares": None} | tensors)
+    tensors.setdefault("shares", None)
+    boxes = Boxes(get_kernel(kernel), counts and tuple(counts), **tensors)
     return [masses.sum_masses(boxes, Settings(**settings))]
 
 

@@ -25,7 +25,8 @@ def _as_sweep(kernel: str, names: str, tensors: list[Tensor], flags: list[bool])
         record, field = name.split(".")
         fields.setdefault(record, {})[field] = tensor
     records: dict[str, Any] = {name: RECORDS[name](**given) for name, given in fields.items()}
-    return Sweep(get_kernel(kernel), **records | dict(zip(FLAGS, flags, strict=True)))
+    records.update(zip(FLAGS, flags, strict=True))
+    return Sweep(get_kernel(kernel), **records)
 
 
 @torch.library.custom_op("torchparzen::sweep", mutates_args=())

@@ -188,7 +188,7 @@ def folded_sum(
             if (found := _listed_sum(kernel, pairs, None, settings, domain, most)) is not None:
                 return found
         return sum_pairs(kernel, with_limits(pairs, domain), settings)
-    most = torch.sym_max(MOST_COORDINATES // len(domain.axes), m * MOST_IMAGES)
+    most = torch.sym_max(MOST_COORDINATES // len(domain.axes), m * MOST_IMAGES)  # type: ignore[assignment]
     if (found := _listed_sum(kernel, pairs, shear, settings, domain, most)) is None:
         window = "a bandwidth matrix" if kernel.separable else f"the {kernel.name} kernel"
         raise ValueError(

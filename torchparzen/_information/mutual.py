@@ -209,6 +209,7 @@ def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
         found = [x.values for x in highest]
         found[2:] = [x.where(tied, -math.inf) for x in found[2:]]
         value, winner = torch.cat(found).max(0)
+    value = detached(value)  # export's decompositions drop `no_grad` too
     result = value.clamp_min(0)
     if not may_differentiate(data.samples, data.log_weights):
         return result.to(data.samples.dtype)
