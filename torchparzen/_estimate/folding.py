@@ -210,7 +210,7 @@ def _listed_or_refused(
     kernel: Kernel, pairs: Pairs, shear: Tensor | None, settings: Settings, domain: Domain
 ) -> Totals:
     m = pairs.queries.shape[-2]
-    most = torch.sym_max(MOST_COORDINATES // len(domain.axes), m * MOST_IMAGES)
+    most: Any = torch.sym_max(MOST_COORDINATES // len(domain.axes), m * MOST_IMAGES)
     if (found := _listed_sum(kernel, pairs, shear, settings, domain, most)) is None:
         window = "a bandwidth matrix" if kernel.separable else f"the {kernel.name} kernel"
         raise ValueError(
