@@ -20,11 +20,13 @@ from torchparzen._engine import (
     Pairs,
     Settings,
     Totals,
+    call_operator,
+    empty_totals,
     lowest_shift,
+    operator,
     skipped_share,
     sum_pairs,
 )
-from torchparzen._engine import call_operator, empty_totals, operator
 from torchparzen._estimate.domain import Axis, Domain
 from torchparzen._estimate.whitening import median_row, whitened_sum
 from torchparzen._kernels import GAUSSIAN, Kernel, Student, get_kernel
