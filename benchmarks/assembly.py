@@ -41,6 +41,7 @@ class Variant(NamedTuple):
     small: bool = False  # whether it may run as a small problem
     live: bool = False  # whether the number of queries is left on the device
     bounded: bool = False
+    codes: int = 0  # whose unlike sums are wanted with the second moments
 
     def launch(self, *sizes, **named):
         """The launch that does most of the work."""
@@ -61,6 +62,10 @@ class Variant(NamedTuple):
             pair_log_weights=ones(m, n) if self.pair_weights else None,
             limits=ones(d, LIMITS) if self.bounded else None,
         )
+        if f := self.codes:
+            pairs = pairs._replace(
+                query_codes=ones(m, f), sample_codes=ones(n, f), penalties=ones(f)
+            )
         if self.extras:
             pairs = pairs._replace(log_weights=ones(n), stretch=ones(n))
             pairs = pairs._replace(query_groups=ones(m).long(), sample_groups=ones(n).long())
@@ -77,6 +82,7 @@ class Variant(NamedTuple):
             self.second,
             carried=self.columns > 0 and self.replay != "queries",
             terms=self.pair_weights and owns_samples,
+            unlike=self.codes > 0 and self.second,
             tree=Tree(box, box, column, column, column.long(), 1e-9) if self.pruned else None,
             live=torch.tensor(m) if self.live else None,
         )

@@ -110,10 +110,12 @@ def evaluate(tensors, kernel, groups=None, axes=None, **options):
     return tp.loo_log_density(tensors["samples"], tp.Bandwidth(**form), groups=groups, **options)
 
 
-def reference(tensors, kernel, groups=None, axes=None):
+def reference(tensors, kernel, groups=None, axes=None, categorical=None, **_):
     if "x" not in tensors:
         groups = torch.arange(tensors["samples"].shape[-2]) if groups is None else groups
     given = {"x": tensors["samples"], "kernel": kernel, "groups": groups} | tensors
+    if categorical:
+        return oracle.mixed_log_density(**given, categorical=categorical)
     if axes is None:
         return oracle.log_density(**given)
     widest = tensors["scale"].max() * tensors.get("per_sample", torch.ones(1)).max()
@@ -128,7 +130,7 @@ def _log_peak(tensors, kernel):
     return oracle.log_kernels(origin[..., :1, :], origin, kernel, **form).amax(-1)
 
 
-def _effect_of_two_ulps(exact, kernel, groups, expected, dtype, centred, axes):
+def _effect_of_two_ulps(exact, kernel, groups, expected, dtype, centred, options):
     """What the promise allows for the inputs' last places."""
     eps, effect = 2 * torch.finfo(dtype).eps, torch.zeros_like(expected)
     name = "scale" if "scale" in exact else "scale_tril"
@@ -140,11 +142,13 @@ def _effect_of_two_ulps(exact, kernel, groups, expected, dtype, centred, axes):
         )
         x = x.clone().requires_grad_()
         labels = None if "x" in exact else torch.arange(x.shape[-2]) if groups is None else groups
-        logs = oracle.log_density(**exact | {"x": x}, kernel=kernel, groups=labels)
+        logs = reference(exact | {"x": x}, kernel, labels, **options)
         (slope,) = torch.autograd.grad(logs.nan_to_num(neginf=0).sum(), x)
         effect += (2 * eps * (slope * (x - origin)).abs().sum(-1)).detach()
     for trial in trials:
-        effect += (reference(trial, kernel, groups, axes) - expected).abs().nan_to_num(0, 0) / 2
+        effect += (reference(trial, kernel, groups, **options) - expected).abs().nan_to_num(
+            0, 0
+        ) / 2
     return effect
 
 
@@ -161,14 +165,14 @@ def check(
     }
     result = evaluate(ours, kernel, None if groups is None else groups.to(device), **options)
     leaves = {name: x.clone().requires_grad_(gradients) for name, x in exact.items()}
-    expected = reference(leaves, kernel, groups, options.get("axes"))
+    expected = reference(leaves, kernel, groups, **options)
     assert (result.dtype, result.shape) == (dtype, expected.shape)
 
     found, finite = result.detach().cpu().double(), expected.isfinite()
     assert torch.equal(found == -math.inf, ~finite), "the densities are zero in different places"
     allowed = oracle.allowance(expected.detach(), dtype, _log_peak(exact, kernel))
     allowed += _effect_of_two_ulps(
-        exact, kernel, groups, expected.detach(), dtype, centred, options.get("axes")
+        exact, kernel, groups, expected.detach(), dtype, centred, options
     )
     excess = ((found - expected.detach()).abs() / allowed)[finite]
     assert (excess <= 1).all(), f"the error is {excess.max():.2f} times the promise"
@@ -199,6 +203,7 @@ class Case(NamedTuple):
     method: str = "direct"
     small: bool = False  # whether to run as a problem of this size would, not as a large one
     bounded: bool = False  # whether the features take the `AXES` in turn, summed inside each pair
+    codes: int = 0  # how many of the first features are categorical
 
     def __str__(self):
         return "-".join(str(field).removeprefix("torch.") for field in self).replace(" ", "")
@@ -222,12 +227,17 @@ class Case(NamedTuple):
         tensors = {"samples": uniform(self.n, d) + 3}
         if self.scoring == "queries":
             tensors["x"] = 1.1 * uniform(self.m, d) + 3
+        for points in tensors.values():
+            codes = points[..., : self.codes]
+            codes.copy_((3.2 * (codes - 3)).floor() * torch.arange(1, self.codes + 1))
         if self.form == "scalar":
             tensors["scale"] = torch.tensor(size)
         elif self.form == "full":
             tensors["scale_tril"] = size * (torch.eye(d) + (uniform(d, d) - 0.5).tril() / d)
         else:
             tensors["scale"] = size * (0.8 + 0.4 * uniform(d))
+        if self.form == "full":
+            tensors["scale_tril"][..., : self.codes] *= torch.eye(d)[:, : self.codes]
         if self.form == "per_sample":
             tensors["per_sample"] = 0.7 + 0.6 * uniform(self.n)
         if self.weighted:
@@ -256,12 +266,14 @@ class Case(NamedTuple):
                 groups,
                 centred=self.form == "full",
                 axes=axes,
+                categorical=list(range(self.codes)) or None,
                 backend=backend,
             )
         ran = routed or [call.args[0] for call in sweeps.call_args_list]
         replays = self.weighted or self.form == "per_sample" or self.kernel not in oracle.FLAT
         assert {sweep.owns_samples for sweep in ran} == {False, replays}
         assert {sweep.pairs.limits is not None for sweep in ran} == {self.bounded}
+        assert {sweep.code_count for sweep in ran} == {self.codes}
         if self.method not in ("lattice", "levels"):
             trees = {call.args[0].tree is not None for call in sweeps.call_args_list}
             assert trees == {self.method == "pruned"}
@@ -302,6 +314,18 @@ def _bounded_cases(backend):
         small=True,
         bounded=True,
     )
+
+
+def _coded_cases(backend):
+    sizes = {"m": 9, "n": 20} if backend == "triton" else {}  # whose interpreter is slow
+    yield Case("gaussian", "diagonal", torch.float32, 4, 70, 150, codes=2)
+    yield Case("gaussian", "full", torch.float64, **sizes, batch=(2,), codes=1, small=True)
+    yield Case("gaussian", "diagonal", torch.float32, d=20, m=66, n=20, codes=3)
+    yield Case("student", "per_sample", torch.float64, **sizes, scoring="groups", codes=1)
+    yield Case("epanechnikov", "diagonal", torch.float32, **sizes, codes=1)
+    yield Case("hypercube", "diagonal", torch.float32, **sizes, weighted=True, codes=2)
+    if backend != "torch":
+        yield Case("gaussian", "scalar", torch.float32, 3, 70, 150, method="pruned", codes=1)
 
 
 def _routed_cases():
@@ -351,7 +375,7 @@ def _small_cases():
 def cases(backend):
     routed = _routed_cases() if backend != "torch" else ()
     small = _small_cases() if backend == "triton" else ()
-    return [*_direct_cases(), *_bounded_cases(backend), *routed, *small]
+    return [*_direct_cases(), *_bounded_cases(backend), *_coded_cases(backend), *routed, *small]
 
 
 def hard_inputs():

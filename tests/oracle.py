@@ -69,6 +69,28 @@ def log_density(x, samples, kernel="gaussian", weights=None, groups=None, **band
     return _mixture(log_kernels(x, samples, kernel, **bandwidth), weights, groups)
 
 
+def mixed_log_density(
+    x, samples, categorical, weights=None, groups=None, per_sample=None, kernel="gaussian", **size
+):
+    """Aitchison and Aitken's kernel on the `categorical` features, times a kernel on the rest."""
+    d = samples.shape[-1]
+    rest, logs = [k for k in range(d) if k not in categorical], 0
+    if "scale" in size:
+        lengths = size["scale"].expand(*size["scale"].shape[:-1], d)
+        size = {"scale": lengths[..., rest]}
+    else:
+        lengths = size["scale_tril"].diagonal(dim1=-2, dim2=-1)
+        size = {"scale_tril": size["scale_tril"][..., rest, :][..., rest]}
+    if rest:
+        logs = log_kernels(x[..., rest], samples[..., rest], kernel, per_sample=per_sample, **size)
+    for k in categorical:
+        seen, other = samples[..., k].detach().unique(), -0.5 / lengths[..., k, None, None] ** 2
+        own = -torch.log1p((len(seen) - 1) * other.exp())
+        factor = torch.where(x[..., :, None, k] == samples[..., None, :, k], own, own + other)
+        logs = logs + factor.where(torch.isin(x[..., k, None].detach(), seen), -math.inf)
+    return _mixture(logs, weights, groups)
+
+
 def _mixture(logs, weights, groups):
     shares = torch.ones(logs.shape[-1], dtype=logs.dtype) if weights is None else weights
     shares = shares[..., None, :]

@@ -192,6 +192,8 @@ def log_density(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
     method: str = "auto",
     backend: str = "auto",
 ) -> Tensor:
@@ -199,7 +201,9 @@ def log_density(
 
     `group` is the process group, by default the world.
     """
-    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
     return _scores(samples, bandwidth, options, group, leaves_out=False, x=x)
 
 
@@ -215,11 +219,15 @@ def loo_log_density(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
     method: str = "auto",
     backend: str = "auto",
 ) -> Tensor:
     """`torchparzen.loo_log_density` of this process's samples. Labels in `groups` are global."""
-    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
     return _scores(samples, bandwidth, options, group, leaves_out=True, groups=groups)
 
 
@@ -239,6 +247,8 @@ def learn_bandwidth(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
     method: str = "auto",
     backend: str = "auto",
 ) -> BandwidthFit:
@@ -246,7 +256,9 @@ def learn_bandwidth(
 
     Any per-sample factors are those of this process's shard.
     """
-    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
     choices = {"structure": structure, "adaptive": adaptive, "robust": robust}
     call = {"the function": "learn_bandwidth", **choices}
     steps = Lockstep(group)

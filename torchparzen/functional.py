@@ -32,6 +32,8 @@ def log_density(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
     method: str = "auto",
     backend: str = "auto",
 ) -> Tensor:
@@ -75,7 +77,9 @@ def log_density(
     >>> tp.log_density([0.0, 20.0], [0.0, 1.0], 1.0)
     tensor([  -1.1380, -182.1121], dtype=torch.float64)
     """
-    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
     return read_estimate(samples, bandwidth, options, x).evaluate(x)
 
 
@@ -89,6 +93,8 @@ def density(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
     method: str = "auto",
     backend: str = "auto",
 ) -> Tensor:
@@ -99,7 +105,9 @@ def density(
     >>> tp.density([1.0], [0.0, 1.0, 2.0], 2.0, kernel="hypercube")
     tensor([0.5000], dtype=torch.float64)
     """
-    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
     return read_estimate(samples, bandwidth, options, x).evaluate(x).exp()
 
 
@@ -113,6 +121,8 @@ def loo_log_density(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
     method: str = "auto",
     backend: str = "auto",
 ) -> Tensor:
@@ -122,7 +132,9 @@ def loo_log_density(
     ----------
     groups : integer array of shape (*batch, n), optional
         A row is scored from the rows outside its group. By default each row is a group.
-    samples, bandwidth, kernel, weights, log_weights, bounds, periodic, method, backend
+    samples, bandwidth
+        As in `log_density`.
+    kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
         As in `log_density`.
 
     Returns
@@ -134,7 +146,9 @@ def loo_log_density(
     >>> tp.loo_log_density([0.0, 1.0, 3.0], 1.0).mean()
     tensor(-2.5126, dtype=torch.float64)
     """
-    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
     return read_estimate(samples, bandwidth, options).leave_out(groups)
 
 
@@ -148,6 +162,8 @@ def plan(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
     method: str = "auto",
     backend: str = "auto",
 ) -> Plan:
@@ -160,7 +176,9 @@ def plan(
     >>> tp.plan(None, torch.randn(100_000, 2))
     Plan(backend='numba', method='lattice')
     """
-    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
     return read_estimate(samples, bandwidth, options, x).plan(x)
 
 
@@ -175,6 +193,8 @@ def select_bandwidth(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
 ) -> Bandwidth:
     """A bandwidth by a rule of thumb.
 
@@ -189,7 +209,7 @@ def select_bandwidth(
         last two) the Cholesky factor of the covariance.
     h0 : float or array of shape (d,)
         The bandwidth of "root-n" for one sample.
-    samples, kernel, weights, log_weights, bounds, periodic
+    samples, kernel, weights, log_weights, bounds, periodic, categorical, spherical
         As in `log_density`. With weights, n is ``(Σw)² / Σw²``.
 
     Examples
@@ -197,7 +217,9 @@ def select_bandwidth(
     >>> tp.select_bandwidth([0, 1, 2, 4, 7, 11, 16, 40])
     Bandwidth(scale=[8.734])
     """
-    data = read_data(samples, Options(kernel, weights, log_weights, bounds, periodic))
+    data = read_data(
+        samples, Options(kernel, weights, log_weights, bounds, periodic, categorical, spherical)
+    )
     found = apply_rule(data, get_kernel(kernel), rule, structure, h0)
     return labelled(found, data.columns, data.index)
 
@@ -211,6 +233,8 @@ def entropy(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
     method: str = "auto",
     backend: str = "auto",
 ) -> Tensor:
@@ -233,7 +257,9 @@ def entropy(
     >>> round(tp.entropy(normal).item(), 1)
     1.4
     """
-    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
     if isinstance(bandwidth, str):
         return entropy_by_rule(read_setup(samples, options), bandwidth)
     return entropy_at(read_estimate(samples, bandwidth, options))
@@ -249,6 +275,8 @@ def mutual_information(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
     method: str = "auto",
     backend: str = "auto",
 ) -> Tensor:
@@ -270,7 +298,7 @@ def mutual_information(
     bandwidth : str, float, array of shape (d_a + d_b,) or Bandwidth, optional
         A rule's name fixes the window's size. Lengths are in the data's own units: no ranks are
         taken, the gradient is exact, and the result may be negative.
-    kernel, weights, log_weights, bounds, periodic, method, backend
+    kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
         As in `log_density`, for the features of `a` followed by those of `b`.
 
     Returns
@@ -292,7 +320,9 @@ def mutual_information(
     batch = broadcast_batches(a=first.shape[:-2], b=second.shape[:-2])
     joined = torch.cat([x.expand(*batch, *x.shape[-2:]) for x in (first, second)], -1)
     paired = Table(joined, columns, index)
-    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
     if bandwidth is None or isinstance(bandwidth, str):
         return learned_information(read_setup(paired, options), first.shape[-1], bandwidth)
     return fixed_information(read_estimate(paired, bandwidth, options), first.shape[-1])

@@ -36,7 +36,9 @@ class Parzen(Distribution):
 
     Parameters
     ----------
-    samples, bandwidth, kernel, weights, log_weights, bounds, periodic, method, backend
+    samples, bandwidth
+        As in `log_density`.
+    kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
         As in `log_density`.
     validate_args : bool, optional
         Whether `log_prob` raises for a value outside the support. By default it gives
@@ -67,10 +69,14 @@ class Parzen(Distribution):
         log_weights: ArrayLike | None = None,
         bounds: Any = None,
         periodic: Any = False,
+        categorical: Any = None,
+        spherical: bool = False,
         method: str = "auto",
         backend: str = "auto",
     ) -> None:
-        options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+        options = Options(
+            kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+        )
         self._adopt(read_estimate(samples, bandwidth, options), (), bool(validate_args))
 
     def _adopt(self, estimate: Estimate, batch: Sequence[int], validate: bool) -> None:

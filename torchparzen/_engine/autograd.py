@@ -22,7 +22,7 @@ from torchparzen._engine.sweep import Runner, Sums, Sweep
 from torchparzen._kernels import GAUSSIAN, Kernel
 
 NAMES = Pairs._fields
-SUM_AXES = ("m", "m", "md", "md", "mc", "mn")
+SUM_AXES = ("m", "m", "md", "md", "mc", "mn", "mf")
 # A derivative's inputs are the operands, the forward sweep's sums, then what each step appends.
 APPENDED = len(NAMES) + len(SUM_AXES)
 TIED_WORK = 2**24  # pairs times features from which the width's gradient comes from the points'
@@ -58,7 +58,9 @@ class Reduction:
             (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
             if d >= TIED_FROM and m * n * d >= TIED_WORK and pairs.limits is None:
                 first, second = True, False
-        return _Sums.apply(self, (first, second), *pairs)
+        learns = pairs.penalties is not None and pairs.penalties.requires_grad
+        unlike = learns and torch.is_grad_enabled() and pairs.values is None
+        return _Sums.apply(self, (first, second, unlike), *pairs)
 
     @property
     def row_map(self) -> RowMap:
@@ -72,7 +74,7 @@ class Reduction:
         pairs, sums = Pairs(*tensors[: len(NAMES)]), Sums(*tensors[len(NAMES) : APPENDED])
         regrouped = _layout(pairs) != self.swept
         forward = Forward(self.kernel, self.run, pairs, sums, self.may_read, regrouped)
-        extras = (pairs.values, pairs.pair_log_weights, pairs.limits)
+        extras = (pairs.values, pairs.pair_log_weights, pairs.limits, pairs.penalties)
         drifts = self.kernel is GAUSSIAN and all(x is None for x in extras)
         batch = max([x.shape[0] for x in tensors if x is not None])
 
@@ -137,11 +139,13 @@ def _totals(sums: Sums, in_place: bool) -> Totals:
 
 class _Sums(torch.autograd.Function):
     @staticmethod
-    def forward(reduction: Reduction, moments: tuple[bool, bool], *operands: Any) -> Any:
-        pairs, (first, second) = Pairs(*operands), moments
+    def forward(reduction: Reduction, moments: tuple[bool, ...], *operands: Any) -> Any:
+        pairs, (first, second, unlike) = Pairs(*operands), moments
         carried, reduction.swept = pairs.values is not None, _layout(pairs)
         sums = reduction.run(
-            Sweep(reduction.kernel, pairs, first=first, second=second, carried=carried)
+            Sweep(
+                reduction.kernel, pairs, first=first, second=second, carried=carried, unlike=unlike
+            )
         )
         return *_totals(sums, in_place=False), *sums
 

@@ -19,7 +19,8 @@ from torchparzen._process import cached_property
 ByName = dict[str, Tensor]
 
 POSITIONS = frozenset({"queries", "samples", "width", "stretch"})
-OF_QUERIES = frozenset({"queries", "width"})  # whose gradients the forward sweep can gather
+# Whose gradients the forward sweep can gather.
+OF_QUERIES = frozenset({"queries", "width", "penalties"})
 TIED_FROM = 10  # features from which the width's gradient may come from the points'
 LARGEST_CANCELLATION = 500  # that the width's gradient may suffer in `_width_from_positions`
 
@@ -48,12 +49,12 @@ class Forward:
 
     @cached_property
     def with_moments(self) -> Sums:
-        return self.run(
-            Sweep(self.kernel, self.pairs._replace(values=None), first=True, second=True)
-        )
+        pairs, slopes = self.pairs._replace(values=None), not self.kernel.flat
+        unlike = pairs.penalties is not None
+        return self.run(Sweep(self.kernel, pairs, first=slopes, second=slopes, unlike=unlike))
 
     def moment(self, name: str, gradient: Tensor | float = 1.0) -> Tensor:
-        """The "first" or "second" moment over the total, times a gradient (batch, m)."""
+        """The "first", "second" or "unlike" sums over the total, times a gradient (batch, m)."""
         sums = self.with_moments if getattr(self.sums, name) is None else self.sums
         return _times(getattr(sums, name), _over(gradient, sums.total))
 
@@ -130,14 +131,19 @@ def gradient(
     if wanted - OF_QUERIES:
         found = _replay_for_samples(forward, wanted, of_total, of_means)
     needs_width = "width" in wanted and "width" not in found
-    if of_means is not None and ("queries" in wanted or needs_width):
-        own = forward.replay(of_total, of_means, first="queries" in wanted, second=needs_width)
+    first, unlike = "queries" in wanted, "penalties" in wanted
+    if of_means is not None and (first or needs_width or unlike):
+        own = forward.replay(of_total, of_means, first=first, second=needs_width, unlike=unlike)
+        if own.unlike is not None:
+            found["penalties"] = -own.unlike.sum(1)
         if own.first is not None:
             found["queries"] = own.first.div_(-width[:, None])
         if own.second is not None:
             found["width"] = own.second.sum(1) / width
         return found
 
+    if unlike:
+        found["penalties"] = -forward.moment("unlike", of_total).sum(1)
     from_positions = (
         needs_width
         and sums.second is None
@@ -164,11 +170,13 @@ def _drift(forward: Forward, tangents: ByName) -> Drift:
 
 
 def tangent(forward: Forward, tangents: ByName) -> Tensor:
-    """The log sum's tangent. Unless only the queries and the width move, of a Gaussian."""
-    drift = _drift(forward, tangents)
+    """The log sum's tangent. Unless only `OF_QUERIES` move, of a Gaussian."""
+    drift = _drift(forward, {name: x for name, x in tangents.items() if name != "penalties"})
     if not tangents.keys() <= OF_QUERIES:
         return forward.replay(1.0, drift=drift).total
     found = drift.centre
+    if "penalties" in tangents:
+        found = found - (forward.moment("unlike") * tangents["penalties"][:, None]).sum(2)
     if drift.queries is not None and not forward.kernel.flat:
         found = found - (forward.moment("first") * drift.queries).sum(2)
     if drift.width is not None and not forward.kernel.flat:

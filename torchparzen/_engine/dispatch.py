@@ -39,10 +39,11 @@ class Plan(NamedTuple):
 
 
 def work_of(pairs: Pairs, problems: int) -> int:
-    """Pairs times features, counting each carried value as a feature."""
+    """Pairs times features, counting each carried value and each code as a feature."""
     n, d = pairs.samples.shape[-2:]
     columns = 0 if pairs.values is None else pairs.values.shape[-1]
-    return problems * pairs.queries.shape[-2] * n * (d + columns)
+    codes = 0 if pairs.penalties is None else pairs.penalties.shape[-1]
+    return problems * pairs.queries.shape[-2] * n * (d + columns + codes)
 
 
 def choose_backend(sweep: Sweep, settings: Settings) -> Backend:

@@ -2,7 +2,8 @@
 
 For each query ``i``, the pair with sample ``j`` has the *term*::
 
-    K_ij = exp(log_weights_j + pair_log_weights_ij) · k(‖u_ij‖² / stretch_j²),
+    K_ij = exp(log_weights_j + pair_log_weights_ij - c_ij) · k(‖u_ij‖² / stretch_j²),
+    c_ij = Σ_k penalties_k · [query_codes_ik ≠ sample_codes_jk],
     u_ij = (query_i - sample_j) / width,
 
 which is zero if the two are in the same group. With `limits`, it is summed over the sample's
@@ -19,7 +20,8 @@ from torch import Tensor
 
 
 class Pairs(NamedTuple):
-    """The operands. Each names its last axes: m queries, n samples, d features, c columns.
+    """The operands. Each names its last axes: m queries, n samples, d features, c columns of
+    values, f codes.
 
     Before those come the batch axes, which broadcast. Below the entrance there is exactly one,
     and an operand that the whole batch shares has length one along it.
@@ -38,6 +40,10 @@ class Pairs(NamedTuple):
     floor: Annotated[Tensor | None, "m"] = None
     # Each feature's `Limits`, which hold all the points. Only for a product kernel.
     limits: Annotated[Tensor | None, "dl"] = None
+    # Whole numbers that name categories, and the nats that a pair pays for each that differs.
+    query_codes: Annotated[Tensor | None, "mf"] = None
+    sample_codes: Annotated[Tensor | None, "nf"] = None
+    penalties: Annotated[Tensor | None, "f"] = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Pairs":
         return Pairs._make(None if field is None else function(field) for field in self)

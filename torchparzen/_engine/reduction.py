@@ -21,6 +21,7 @@ from torchparzen._engine.backends import dense
 from torchparzen._engine.batches import Tensors, over_batch
 from torchparzen._engine.dispatch import Plan
 from torchparzen._engine.folds import with_flat_excess
+from torchparzen._engine.matches import sum_by_matches
 from torchparzen._engine.problem import PAIR_AXES, Pairs, Totals
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Runner, Sums, Sweep
@@ -50,7 +51,10 @@ def reduce_with(router: Router, kernel: Kernel, pairs: Pairs, settings: Settings
         is_dense = _is_dense(pairs, settings)
     if is_dense:
         return _exactly(partial(dense.totals, kernel), kernel, pairs, backends.TORCH)
-    return sum_weightings(partial(_sum_arranged, router, kernel), kernel, pairs, settings)
+    summer = partial(_sum_arranged, router, kernel)
+    if pairs.penalties is not None and (found := sum_by_matches(summer, kernel, pairs, settings)):
+        return found
+    return sum_weightings(summer, kernel, pairs, settings)
 
 
 def _is_dense(pairs: Pairs, settings: Settings) -> bool:
@@ -68,7 +72,7 @@ def _sum_arranged(router: Router, kernel: Kernel, pairs: Pairs, settings: Settin
         # Only the CPU's values can be read with no wait. Sweeps see them even under vmap.
         may_read = pairs.samples.is_cpu and readable(None if transformed() else pairs.samples)
         reduction = Reduction(kernel, router(settings), may_read)
-        reduction.bulk = 1 if pairs.limits is None else dense.FOLDED_BULK
+        reduction.bulk = dense.bulk_of(pairs)
         if not kernel.box:
             return reduction(pairs)
         return _exactly(

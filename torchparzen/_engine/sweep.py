@@ -40,7 +40,7 @@ class Upstream(NamedTuple):
 class Drift(NamedTuple):
     """How fast each operand of a Gaussian replay changes; None where it does not.
 
-    There are no values or pair weights. With ``ρ = 1 / stretch²``, a pair's offset and log term
+    There are no values, pair weights, limits or codes. With ``ρ = 1 / stretch²``, a pair's offset and log term
     change by::
 
         w = own − other − u · (width + stretch),    s = log_weights − ρ Σ_k u_k w_k,
@@ -74,6 +74,7 @@ class Sums(NamedTuple):
     second: Tensor | None = None  # (batch, own, d), Σ f c u²
     carried: Tensor | None = None  # (batch, own, c), Σ p v for the other side's `Sweep.values` v
     terms: Tensor | None = None  # (batch, m, n), every f p
+    unlike: Tensor | None = None  # (batch, own, codes), Σ f p over the pairs whose code differs
 
     def fill(self, index: Any, part: "Sums") -> None:
         for whole, piece in zip(self, part, strict=True):
@@ -110,10 +111,11 @@ class Sweep(NamedTuple):
     upstream: Upstream | None = None  # given for a replay
     drift: Drift | None = None
     owns_samples: bool = False  # only a replay does
-    first: bool = False  # this and the next three say which `Sums` are wanted
+    first: bool = False  # this and the next four say which `Sums` are wanted
     second: bool = False
     carried: bool = False  # not from a replay that owns the queries
     terms: bool = False  # only from a replay that owns the samples
+    unlike: bool = False
     tree: Tree | None = None  # given to skip pairs of one problem, which has no pair weights
     # A count (0-d, int64) that the host need not read, for one problem with no tree or pair
     # weights. Queries past it may be skipped: their own sums mean nothing, and their gain is zero.
@@ -134,6 +136,14 @@ class Sweep(NamedTuple):
     @property
     def values(self) -> tuple[Tensor | None, Tensor | None]:
         return self.own_first(self.upstream and self.upstream.value_gain, self.pairs.values)
+
+    @property
+    def codes(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.own_first(self.pairs.query_codes, self.pairs.sample_codes)
+
+    @property
+    def code_count(self) -> int:
+        return 0 if self.pairs.penalties is None else self.pairs.penalties.shape[1]
 
     @property
     def batch(self) -> int:
@@ -180,6 +190,7 @@ class Sweep(NamedTuple):
             own.new_empty((*shape, d)) if self.second else None,
             own.new_empty((*shape, self.columns)) if self.carried else None,
             own.new_empty(pairs) if self.terms else None,
+            own.new_empty((*shape, self.code_count)) if self.unlike else None,
         )
 
     def check(self) -> None:
@@ -208,9 +219,9 @@ class Sweep(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _expected(m: int, n: int, d: int, c: int, real: torch.dtype) -> list[Any]:
+def _expected(m: int, n: int, d: int, c: int, f: int, real: torch.dtype) -> list[Any]:
     """The last sizes, the dtype and the name of each field of the three records in turn."""
-    sizes = {"m": m, "n": n, "d": d, "c": c, "l": LIMITS}
+    sizes = {"m": m, "n": n, "d": d, "c": c, "f": f, "l": LIMITS}
     return [
         (tuple(sizes[axis] for axis in last), torch.int64 if "groups" in name else real, name)
         for record, axes in ((Pairs, PAIR_AXES), (Upstream, UPSTREAM_AXES), (Drift, DRIFT_AXES))
@@ -235,8 +246,11 @@ def checked_batch(
         raise misfit("samples", samples, "some rows of float32 or float64")
     if (pairs.query_groups is None) != (pairs.sample_groups is None):
         raise Misfit("Groups must be given for both sides.")
+    f = 0 if pairs.penalties is None else pairs.penalties.shape[-1]
+    if not (pairs.query_codes is None) == (pairs.sample_codes is None) == (f == 0):
+        raise Misfit("Codes must be given for both sides, with their penalties.")
     batch: tuple[int, ...] = ()
-    expected = _expected(m, n, d, 0 if values is None else values.shape[-1], real)
+    expected = _expected(m, n, d, 0 if values is None else values.shape[-1], f, real)
     operands = pairs if upstream is None else (*pairs, *upstream, *(drift or ()))
     for place, x in enumerate(operands):
         if x is None:
@@ -291,4 +305,5 @@ def merge(parts: Sums) -> Sums:
         add(parts.second),
         add(parts.carried),
         parts.terms,
+        add(parts.unlike),
     )

@@ -15,7 +15,7 @@ from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Drift, Runner, Sums, Sweep, Upstream
 from torchparzen._kernels import get_kernel
 
-FLAGS = ("owns_samples", "first", "second", "carried", "terms")
+FLAGS = ("owns_samples", "first", "second", "carried", "terms", "unlike")
 RECORDS = {"pairs": Pairs, "upstream": Upstream, "drift": Drift}
 
 

@@ -101,7 +101,7 @@ def sum_weightings(summer: Summer, kernel: Kernel, pairs: Pairs, settings: Setti
     batch = pairs.batch_shape
     pairs = Pairs(*aligned(pairs, PAIR_AXES, len(batch)))
     assert pairs.log_weights is not None
-    of_queries = ("queries", "query_groups", "floor")
+    of_queries = ("queries", "query_groups", "query_codes", "floor")
     sharing = _axes_where_only(pairs, batch, "log_weights", *of_queries)
     weightings = math.prod(pairs.log_weights.shape[axis] for axis in sharing)
     queries = pairs.queries.shape[-2] * math.prod(batch[axis] for axis in sharing) // weightings

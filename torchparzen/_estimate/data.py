@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchparzen._codings import Codings
 from torchparzen._estimate.domain import Domain
 from torchparzen._estimate.shards import WHOLE, Shards
 from torchparzen._estimate.weights import GivenWeights, Weights
@@ -26,6 +27,18 @@ class Data:
     columns: tuple[Any, ...] | None = None
     divided: Shards | None = None  # given if other processes hold more rows
     index: Any = None  # the labels of the rows, if they came from pandas
+    codings: Codings | None = None  # given if a feature is categorical or ordered
+    spherical: bool = False  # the samples are unit vectors
+
+    @property
+    def categorical(self) -> list[int]:
+        """The features whose values are only compared for equality."""
+        return [k for k, x in enumerate(self.codings or ()) if x is not None and not x.is_ordered]
+
+    @property
+    def continuous(self) -> list[int]:
+        coded = self.categorical
+        return [k for k in range(self.samples.shape[-1]) if k not in coded]
 
     @property
     def shards(self) -> Shards:
@@ -86,7 +99,10 @@ class Data:
     def select(self, features: list[int]) -> "Data":
         domain = self.domain and self.domain.select(features)
         columns = self.columns and tuple(self.columns[k] for k in features)
-        return replace(self, samples=self.samples[..., features], domain=domain, columns=columns)
+        codings = self.codings and tuple(self.codings[k] for k in features)
+        codings = codings if any(codings or ()) else None
+        samples = self.samples[..., features]
+        return replace(self, samples=samples, domain=domain, columns=columns, codings=codings)
 
     def unwrapped(self, points: Tensor | None = None) -> Tensor:
         """The samples, or other points, with each periodic feature cut open opposite the

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchparzen._bandwidth.value import Bandwidth, log_determinant
 from torchparzen._compat import readable
 from torchparzen._engine import Plan, Settings, Totals, log_density_at_once, plan
+from torchparzen._estimate.categories import are_known, continuous_part, log_masses
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.folding import narrowest
 from torchparzen._estimate.groups import log_weight_outside, row_labels
@@ -47,7 +48,8 @@ class Estimate:
 
             p(x) = Σ_i w_i k(L_i⁻¹ (x - x_i)) / s_i^d  /  (det L · ∫k · Σ_i w_i)
 
-        for the kernel's profile k and the windows L_i = s_i L.
+        for the kernel's profile k and the windows L_i = s_i L. Here x has only the continuous
+        features; each categorical one multiplies a term by its factor from `categories`.
         """
         return self._normalise(self._sum(x).log_sum, self._log_weight)
 
@@ -63,12 +65,13 @@ class Estimate:
         steps = (
             data.domain,
             data.divided,
+            data.codings,
             data.weights and data.weights.dormant,
             window.per_sample,
         )
         if window.is_matrix or any(step is not None for step in steps):
             return None
-        pairs, _ = operands(data.samples, data.log_weights, window, x, labels, labels)
+        pairs, _ = operands(data, data.samples, data.log_weights, window, x, labels, labels)
         log_divisor = log_weight + self.kernel.log_mass(x.shape[-1])
         return log_density_at_once(self.kernel, pairs, log_divisor, settings)
 
@@ -116,20 +119,33 @@ class Estimate:
             batch = broadcast_batches(samples=batch, x=x.shape[:-2], groups=groups)
             # A result, and the two sums it is made of.
             require_memory(3 * math.prod(batch) * x.shape[-2], x, "Broadcasting these batches")
-        return sum_kernels(self.data, self._window, self.kernel, self.settings, x, labels, values)
+        data = self.data
+        totals = sum_kernels(data, self._window, self.kernel, self.settings, x, labels, values)
+        if data.codings is None or not data.categorical:
+            return totals
+        return totals._replace(log_sum=totals.log_sum.masked_fill(~are_known(data, x), -math.inf))
+
+    def _log_mass(self) -> tuple[Tensor | float, float]:
+        """The log of a window's integral: the part that the bandwidth gives, and a constant."""
+        data, window = self.data, self._window
+        if data.codings is None or not data.categorical:
+            return log_determinant(window), self.kernel.log_mass(data.samples.shape[-1])
+        log_volume, d = log_determinant(continuous_part(data, window)), len(data.continuous)
+        log_volume = log_volume + log_masses(data, window).sum(-1, keepdim=True)
+        return log_volume, self.kernel.log_mass(d) if d else 0.0
 
     def _normalise(self, log_sum: Tensor, log_weight: Tensor | float) -> Tensor:
-        data, log_volume = self.data, log_determinant(self._window)
+        data, (log_volume, log_mass) = self.data, self._log_mass()
         samples = data.samples
         if data.divided is not None and isinstance(log_volume, Tensor):
             log_volume = data.divided.spread(log_volume)
-        log_divisor = log_volume + (log_weight + self.kernel.log_mass(samples.shape[-1]))
+        log_divisor = log_volume + (log_weight + log_mass)
         if not ((self.settings.may_sync or samples.is_cpu) and readable(*self.tensors)):
             log_divisor = log_divisor + self._nan_if_invalid()
         # For a long sum, fresh memory costs more than the subtraction.
         in_place = log_sum.ndim == 1 and not log_sum.requires_grad and readable(log_sum)
         result = log_sum.sub_(log_divisor) if in_place else log_sum - log_divisor
-        if not self.kernel.compact and data.domain is None:
+        if not self.kernel.compact and data.domain is None and data.codings is None:
             return result
         # A zero density stays zero whatever the divisor does, so it has no gradient.
         return result.masked_fill(result == -math.inf, -math.inf)
@@ -167,7 +183,7 @@ class Estimate:
             return found
         # Here a query that is not finite shows in its result, which is less to look through.
         shows = not self.kernel.compact and data.domain is None and data.divided is None
-        if shows and x.is_cpu and readable(x):
+        if shows and data.codings is None and x.is_cpu and readable(x):
             result = self.log_density(x)
             if (readable(result) and all_finite(result)) or all_finite(x):
                 return result
@@ -189,7 +205,13 @@ class Estimate:
         broadcast_batches(samples=self.batch_shape, x=queries.shape[:-2])
         wide = self.to(queries.dtype)
         pairs, shear = operands(
-            wide.data.samples, wide.data.log_weights, wide._window, queries, labels, labels
+            wide.data,
+            wide.data.samples,
+            wide.data.log_weights,
+            wide._window,
+            queries,
+            labels,
+            labels,
         )
         return plan(
             self.kernel, whiten(self.kernel, pairs, shear, self.settings.may_sync), self.settings

@@ -296,11 +296,12 @@ def _listed_sum(
     if (listed := find(queries, most)) is None:
         return None
     points, _, rows = listed
-    groups = pairs.query_groups
+    groups, codes = pairs.query_groups, pairs.query_codes
     images = pairs._replace(
         queries=points,
         samples=pairs.samples - origin,
         query_groups=None if groups is None else groups.index_select(-1, rows),
+        query_codes=None if codes is None else codes.index_select(-2, rows),
         floor=base.index_select(-1, rows),
     )
     at_images = whitened_sum(kernel, images, shear, replace(settings, memo=None))

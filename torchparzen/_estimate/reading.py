@@ -13,6 +13,7 @@ from torchparzen._bandwidth.value import (
     matched,
     uniform_bandwidth,
 )
+from torchparzen._codings import Coding, Codings
 from torchparzen._engine import Settings
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.domain import as_domain
@@ -42,6 +43,8 @@ class Options(NamedTuple):
     log_weights: ArrayLike | None = None
     bounds: Any = None
     periodic: Any = False
+    categorical: Any = None
+    spherical: bool = False
     method: str = "auto"
     backend: str = "auto"
 
@@ -59,6 +62,15 @@ def _queries_with_a_say(x: ArrayLike, samples: ArrayLike, columns: Names) -> Arr
     if isinstance(x, Tensor | Mapping | list | tuple):
         return by_column(x, columns, "x")
     return None if isinstance(samples, np.ndarray) and samples.dtype == np.float64 else x
+
+
+def _codings_of(rows: Tensor, categorical: Any) -> Codings | None:
+    if categorical is None:
+        return None
+    return tuple(
+        Coding(tuple(column.unique().long().tolist())) if k in categorical else None
+        for k, column in enumerate(rows.unbind(-1))
+    )
 
 
 def read_inputs(
@@ -106,7 +118,8 @@ def read_inputs(
         window = matched(window, columns, index, options.kernel).fitted_to(rows)
     elif window is not None:
         window = uniform_bandwidth(window, rows)
-    data = Data(rows, None, domain, points.ndim == 1, columns, None, index)
+    codings = _codings_of(rows, options.categorical)
+    data = Data(rows, None, domain, points.ndim == 1, columns, None, index, codings)
     return Inputs(data, None if values is None else GivenWeights(values, are_logs), window)
 
 

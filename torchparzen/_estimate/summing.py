@@ -1,7 +1,8 @@
 """Bring the sum in the Parzen formula down to the engine.
 
 Each step takes away one thing that the engine does not know, and calls the next: dormant
-weights, shards, per-sample factors, bounds (`folding`) and a full matrix (`whitening`).
+weights, shards, per-sample factors, `categories`, bounds (`folding`) and a full matrix
+(`whitening`).
 """
 
 import math
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._engine import Pairs, Settings, Totals
+from torchparzen._estimate.categories import continuous_part, with_codes_apart
 from torchparzen._estimate.data import Data
-from torchparzen._estimate.domain import Domain
 from torchparzen._estimate.folding import folded_sum
 from torchparzen._estimate.whitening import split_tril, whitened_sum
 from torchparzen._kernels import Kernel
@@ -66,8 +67,10 @@ def _sum_over_shards(
 ) -> Totals:
     of_queries, of_samples = labels or (None, None)
     if data.shards.size == 1:
-        pairs, shear = operands(data.samples, logs, bandwidth, x, of_queries, of_samples, values)
-        return _sum_here(kernel, pairs, shear, settings, data.domain)
+        pairs, shear = operands(
+            data, data.samples, logs, bandwidth, x, of_queries, of_samples, values
+        )
+        return _sum_here(kernel, pairs, shear, settings, data)
     assert values is None, "shards pass on log sums only"
 
     def sum_shard(x: Tensor, query_labels: Any, factor: Tensor, *shard: Any) -> Tensor:
@@ -77,8 +80,8 @@ def _sum_over_shards(
         ):
             labels = query_labels = None  # nothing to exclude, so the lattice may serve
         window = Bandwidth.unchecked(factor, bandwidth.is_matrix, per_sample)
-        pairs, shear = operands(samples, log_weights, window, x, query_labels, labels)
-        return _sum_here(kernel, pairs, shear, settings, data.domain).log_sum
+        pairs, shear = operands(data, samples, log_weights, window, x, query_labels, labels)
+        return _sum_here(kernel, pairs, shear, settings, data).log_sum
 
     own = (x, of_queries, data.shards.spread(bandwidth.factor))
     shard = (data.samples, logs, bandwidth.per_sample, of_samples)
@@ -86,6 +89,7 @@ def _sum_over_shards(
 
 
 def operands(
+    data: Data,
     samples: Tensor,
     log_weights: Tensor | None,
     bandwidth: Bandwidth,
@@ -94,12 +98,16 @@ def operands(
     labels: Tensor | None,
     values: Tensor | None = None,
 ) -> tuple[Pairs, Tensor | None]:
-    """The engine's operands, none of them expanded, and the shear of a full matrix."""
-    shear, width, stretch = None, bandwidth.factor, bandwidth.per_sample
-    if bandwidth.is_matrix:
+    """The engine's operands, none of them expanded, and the shear of a full matrix.
+
+    The `data` only say what kind each feature is.
+    """
+    window = bandwidth if data.codings is None else continuous_part(data, bandwidth)
+    shear, width, stretch = None, window.factor, window.per_sample
+    if window.is_matrix:
         shear, width = split_tril(width)
     if stretch is not None:
-        shrink = -samples.shape[-1] * stretch.log()
+        shrink = -width.shape[-1] * stretch.log()
         log_weights = shrink if log_weights is None else log_weights + shrink
     pairs = Pairs(
         queries=x,
@@ -111,12 +119,13 @@ def operands(
         query_groups=query_labels,
         sample_groups=labels,
     )
-    return pairs, shear
+    return pairs if window is bandwidth else with_codes_apart(data, bandwidth, pairs), shear
 
 
 def _sum_here(
-    kernel: Kernel, pairs: Pairs, shear: Tensor | None, settings: Settings, domain: Domain | None
+    kernel: Kernel, pairs: Pairs, shear: Tensor | None, settings: Settings, data: Data
 ) -> Totals:
+    domain = data.domain and (data.domain.select(data.continuous) if data.codings else data.domain)
     if domain is None:
         return whitened_sum(kernel, pairs, shear, settings)
     queries, inside = domain.enter(pairs.queries)

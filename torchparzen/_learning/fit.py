@@ -175,6 +175,8 @@ def learn_bandwidth(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
     method: str = "auto",
     backend: str = "auto",
 ) -> BandwidthFit:
@@ -205,7 +207,7 @@ def learn_bandwidth(
         False gives the plain maximiser, for which "auto" is "diagonal".
     progress : bool
         Show a progress bar once a fit has run for two seconds.
-    kernel, weights, log_weights, bounds, periodic, method, backend
+    kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
         As in `log_density`.
 
     Examples
@@ -213,7 +215,9 @@ def learn_bandwidth(
     >>> tp.learn_bandwidth([0, 1, 3, 4.5, 7, 10]).bandwidth
     Bandwidth(scale=[3.623])
     """
-    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
     setup = read_setup(samples, options, held_out)
     if labels is None and held_out_labels is None:
         return learn(setup, held_out, groups, structure, adaptive, robust, progress)

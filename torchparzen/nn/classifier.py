@@ -68,7 +68,7 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
         As in `learn_bandwidth` for "learn", and otherwise as in `ParzenDensity`.
     learn_bandwidth : bool, optional
         Whether the bandwidths are parameters. By default, if the kernel has a gradient.
-    kernel, weights, log_weights, bounds, periodic, method, backend
+    kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
         As in `log_density`.
 
     Attributes
@@ -103,11 +103,15 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
         log_weights: ArrayLike | None = None,
         bounds: Any = None,
         periodic: Any = False,
+        categorical: Any = None,
+        spherical: bool = False,
         method: str = "auto",
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+        options = Options(
+            kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+        )
         settings, profile = Settings(method, backend), get_kernel(kernel)
         with torch.no_grad():
             rows, relative, given = read_inputs(samples, options, None, given_bandwidth(bandwidth))

@@ -51,7 +51,9 @@ class ParzenDensity(RecordedModule[DensityRecord]):
 
     Parameters
     ----------
-    samples, bandwidth, kernel, weights, log_weights, bounds, periodic, method, backend
+    samples, bandwidth
+        As in `log_density`.
+    kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
         As in `log_density`.
     structure : {"scalar", "diagonal", "full", "covariance"}, optional
         What is learned: one factor on the lengths, each length, a whole matrix, or one
@@ -92,10 +94,14 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         log_weights: ArrayLike | None = None,
         bounds: Any = None,
         periodic: Any = False,
+        categorical: Any = None,
+        spherical: bool = False,
         method: str = "auto",
         backend: str = "auto",
     ) -> None:
-        options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+        options = Options(
+            kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+        )
         with torch.no_grad():
             structure = structure or structure_of(bandwidth)
             estimate = read_estimate(samples, bandwidth, options, structure=structure)

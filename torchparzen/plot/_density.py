@@ -164,6 +164,8 @@ def density(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
     method: str = "auto",
     backend: str = "auto",
 ) -> Axes:
@@ -185,7 +187,9 @@ def density(
     color, label
         Of the curve or the contours. The label is shown as plain text.
     """
-    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
     estimate = _estimate_of(samples, bandwidth, options)
     ax, text = ax or pyplot.gca(), None if label is None else as_legend_label(label)
     if estimate.data.samples.shape[1] == 1:

@@ -32,6 +32,8 @@ def bandwidth_curve(
     log_weights: ArrayLike | None = None,
     bounds: Any = None,
     periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
     method: str = "auto",
     backend: str = "auto",
 ) -> Axes:
@@ -41,7 +43,9 @@ def bandwidth_curve(
     to four times it, or further to take in the learned lengths. With several features the axis
     then shows that multiple; with one, the learned length is marked.
     """
-    options = Options(kernel, weights, log_weights, bounds, periodic, method, backend)
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
     scott = read_estimate(samples, "scott", options, held_out)
     if scott.batch_shape:
         raise ValueError(f"This plot shows one problem, not a batch {scott.batch_shape}.")

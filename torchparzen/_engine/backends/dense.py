@@ -22,6 +22,12 @@ def tile_elements(device: torch.device) -> int:
     return 2**19 if device.type == "cpu" else 2**24
 
 
+def bulk_of(pairs: Pairs) -> int:
+    """How many times the usual memory autograd keeps of a pair."""
+    codes = 0 if pairs.penalties is None else pairs.penalties.shape[-1]
+    return (1 if pairs.limits is None else FOLDED_BULK) + codes // pairs.samples.shape[-1]
+
+
 def _differences(queries: Tensor, samples: Tensor) -> Tensor:
     """Query minus sample as (..., d, m, n): torch is slow along a short last axis."""
     return queries.mT.contiguous().unsqueeze(-1) - samples.mT.contiguous().unsqueeze(-2)
@@ -86,12 +92,21 @@ def _folded(kernel: Kernel, pairs: Pairs, moments: bool, of_samples: bool = Fals
     return _Folded(pairs._replace(pair_log_weights=logs), t.sum(-3), first, second)
 
 
+def _unlike(pairs: Pairs) -> Tensor:
+    """Which codes differ, as (..., f, m, n)."""
+    assert pairs.query_codes is not None and pairs.sample_codes is not None
+    return _differences(pairs.query_codes, pairs.sample_codes) != 0
+
+
 def _with_weights(log_terms: Tensor, pairs: Pairs) -> Tensor:
     """The terms are in bits, because torch's `exp2` is twice as fast as its `exp`."""
     if pairs.log_weights is not None:
         log_terms = _add_scaled(log_terms, pairs.log_weights.unsqueeze(-2), BITS_PER_NAT)
     if pairs.pair_log_weights is not None:
         log_terms = _add_scaled(log_terms, pairs.pair_log_weights, BITS_PER_NAT)
+    if pairs.penalties is not None:
+        bits = pairs.penalties[..., None, None] * BITS_PER_NAT
+        log_terms = log_terms - (bits * _unlike(pairs)).sum(-3)
     if pairs.query_groups is not None and pairs.sample_groups is not None:
         same = pairs.query_groups.unsqueeze(-1) == pairs.sample_groups.unsqueeze(-2)
         log_terms = torch.where(same, -math.inf, log_terms)
@@ -213,13 +228,14 @@ def _sweep_tile(sweep: Sweep) -> Sums:
             first = sign * linear.sum(axis).mT
     total = terms.sum(axis)
     shift = shift if upstream is None else torch.zeros_like(total)
-    return Sums(shift, total, first, second, carried, terms if sweep.terms else None)
+    unlike = (terms[:, None] * _unlike(pairs)).sum(axis).mT if sweep.unlike else None
+    return Sums(shift, total, first, second, carried, terms if sweep.terms else None, unlike)
 
 
 def run(sweep: Sweep) -> Sums:
     own, other = sweep.sides
     _, count, d = own.shape
-    budget = max(1, tile_elements(own.device) // (sweep.batch * d))
+    budget = max(1, tile_elements(own.device) // (sweep.batch * (d + sweep.code_count)))
     columns = min(other.shape[1], max(math.isqrt(budget), budget // count))
     rows = max(1, budget // columns)
     spans = [slice(start, start + columns) for start in range(0, other.shape[1], columns)]

@@ -19,6 +19,7 @@ def every_pair_cost(sweep: Sweep, costs: Costs) -> float:
     pairs = sweep.pairs
     (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
     light = sweep.kernel.compact and pairs.log_weights is None
+    d += sweep.code_count
     each = costs.pair / (3 if light else 1) + d * costs.feature + sweep.columns * costs.column
     return m * n * each * (2.5 if pairs.samples.dtype == torch.float64 else 1.0)
 

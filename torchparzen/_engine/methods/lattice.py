@@ -142,12 +142,11 @@ def worth_risking(task: Task, cost: float) -> bool:
 def fits_a_lattice(sweep: Sweep) -> bool:
     """But for its stretch."""
     pairs = sweep.pairs
+    extras = (pairs.values, pairs.pair_log_weights, pairs.limits, pairs.penalties, sweep.drift)
     return (
         sweep.kernel is GAUSSIAN
         and pairs.samples.shape[2] <= MAX_FEATURES
-        and all(
-            x is None for x in (pairs.values, pairs.pair_log_weights, pairs.limits, sweep.drift)
-        )
+        and all(x is None for x in extras)
         and (sweep.upstream is None or sweep.owns_samples)
     )
 

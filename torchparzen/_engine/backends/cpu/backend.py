@@ -68,12 +68,14 @@ def _sweep_constants(sweep: Sweep) -> Fields:
     drift = sweep.drift
     dtype, moments = constants["dtype"], sweep.first or sweep.second
     d, register = pairs.samples.shape[2], constants["register"]
-    sifts = constants["product"] and moments and sweep.drift is None and d >= SIFTED_FROM
+    coded, folded = pairs.penalties is not None, pairs.limits is not None
+    sifts = constants["product"] and moments and d >= SIFTED_FROM and not (drift or coded)
+    has_bias = folded or (coded and kernel is not GAUSSIAN)
     filled = -(-d // register)
     extras = {
         "replay": sweep.upstream is not None,
-        "by_pair": pairs.pair_log_weights is not None or pairs.limits is not None,
-        "folded": pairs.limits is not None,
+        "by_pair": pairs.pair_log_weights is not None or has_bias,
+        "folded": folded,
         "drifts": sweep.drift is not None,
     }
     return {
@@ -81,6 +83,8 @@ def _sweep_constants(sweep: Sweep) -> Fields:
         **extras,
         "task": sum_panel,
         "moments": moments,
+        "coded": coded,
+        "unlike": sweep.unlike,
         "has_values": pairs.values is not None,
         "rescales": drift is not None and not (drift.width is None and drift.stretch is None),
         "sparse_registers": filled if sifts and filled <= 4 else 0,
@@ -187,10 +191,15 @@ def _sweep_fields(sweep: Sweep, constants: Fields) -> Fields:
     d, share = fields["d"], skipped_share(constants["dtype"])
     fields["own_groups"], fields["other_groups"] = sweep.groups
     fields["own_values"], fields["other_values"] = sweep.values
+    fields["own_codes"], fields["other_codes"] = sweep.codes
+    moment_rows, codes = 2 * d if sweep.second else d * sweep.first, sweep.code_count
     fields |= {
         "query_count": pairs.queries.shape[1],
         "columns": sweep.columns,
-        "sum_count": (2 * d if sweep.second else d * sweep.first) + sweep.columns * sweep.carried,
+        "code_count": codes,
+        "penalties": pairs.penalties,
+        "unlike_row": moment_rows,
+        "sum_count": moment_rows + codes * sweep.unlike + sweep.columns * sweep.carried,
         # Without a tree only the moments skip pairs, and they have ten times the room.
         "tolerance": 10 * share / fields["other_count"]
         if sweep.tree is None
@@ -232,7 +241,7 @@ def run(sweep: Sweep) -> Sums:
     fields |= {f"{name}_out": part for name, part in zip(Sums._fields, parts, strict=True)}
     fields["splits"] = splits
     # Loading and storing a panel costs as much as a few other points.
-    work = lanes * (-(-other_count // splits) + 4) * (d + 4 + sweep.columns)
+    work = lanes * (-(-other_count // splits) + 4) * (d + 4 + sweep.columns + sweep.code_count)
     work *= 4 if sweep.drift else 32 * int(fields["rings"].max() + 1) if constants["folded"] else 1
     launch(routine(SweepJob, **constants), fields, panels * splits, work)
     return parts if splits == 1 else merge(parts)

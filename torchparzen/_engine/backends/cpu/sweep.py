@@ -7,7 +7,7 @@ the moments and the carried values.
 
 from typing import Any
 
-from torchparzen._engine.backends.cpu import drift, folds, moments, sparse, terms
+from torchparzen._engine.backends.cpu import codes, drift, folds, moments, sparse, terms
 from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.distances import distance_to_node, measure
 from torchparzen._engine.backends.cpu.exponential import exp2
@@ -37,6 +37,8 @@ def _open(job: SweepJob) -> None:
         pack_one(job, job.query_total, job.known_total)
     if job.has_values and job.replay:
         pack(job, job.own_values, job.columns, job.columns, job.values)
+    if job.coded:
+        pack(job, job.own_codes, job.code_count, job.code_count, job.codes)
     if job.streams:
         terms.prepare_stream(job)
     if job.drifts:
@@ -82,6 +84,10 @@ def _add_tile(job: SweepJob, start: int, count: int) -> None:
             folds.measure(job, start, count)
         else:
             close = measure(job, start, count)
+        if job.coded and job.gaussian:  # whose log term is minus half the squared distance
+            codes.charge(job, start, count, job.tile, 2.0)
+        elif job.coded:
+            codes.charge(job, start, count, job.pair_bias, -1.0)
         if excludes:
             terms.exclude_own_group(job, start, count)
         total = _weigh(job, start, count)
@@ -98,11 +104,13 @@ def _add_tile(job: SweepJob, start: int, count: int) -> None:
             moments.add_moments_by_product(job, start, count)
         else:
             moments.add_moments_directly(job, start, count)
+    if job.unlike:
+        codes.add_unlike(job, start, count)
     if job.has_values and given(job.carried_out):
         moments.carry_values(job, start, count)
     if job.by_pair and job.owns_samples:
         _write_terms(job, start, count)
-    if job.moments or job.has_values:
+    if job.moments or job.has_values or job.unlike:
         job.recent_tiles += 1
         if job.recent_tiles == RECENT_TILES:
             widen_recent(job)
@@ -138,6 +146,8 @@ def _close(job: SweepJob, split: int) -> None:
     if job.moments:
         unpack(job, job.sums, job.d, job.first_out, start)
         unpack(job, at(job.sums, job.d), job.d, job.second_out, start)
+    if job.unlike:
+        unpack(job, at(job.sums, job.unlike_row), job.code_count, job.unlike_out, start)
     if job.has_values:
         unpack(job, at(job.sums, job.sum_count - job.columns), job.columns, job.carried_out, start)
 

@@ -19,8 +19,10 @@ class SweepJob(PanelJob):
     replay: bool = constant()
     moments: bool = constant()
     has_values: bool = constant()
-    by_pair: bool = constant()  # whether each pair has a weight: a given one, or from its images
+    by_pair: bool = constant()  # whether each pair has a weight: given, or from images or codes
     folded: bool = constant()  # whether there are limits
+    coded: bool = constant()  # whether there are codes
+    unlike: bool = constant()  # whether those sums are wanted
     drifts: bool = constant()
     rescales: bool = constant()  # whether the width or the stretch drifts
     streams: bool = constant()  # whether a tile may go through `terms.stream`
@@ -29,6 +31,7 @@ class SweepJob(PanelJob):
 
     query_count: int = number()
     columns: int = number()
+    code_count: int = number()
     tolerance: float = number(DOUBLE)  # the share of a sum that one skipped pair may hold
     log_weights: Any = array("sample_count")  # in bits
     ceiling: Any = array(1)  # the largest of those
@@ -37,6 +40,9 @@ class SweepJob(PanelJob):
     rings: Any = array("d", dtype=INTEGER)
     own_groups: Any = array("own_count", dtype=INTEGER)
     other_groups: Any = array("other_count", dtype=INTEGER)
+    own_codes: Any = array("own_count", "code_count")
+    other_codes: Any = array("other_count", "code_count")
+    penalties: Any = array("code_count")
     own_values: Any = array("own_count", "columns")
     other_values: Any = array("other_count", "columns")
     other_squares: Any = array("other_count", "d")  # of the standard form
@@ -57,6 +63,7 @@ class SweepJob(PanelJob):
     second_out: Any = array("splits", "batch", "own_count", "d")
     carried_out: Any = array("splits", "batch", "own_count", "columns")
     terms_out: Any = array("other_count", "own_count")
+    unlike_out: Any = array("splits", "batch", "own_count", "code_count")
 
     # The panel's own part of the arrays above.
     shift: Any = rows()
@@ -67,6 +74,7 @@ class SweepJob(PanelJob):
     least_label: int = number()
     greatest_label: int = number()
     values: Any = rows("columns")
+    codes: Any = rows("code_count")
     drift: Any = rows("d")
     own_rates: Any = rows(2)
     steepness: Any = rows(8)  # as single numbers: a Gaussian's bits for a squared unit of a feature
@@ -82,7 +90,8 @@ class SweepJob(PanelJob):
     notable_count: int = number()
     largest_pull: Any = rows()  # each lane's largest part of a moment so far
 
-    # The sums have d rows of first moments, d of second ones, then the carried columns.
+    # The sums have d rows of first moments, d of second ones, the unlike sums, then the carried ones.
+    unlike_row: int = number()
     sum_count: int = number()
     total: Any = rows(1, DOUBLE)
     sums: Any = rows("sum_count", DOUBLE)

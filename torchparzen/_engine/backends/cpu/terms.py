@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torchparzen._engine.backends.cpu.codes import charge
 from torchparzen._engine.backends.cpu.compiler import compiled
 from torchparzen._engine.backends.cpu.distances import dot_tile, stretch_of
 from torchparzen._engine.backends.cpu.exponential import exp2, floored_exp2
@@ -133,7 +134,7 @@ def weigh(job: SweepJob, start: int, count: int, weighted: bool) -> Any:
             weight *= gain_of(job, row) + job.factors[j] if job.has_values else gain_of(job, row)
         term = weight * value if job.compact else weight
         total += term
-        if job.by_pair and job.owns_samples:
+        if job.unlike or (job.by_pair and job.owns_samples):
             job.factors[j] = term
         if job.moments:
             pull = weight * slope
@@ -185,12 +186,16 @@ def stream(job: SweepJob, start: int, count: int) -> Any:
         _exponents(job, start, count, weighted, AT_ONCE)
     else:
         _exponents(job, start, count, weighted, BY_FEATURE)
+    if job.coded:
+        charge(job, start, count, job.tile, -BITS_PER_NAT)
     total = fill(job.tile, 0.0)
     for j in range(count):
         term = exp2(job.tile[j]) if job.moments or job.has_values else floored_exp2(job.tile[j])
         total += term
         if job.has_values:
             job.weights[j] = term
+        if job.unlike:
+            job.factors[j] = term
         if job.moments:
             job.tile[j] = term * job.stretch[start + j] if given(job.stretch) else term
     return total

@@ -80,8 +80,9 @@ def _as_sums(found: Tensor, terms: Tensor | None, d: int, rows: Rows, form: Form
         found.select(2, rows.shift + 1),
         found.narrow(2, 0, d) if form.first else None,
         found.narrow(2, rows.second, d) if form.second else None,
-        found.narrow(2, rows.carried, rows.shift - rows.carried) if form.carried else None,
+        found.narrow(2, rows.carried, rows.unlike - rows.carried) if form.carried else None,
         terms,
+        found.narrow(2, rows.unlike, form.codes) if form.unlike else None,
     )
 
 
@@ -100,7 +101,9 @@ def _multiplying(
     """Nearly every pair inside a compact kernel is doubtful, so it has only the careful launch."""
     own, pairs, out = sweep.sides[0], sweep.pairs, arguments["out"]
     (form, tiling), careful = chosen, layout.careful_layout(chosen)
-    weighted = pairs.log_weights is not None or pairs.pair_log_weights is not None
+    weighted = any(
+        x is not None for x in (pairs.log_weights, pairs.pair_log_weights, pairs.penalties)
+    )
     arguments |= {"doubt": _doubt(sweep.kernel, own.dtype, form, weighted), "doubted": None}
     calls = []
     if not sweep.kernel.compact:

@@ -99,6 +99,7 @@ def layout_of(sweep: Sweep, by_product: bool) -> Layout:
     centred = plain and not by_product and dtype == torch.float32
     across = by_product or in_place
     pair_weights = pairs.pair_log_weights is not None or pairs.limits is not None
+    weighted = pair_weights or pairs.log_weights is not None or pairs.penalties is not None
     may_settle = dtype == torch.float32 and not (across or pair_weights or kernel.compact)
     form = Form(
         formula=for_triton(kernel.formula),
@@ -106,7 +107,7 @@ def layout_of(sweep: Sweep, by_product: bool) -> Layout:
         box=kernel.box,
         prescaled=centred or (plain and by_product),
         centred=centred,
-        shifted=pair_weights or pairs.log_weights is not None or not kernel.compact,
+        shifted=weighted or not kernel.compact,
         settles=may_settle and not (sweep.upstream or sweep.tree),
         replay=sweep.upstream is not None,
         owns_samples=sweep.owns_samples,
@@ -130,6 +131,8 @@ def layout_of(sweep: Sweep, by_product: bool) -> Layout:
         group=block * max(blocks, 1),
         careful=False,
         by_point=by_product and drift is None and (sweep.first or sweep.second),
+        codes=sweep.code_count,
+        unlike=sweep.unlike,
     )
     return Layout(form, tiling)
 

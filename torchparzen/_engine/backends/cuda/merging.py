@@ -7,7 +7,8 @@ from torchparzen._engine.backends.cuda.places import live_points, live_splits, w
 from torchparzen._engine.backends.cuda.records import SIZES, Form
 from torchparzen._engine.backends.cuda.sums import offset_of, rows_of
 
-READS = ("first", "second", "carried", "dtype", "lowest", "own", "group", "by_point")  # of the form
+WANTED = ("first", "second", "carried", "codes", "unlike")
+READS = (*WANTED, "dtype", "lowest", "own", "group", "by_point")  # of the form
 
 
 @triton.jit(do_not_specialize=SIZES)

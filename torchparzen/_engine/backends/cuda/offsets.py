@@ -152,4 +152,4 @@ def add_moments(
                 second = in_bandwidths(tl.sum(second, form.axis, keep_dims=True), 2, form)
                 add_to_row(out, find_rows(at, form).second + feature, pulls.decay, second, at, form)
         tl.debug_barrier()
-    return Running(sums.shift, sums.total, sums.lost, firsts, seconds, sums.carried)
+    return Running(sums.shift, sums.total, sums.lost, firsts, seconds, sums.carried, sums.unlike)

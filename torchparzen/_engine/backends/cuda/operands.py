@@ -18,7 +18,7 @@ from torchparzen._engine.backends.cuda.records import (
     Side,
 )
 from torchparzen._engine.folds import rings_needed
-from torchparzen._engine.sweep import Sweep
+from torchparzen._engine.sweep import BITS_PER_NAT, Sweep
 
 
 def as_operand(tensor: Tensor | None, axes: int = 0) -> Any:
@@ -80,6 +80,8 @@ def inputs_of(sweep: Sweep, form: Form, origin: Tensor | None) -> Inputs:
         None if logs is None else logs.amax(1),
         pairs.limits,
         None if pairs.limits is None else rings_needed(pairs).int(),
+        *(None if codes is None else codes.mT for codes in sweep.codes),
+        None if pairs.penalties is None else pairs.penalties * BITS_PER_NAT,
     )
     own, other = (Side._make(map(as_operand, side)) for side in (own, other))
     return Inputs(own, other, *map(as_operand, shared), sweep.live)  # type: ignore[call-arg]

@@ -44,6 +44,8 @@ class Form(NamedTuple):
     group: int  # features to a multiple of which factors and their moments are padded
     careful: bool  # whether doubtful pairs are measured again
     by_point: bool  # a point's sums lie together in memory, as products find their moments
+    codes: int
+    unlike: bool  # whether those sums are wanted
     # The operands are as `_engine.at_once` has them: points may not be finite, the scale is the
     # width itself, and the gain is not yet over the total.
     at_once: bool = False
@@ -91,6 +93,9 @@ class Inputs(NamedTuple):
     heaviest: Operand | None = None  # (batch,), the largest log weight
     limits: Operand | None = None  # (batch, d, limits), as in `Pairs`
     rings: Operand | None = None  # (batch, d), int32
+    own_codes: Operand | None = None  # (batch, codes, points), not padded
+    other_codes: Operand | None = None
+    penalties: Operand | None = None  # (batch, codes), in bits
     live: Any = None  # as in `Sweep`
 
 
@@ -191,7 +196,7 @@ class Tile(NamedTuple):
 
 
 class Running(NamedTuple):
-    """The `Sums` so far. The last three are tuples over what is held in registers."""
+    """The `Sums` so far. The last four are tuples over what is held in registers."""
 
     shift: Any
     total: Any
@@ -199,6 +204,7 @@ class Running(NamedTuple):
     first: Any
     second: Any
     carried: Any
+    unlike: Any
 
 
 class Pulls(NamedTuple):
@@ -214,5 +220,6 @@ class Rows(NamedTuple):
 
     second: Any
     carried: Any
+    unlike: Any
     shift: Any  # the total is next
     extent: Any  # how many rows there are

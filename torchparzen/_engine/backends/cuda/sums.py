@@ -1,7 +1,7 @@
 """Start, add to and store a program's sums.
 
 An own point's sums are rows of one array: its first moments, its second moments, its carried
-values, its shift and its total.
+values, its unlike sums, its shift and its total.
 """
 
 from typing import Any
@@ -20,8 +20,10 @@ def number_rows(d: tl.tensor, columns: tl.tensor, form: Form) -> Rows:
     """Where each of the sums begins. The host and the kernels both run this."""
     second = d * form.first
     carried = second + d * form.second
-    shift = carried + columns * form.carried
-    return Rows(second, carried, shift, (shift + 5) // 4 * 4 if form.by_point else shift + 2)
+    unlike = carried + columns * form.carried
+    shift = unlike + form.codes * form.unlike
+    extent = (shift + 5) // 4 * 4 if form.by_point else shift + 2
+    return Rows(second, carried, unlike, shift, extent)
 
 
 rows_of = triton.jit(number_rows)
@@ -66,7 +68,7 @@ def start_sums(out: Outputs, at: Place, form: Form) -> Running:
             tl.store(find_row(out, row, at, form), zero, is_real(at.own))
         tl.debug_barrier()
     if form.held_columns == 0 and form.carried:
-        for row in range(rows.carried, rows.shift):
+        for row in range(rows.carried, rows.unlike):
             tl.store(find_row(out, row, at, form), zero, is_real(at.own))
         tl.debug_barrier()
     return Running(
@@ -76,6 +78,7 @@ def start_sums(out: Outputs, at: Place, form: Form) -> Running:
         _repeat(zero, form.held_features) if form.first else (),
         _repeat(zero, form.held_features) if form.second else (),
         _repeat(zero, form.held_columns) if form.carried else (),
+        _repeat(zero, form.codes) if form.unlike else (),
     )
 
 
@@ -115,5 +118,7 @@ def store_sums(sums: Running, out: Outputs, at: Place, form: Form) -> None:
     for k in tl.static_range(len(sums.carried)):
         target = find_row(out, rows.carried + k, at, form)
         tl.store(target, sums.carried[k], real & (at.columns > k))
+    for k in tl.static_range(len(sums.unlike)):
+        tl.store(find_row(out, rows.unlike + k, at, form), sums.unlike[k], real)
     tl.store(find_row(out, rows.shift, at, form), sums.shift, real)
     tl.store(find_row(out, rows.shift + 1, at, form), sums.total, real)

@@ -5,6 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from torchparzen._engine.backends.cuda.codes import add_unlike
 from torchparzen._engine.backends.cuda.offsets import log_rates
 from torchparzen._engine.backends.cuda.places import pair_offsets
 from torchparzen._engine.backends.cuda.records import (
@@ -105,7 +106,11 @@ def add_terms(
     if out.terms is not None:
         _store_terms(terms, tile, out.terms, at, form)
 
+    unlike = sums.unlike
+    if form.unlike:
+        unlike = add_unlike(unlike, decay, terms, tile.span, inputs, at, form)
+
     part = tl.sum(terms, form.axis, keep_dims=True)
     total, lost = add_compensated(sums.total, sums.lost, decay, part)
-    sums = Running(shift, total, lost, sums.first, sums.second, carried)
+    sums = Running(shift, total, lost, sums.first, sums.second, carried, unlike)
     return sums, Pulls(decay, pull * tile.sample.stretch, still)

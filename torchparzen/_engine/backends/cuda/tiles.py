@@ -11,6 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from torchparzen._engine.backends.cuda.codes import charged
 from torchparzen._engine.backends.cuda.places import is_real, pair_offsets, point_indices, start_of
 from torchparzen._engine.backends.cuda.records import (
     Form,
@@ -195,4 +196,6 @@ def load_tile(inputs: Inputs, kept: Resident, at: Place, span: Span, form: Form)
         first = start_of(inputs.pair_log_weights, span, at.own.size.to(tl.int64) * span.size)
         logs = tl.load(first + offsets, mask=real, other=-INF)
         bias = tl.fma(logs, tl.full((), BITS, logs.dtype), bias)
+    if form.codes > 0:
+        bias = charged(bias, span, inputs, at, form)
     return Tile(span, own, other, query, sample, kept.scales, kept.width_rates, bias)

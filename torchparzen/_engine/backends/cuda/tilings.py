@@ -45,13 +45,15 @@ def resident_bytes(device: torch.device) -> int:
 
 def _has_extras(sweep: Sweep) -> bool:
     pairs = sweep.pairs
-    return pairs.stretch is not None or pairs.query_groups is not None or sweep.columns > 0
+    by_point = (pairs.stretch, pairs.query_groups, pairs.query_codes)
+    return any(x is not None for x in by_point) or sweep.columns > 0
 
 
 def for_differences(sweep: Sweep, held_features: int, held_columns: int) -> Tiling:
     """A thread holds own / (32 warps) points; the more registers each needs, the fewer."""
     moments, samples = sweep.first + sweep.second, sweep.pairs.samples
     held = samples.shape[2] * (2 if sweep.drift else 1) + held_columns
+    held += sweep.code_count * (1 + sweep.unlike)
     load = held * samples.element_size() // 4
     if sweep.pairs.limits is not None:
         return Tiling(128, 4, 4)
@@ -73,6 +75,8 @@ def for_differences(sweep: Sweep, held_features: int, held_columns: int) -> Tili
 
 def _roomy_tiling(sweep: Sweep, block: int, blocks: int) -> Tiling:
     is_plain = not _has_extras(sweep) and sweep.kernel is GAUSSIAN
+    if sweep.code_count:
+        return Tiling(64, 32, 4, 2)
     if not (sweep.first or sweep.second):
         if not is_plain or sweep.upstream or sweep.pairs.log_weights is not None:
             return Tiling(64, 64, 4, 3, 168) if blocks == 1 else Tiling(128, 64, 8, 3)

@@ -1,0 +1,45 @@
+"""What a tile's pairs pay for codes that differ, and the sums of the terms of such pairs."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from torchparzen._engine.backends.cuda.places import point_indices, start_of
+from torchparzen._engine.backends.cuda.records import Form, Inputs, Operand, Place, Span
+
+
+@triton.jit
+def _load(codes: Operand, span: Span, k: tl.constexpr, form: Form) -> tl.tensor:
+    size = span.size.to(tl.int64)
+    return tl.load(start_of(codes, span, size * form.codes) + size * k + point_indices(span))
+
+
+@triton.jit
+def _are_alike(span: Span, inputs: Inputs, at: Place, k: tl.constexpr, form: Form) -> tl.tensor:
+    return _load(inputs.own_codes, at.own, k, form) == _load(inputs.other_codes, span, k, form)
+
+
+@triton.jit
+def charged(bias: tl.tensor, span: Span, inputs: Inputs, at: Place, form: Form) -> tl.tensor:
+    for k in tl.static_range(form.codes):
+        penalty = tl.load(start_of(inputs.penalties, span, form.codes) + k)
+        bias = tl.where(_are_alike(span, inputs, at, k, form), bias, bias - penalty)
+    return bias
+
+
+@triton.jit
+def add_unlike(
+    sums: tl.tuple,
+    decay: tl.tensor,
+    terms: tl.tensor,
+    span: Span,
+    inputs: Inputs,
+    at: Place,
+    form: Form,
+) -> Any:
+    added: tl.tuple = ()
+    for k in tl.static_range(form.codes):
+        part = tl.where(_are_alike(span, inputs, at, k, form), 0.0, terms)
+        added = added + (tl.fma(sums[k], decay, tl.sum(part, form.axis, keep_dims=True)),)
+    return added

@@ -1,0 +1,85 @@
+"""Categorical features, whose kernel multiplies that of the continuous ones.
+
+Under a length h, a sample's own category weighs 1 and each other one exp(-1 / (2 h²)), normalised
+over the categories. This is Aitchison and Aitken's kernel. Per-sample factors do not stretch it,
+and of a bandwidth matrix it reads only the diagonal.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._codings import Coding
+from torchparzen._engine import Pairs
+from torchparzen._estimate.data import Data
+from torchparzen._tensors import constants
+
+SHORTEST = 1e-15  # a length whose penalty float32 can still hold
+
+
+def continuous_part(data: Data, bandwidth: Bandwidth) -> Bandwidth:
+    """The bandwidth of the features that are not categorical, of which there may be none."""
+    if not data.categorical:
+        return bandwidth
+    kept = data.continuous
+    is_matrix, factor = bandwidth.is_matrix and bool(kept), bandwidth.factor
+    factor = factor[..., kept, :][..., kept] if is_matrix else _lengths(bandwidth)[..., kept]
+    return Bandwidth.unchecked(factor, is_matrix, bandwidth.per_sample if kept else None)
+
+
+def _lengths(bandwidth: Bandwidth) -> Tensor:
+    factor = bandwidth.factor
+    return factor.diagonal(dim1=-2, dim2=-1) if bandwidth.is_matrix else factor
+
+
+def penalties(data: Data, bandwidth: Bandwidth) -> Tensor:
+    """The nats (*batch, f) by which another category weighs less than a sample's own."""
+    return 0.5 / _lengths(bandwidth)[..., data.categorical].clamp_min(SHORTEST).square()
+
+
+def log_masses(data: Data, bandwidth: Bandwidth) -> Tensor:
+    """For each categorical feature, the log of its categories' total weight, as (*batch, f)."""
+    nats = penalties(data, bandwidth)
+    others = constants([len(coding.labels) - 1.0 for coding in _codings(data)], nats)
+    return (others * (-nats).exp()).log1p()
+
+
+def _codings(data: Data) -> list[Coding]:
+    codings: Any = data.codings
+    return [codings[k] for k in data.categorical]
+
+
+def is_category(coding: Coding, values: Tensor) -> Tensor:
+    values = values.detach()
+    if coding.are_places:
+        return values == values.round().clamp(0, len(coding.labels) - 1)
+    codes = torch.as_tensor(coding.codes, dtype=values.dtype, device=values.device)
+    return values == codes[torch.bucketize(values.contiguous(), codes).clamp_max(len(codes) - 1)]
+
+
+def are_known(data: Data, x: Tensor) -> Tensor:
+    """Whether each of the points (..., d) holds only categories that the data have."""
+    features = zip(data.categorical, _codings(data), strict=True)
+    return torch.stack([is_category(coding, x[..., k]) for k, coding in features]).all(0)
+
+
+def with_codes_apart(data: Data, bandwidth: Bandwidth, pairs: Pairs) -> Pairs:
+    """The pairs' points hold all the features, and their width is that of the continuous ones."""
+    kept, coded, width = data.continuous, data.categorical, pairs.width
+
+    def parts(points: Tensor) -> tuple[Tensor, Tensor]:
+        # The engine needs a feature. One that is zero everywhere changes no term.
+        return points[..., kept] if kept else points[..., :1] * 0, points.detach()[..., coded]
+
+    samples, sample_codes = both = parts(pairs.samples)
+    queries, query_codes = both if pairs.queries is pairs.samples else parts(pairs.queries)
+    return pairs._replace(
+        queries=queries,
+        samples=samples,
+        width=width if kept else width.new_ones(1),
+        query_codes=query_codes,
+        sample_codes=sample_codes,
+        penalties=penalties(data, bandwidth),
+    )
