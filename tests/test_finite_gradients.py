@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import torchparzen as tp
 from tests import conformance, oracle
+from torchparzen._estimate import folding
 
 HUGE = 3e38
 
@@ -87,10 +88,19 @@ def test_nor_of_a_swept_one(route, query, sample):
         check_beside_huge("gaussian", "scale", 200, query, sample, backend=backend)
 
 
-@pytest.mark.parametrize("kernel", ["gaussian", "biweight"])
+@pytest.mark.parametrize(("kernel", "listed"), [("gaussian", 0), ("gaussian", 2), ("biweight", 2)])
 @pytest.mark.parametrize(("query", "sample"), [(HUGE, 0.5), (0.5, HUGE)])
-def test_nor_above_a_bound(kernel, query, sample):
+def test_nor_above_a_bound(kernel, listed, query, sample, monkeypatch):
+    monkeypatch.setattr(folding, "MOST_LISTED", listed)  # with none, images are summed in the pairs
     check_beside_huge(kernel, "scale", 7, query, sample, bounds=(0, None))
+
+
+def test_nor_the_mass_in_another_box():
+    def mass(rows):
+        return lambda corners, *estimate: tp.Parzen(*estimate).box_prob(corners[:rows], HUGE)[0]
+
+    tensors = torch.tensor([[0, 0], [HUGE, 0]]), torch.randn(9, 2), torch.tensor([0.3, 0.4])
+    assert_near(derivatives(mass(2), tensors), derivatives(mass(1), [x.double() for x in tensors]))
 
 
 def test_nor_in_triton():

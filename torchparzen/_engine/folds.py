@@ -84,8 +84,9 @@ def run_starts(
     Each is a sum of distances to the bounds, so nothing cancels, and swapping the two points
     gives the same bits.
     """
-    gap, own_low, other_low = own - other, own - low, other - low
-    own_high, other_high = high - own, high - other
+    # Zero stands in for a missing bound, and a huge point beyond it must not make a start negative.
+    gap, own_low, other_low = own - other, -lesser(low - own, 0.0), -lesser(low - other, 0.0)
+    own_high, other_high = -lesser(own - high, 0.0), -lesser(other - high, 0.0)
     rising = choose(gap < 0.0, (own_low + other_high) + around, gap)
     falling = choose(gap < 0.0, -gap, (other_low + own_high) + around)
     return rising, falling, (own_low + other_low) + below, (own_high + other_high) + above

@@ -18,7 +18,8 @@ FAR = {torch.float32: 2e9, torch.float64: 1e66}
 
 def _in_bandwidths(limit: Tensor, samples: Tensor, scale: Tensor) -> Tensor:
     endless = limit.isinf()
-    u = (limit.masked_fill(endless, 0)[..., None] - samples) / scale
+    far = scale.detach() * FAR[scale.dtype]
+    u = (limit.masked_fill(endless, 0)[..., None] - samples).clamp(-far, far) / scale
     return u.where(~endless[..., None], limit.sign()[..., None] * FAR[u.dtype])
 
 

@@ -89,7 +89,7 @@ def _moments(
         count = shards.count(n, points.device)[1]
         first, second = first / count, second / count
     if not correlated:
-        return first, Scatter(second - first * first, None)
+        return first, Scatter(second.addcmul(first, -first), None)
     covariance = second - first[..., None] * first[..., None, :]
     return first, Scatter(covariance.diagonal(dim1=-2, dim2=-1), covariance)
 

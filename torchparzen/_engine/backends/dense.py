@@ -10,7 +10,7 @@ from torchparzen._compat import is_traced, may_differentiate, readable
 from torchparzen._engine import folds
 from torchparzen._engine.backends import product_form
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift
-from torchparzen._engine.sweep import BITS_PER_NAT, Drift, Sums, Sweep, merge
+from torchparzen._engine.sweep import BITS_PER_NAT, FAR, Drift, Sums, Sweep, merge
 from torchparzen._kernels import GAUSSIAN, Kernel, support_edge
 from torchparzen._tensors import widest_float
 
@@ -78,6 +78,9 @@ def _folded(kernel: Kernel, pairs: Pairs, moments: bool, of_samples: bool = Fals
         most = folds.most_rings(width.dtype, needed.shape[-1])
         rings = max(1, int(needed.max())) if readable(needed) else most
         scale = (width.detach() * steepest).clamp_min(1) / width
+        if may_differentiate(*pairs):  # an overflow would make the gradient zero times infinity
+            far = torch.finfo(scale.dtype).max * FAR / scale.detach().clamp_min(1)
+            starts = [start.clamp_max(far) for start in starts]  # type: ignore[assignment]
         t, total, first, second = folds.sum_gaussians(starts, period, scale, rings, moments)
     logs = total.where(total > 0, 1).log().sum(-3)
     logs = logs if pairs.pair_log_weights is None else logs + pairs.pair_log_weights
