@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 import pandas
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -61,6 +62,7 @@ def information(put):
     yield from with_gradients(tp.entropy(samples, weights=WEIGHTS), samples)
     yield tp.entropy(samples, 0.1, kernel="epanechnikov")
     yield tp.mutual_information(*samples.T)
+    yield tp.mutual_information(samples[:, 0], CLASSES.astype("f"))
     yield tp.mutual_information(samples[:, 0], CLEAN[:, 1], 0.3, weights=WEIGHTS)
 
 
@@ -92,9 +94,9 @@ def _fit(*arguments, **keywords):
 def learning(put):
     yield from _fit(put(CORRELATED))
     copies = np.c_[CLEAN.round(1), np.ones(48)][np.arange(48) // 2]
-    yield from _fit(put(copies), structure="full", weights=WEIGHTS, groups=GROUPS)
+    yield from _fit(put(copies), structure="full", weights=WEIGHTS, groups=GROUPS + 2**30)
     yield from _fit(put(CLEAN), X, structure="scalar", adaptive=True, bounds=(0, 1))
-    yield from _fit(put(CLEAN), labels=CLASSES, structure="diagonal")
+    yield tp.nn.ParzenClassifier(put(CLEAN), CLASSES)(X).exp()
 
 
 def modules(put):
@@ -182,6 +184,10 @@ if __name__ == "__main__":
     from tests.stand_in import DEVICE
 
     warnings.simplefilter("error", RuntimeWarning)
+    with pytest.raises(TypeError, match="no float64"):
+        torch.ones(2, device=DEVICE).double()
+    with pytest.raises(RuntimeError, match="and on cpu"):
+        torch.ones(2, device=DEVICE) + torch.ones(2)
     stray_lengths(DEVICE)
     for each in CALLS:
         on_the_stand_in(each, DEVICE)
