@@ -189,11 +189,11 @@ def test_operands_are_checked_before_a_launch(name, launched):
     assert not launched
 
 
-def test_torch_compile_traces_the_dense_formula(launched):
+def test_torch_compile_keeps_the_fused_kernel(launched):
     def cdf(x, samples):
         return tp.Parzen(samples, 0.5, backend="triton").cdf(x)
 
     x, samples = uniform(2, 9)
     found = torch.compile(cdf, backend="eager", fullgraph=True)(x, samples)
     assert_mass(found, stats.norm.cdf(*exact(x[:, None], samples), 0.5).mean(1))
-    assert not launched
+    assert launched
