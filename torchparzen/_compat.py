@@ -178,6 +178,20 @@ def below_autograd() -> AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowAutograd()
 
 
+def with_transforms() -> AbstractContextManager[Any]:
+    """Let `torch.func` work inside an operator. A dispatch mode's handler switches it off."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for name in (
+        "FuncTorchDynamicLayerFrontMode",
+        "FuncTorchDynamicLayerBackMode",
+        "FuncTorchGradWrapper",
+        "AutogradFunctionality",
+        "ADInplaceOrView",
+    ):
+        excluded = excluded.remove(torch._C._dispatch_key_parse(name))
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
 def savable(tensors: Sequence[Any]) -> list[Any]:
     """With copies of those that were made in inference mode, which autograd refuses to keep."""
     return [x.clone() if x is not None and x.is_inference() else x for x in tensors]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from torchparzen._compat import below_autograd, has_memory
+from torchparzen._compat import below_autograd, has_memory, with_transforms
 from torchparzen._engine import masses, neighbours, reduction
 from torchparzen._engine.boxes import Boxes
 from torchparzen._engine.problem import PAIR_AXES, Pairs, batch_shape_of
@@ -92,8 +92,9 @@ def pull_back(job: str, call: str, wanted: list[int], **tensors: Tensor) -> list
         return _by_name(JOBS[job], [chosen.get(k, given[k]) for k in range(count)], call)
 
     # Plain autograd may be switched off inside an operator.
-    pull = torch.func.vjp(run, *(given[k] for k in wanted))[1]
-    return [x.clone() for x in pull(given[count:])]
+    with with_transforms():
+        pull = torch.func.vjp(run, *(given[k] for k in wanted))[1]
+        return [x.clone() for x in pull(given[count:])]
 
 
 def empty_totals(shear: Tensor | None = None, **given: Any) -> list[Tensor]:
