@@ -91,7 +91,10 @@ def _offset(tile: Tile, inputs: Inputs, at: Place, k: tl.tensor, form: Form) -> 
             w = w - stream_other(MOTION, k, tile, inputs, at, form)
     if form.drifting or not form.centred:  # a far pair's term is zero, and zero times u must be
         far = tl.full((), form.lowest * -FAR, u.dtype)
-        u = tl.clamp(u, -far, far)
+        if u.dtype == tl.float32:
+            u = tl.clamp(u, -far, far)
+        else:  # for which Triton's clamp does not compile on sm_90
+            u = tl.minimum(tl.maximum(u, -far), far)
     if form.rescaling:
         w = w - u * (width_rate + tile.sample.stretch_rate)
     return u, w
