@@ -67,7 +67,7 @@ class Case(NamedTuple):
 
     def draw(self, name, axes):
         """Uniform on (-1, 1), with a batch of two if `name` is batched."""
-        sizes = {"m": self.m, "n": self.n, "d": self.d, "c": self.columns}
+        sizes = {"m": self.m, "n": self.n, "d": self.d, "c": self.columns, "l": 0, "f": 0}
         batch = 2 if name in self.batched.split() else 1
         return 2 * torch.rand(batch, *[sizes[axis] for axis in axes], dtype=self.dtype) - 1
 

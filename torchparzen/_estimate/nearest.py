@@ -32,6 +32,6 @@ def log_radius(x: Tensor, samples: Tensor, k: int) -> Tensor:
     longest = offsets.detach().abs().amax(-1, keepdim=True)
     coincident = longest == 0
     scaled = (offsets / longest.masked_fill(coincident, 1)).masked_fill(coincident, 1)
-    logs = longest[..., 0].log() + scaled.square().sum(-1).log() / 2
+    logs = longest[..., 0].log() + torch.linalg.vector_norm(scaled, dim=-1).log()
     # Samples that can be read were refused unless finite.
     return logs if readable(samples) else logs + (fixed * 0).sum((-2, -1))[..., None]

@@ -30,7 +30,7 @@ def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
 
 def cancels(variance: Tensor, mean_square: Tensor, dtype: torch.dtype) -> Tensor:
     """Where E[v²] - E[v]², taken in the widest dtype, keeps too few digits for `dtype`."""
-    least = 1e-9 if dtype != variance.dtype else torch.finfo(dtype).eps ** 0.25
+    least = 1e-9 if dtype != variance.dtype else torch.finfo(dtype).eps ** 0.2
     return ~(variance >= least * mean_square)
 
 
