@@ -83,6 +83,7 @@ def sum_by_matches(
         part = part if floor is None else part._replace(floor=floor - share.detach())
         terms.append(term := summer(part, settings).log_sum + share)
         floor = term.detach() if floor is None else floor.maximum(term.detach())
-    empty = floor == -math.inf
-    total = torch.stack(terms).masked_fill(empty, 0).logsumexp(0)
+    logs = torch.stack(terms)
+    empty = (logs == -math.inf).all(0)
+    total = logs.masked_fill(empty, 0).logsumexp(0)
     return Totals(total.masked_fill(empty, -math.inf))

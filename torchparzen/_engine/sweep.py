@@ -40,8 +40,8 @@ class Upstream(NamedTuple):
 class Drift(NamedTuple):
     """How fast each operand of a Gaussian replay changes; None where it does not.
 
-    There are no values, pair weights, limits or codes. With ``ρ = 1 / stretch²``, a pair's offset and log term
-    change by::
+    There are no values, pair weights, limits or codes. With ``ρ = 1 / stretch²``, a pair's offset
+    and log term change by::
 
         w = own − other − u · (width + stretch),    s = log_weights − ρ Σ_k u_k w_k,
 

@@ -90,7 +90,7 @@ class SweepJob(PanelJob):
     notable_count: int = number()
     largest_pull: Any = rows()  # each lane's largest part of a moment so far
 
-    # The sums have d rows of first moments, d of second ones, the unlike sums, then the carried ones.
+    # The sums have d rows of first moments, d of second ones, then unlike and carried ones.
     unlike_row: int = number()
     sum_count: int = number()
     total: Any = rows(1, DOUBLE)
