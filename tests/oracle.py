@@ -74,7 +74,7 @@ def mixed_log_density(
 ):
     """Aitchison and Aitken's kernel on the `categorical` features, times a kernel on the rest."""
     d = samples.shape[-1]
-    rest, logs = [k for k in range(d) if k not in categorical], 0
+    rest, logs = [k for k in range(d) if k not in categorical], 0 * samples[..., None, :, 0]
     if "scale" in size:
         lengths = size["scale"].expand(*size["scale"].shape[:-1], d)
         size = {"scale": lengths[..., rest]}

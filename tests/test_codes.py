@@ -94,16 +94,23 @@ def test_local_means_carry_the_gradient_of_a_category_s_length():
     assert_close(found["numba"], found["torch"])
 
 
-@pytest.mark.parametrize(("counts", "leaves_out"), [((4,), True), ((2, 3), False)])
-def test_the_lattice_serves_codes_as_sums_over_matches(counts, leaves_out):
-    tensors = {"samples": table(150, *counts), "scale": torch.tensor([0.4] * len(counts) + [0.1])}
+@pytest.mark.parametrize(
+    ("counts", "numbers", "leaves_out"), [((4,), 1, True), ((2, 3), 1, False), ((2, 3), 0, True)]
+)
+def test_the_lattice_serves_codes_as_sums_over_matches(counts, numbers, leaves_out):
+    tensors = {
+        "samples": table(150, *counts, numbers=numbers),
+        "scale": torch.tensor([0.4] * len(counts) + [0.1] * numbers),
+    }
     tensors |= {"weights": 1 + torch.rand(150)} | ({} if leaves_out else {"x": table(40, *counts)})
     with (
-        mock.patch.multiple(matches, LEAST_PAIRS=0, _cost=lambda _, x, __: x.penalties is not None),
+        mock.patch.multiple(matches, LEAST_PAIRS=0, _pays=lambda *_: True),
         conformance.forcing("lattice") as ran,
     ):
         categorical = list(range(len(counts)))
         conformance.check(
             tensors, "gaussian", torch.float32, categorical=categorical, backend="numba"
         )
-    assert {sweep.pairs.samples.shape[2] for sweep in ran} == set(range(1, len(counts) + 2))
+    assert {sweep.pairs.samples.shape[2] for sweep in ran} == set(
+        range(1, len(counts) + numbers + 1)
+    )

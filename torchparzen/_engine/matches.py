@@ -15,7 +15,8 @@ from torch import Tensor
 
 from torchparzen._compat import readable
 from torchparzen._engine import dispatch
-from torchparzen._engine.methods.lattice import fits_a_lattice
+from torchparzen._engine.methods import Offer
+from torchparzen._engine.methods.lattice import MAX_FEATURES, fits_a_lattice
 from torchparzen._engine.problem import Pairs, Totals, skipped_share
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Sweep
@@ -23,8 +24,9 @@ from torchparzen._kernels import Kernel
 
 Summer = Callable[[Pairs, Settings], Totals]
 
-MOST_CODES = 2
-LEAST_PAIRS = 2**27  # under which planning the parts takes longer than they could save
+MOST_CODES = 3
+LEAST_PAIRS = 2**24  # under which planning the parts takes longer than they could save
+SURE_PAIRS = 2**31  # from which a lattice for the first part is reason enough
 
 
 def _part(pairs: Pairs, matched: tuple[bool, ...]) -> Pairs:
@@ -34,9 +36,13 @@ def _part(pairs: Pairs, matched: tuple[bool, ...]) -> Pairs:
     if not (chosen := [k for k, flag in enumerate(matched) if flag]):
         return plain
 
+    # A table of categories alone comes with one feature that is zero.
+    is_blank = len(plain.width) == 1 and not (pairs.samples.any() or pairs.queries.any())
+    kept = slice(int(is_blank), None)
+
     def joined(points: Tensor, codes: Tensor | None) -> Tensor:
         assert codes is not None
-        return torch.cat([points, codes[:, chosen]], 1)
+        return torch.cat([points[:, kept], codes[:, chosen]], 1)
 
     depth = pairs.penalties.detach()[chosen] - math.log(skipped_share(pairs.samples.dtype) / 4)
     samples = joined(pairs.samples, pairs.sample_codes)
@@ -44,7 +50,7 @@ def _part(pairs: Pairs, matched: tuple[bool, ...]) -> Pairs:
     return plain._replace(
         queries=samples if is_same else joined(pairs.queries, pairs.query_codes),
         samples=samples,
-        width=torch.cat([pairs.width, (2 * depth).rsqrt()]),
+        width=torch.cat([pairs.width[kept], (2 * depth).rsqrt()]),
     )
 
 
@@ -52,9 +58,19 @@ def _as_sweep(kernel: Kernel, pairs: Pairs) -> Sweep:
     return Sweep(kernel, pairs.map(lambda x: x.detach()[None]))
 
 
-def _cost(kernel: Kernel, pairs: Pairs, settings: Settings) -> float:
-    sweep = _as_sweep(kernel, pairs)
-    return dispatch.first_offer(sweep, dispatch.choose_backend(sweep, settings), settings).cost
+def _pays(kernel: Kernel, pairs: Pairs, parts: list[Pairs], settings: Settings) -> bool:
+    def offer(pairs: Pairs) -> Offer:
+        sweep = _as_sweep(kernel, pairs)
+        return dispatch.first_offer(sweep, dispatch.choose_backend(sweep, settings), settings)
+
+    if (first := offer(parts[0])).method is not dispatch.LATTICE:
+        return False
+    if (
+        len(pairs.queries) * len(pairs.samples) >= SURE_PAIRS
+        and len(parts[-1].width) <= MAX_FEATURES
+    ):
+        return True
+    return first.cost + sum(offer(part).cost for part in parts[1:]) < offer(pairs).cost
 
 
 def sum_by_matches(
@@ -71,7 +87,7 @@ def sum_by_matches(
     if not fits_a_lattice(_as_sweep(kernel, _part(pairs, choices[0]))):
         return None
     parts, settings = [_part(pairs, matched) for matched in choices], replace(settings, memo=None)
-    if sum(_cost(kernel, part, settings) for part in parts) >= _cost(kernel, pairs, settings):
+    if not _pays(kernel, pairs, parts, settings):
         return None
 
     penalties = penalties.clamp_min(1e-30)

@@ -19,13 +19,25 @@ from torchparzen._tensors import constants
 SHORTEST = 1e-15  # a length whose penalty float32 can still hold
 
 
+def _taken(tensor: Tensor, features: list[int]) -> Tensor:
+    """Along the last axis. Indexing by a list is slow, and would copy it to a GPU."""
+    ends = [0, *(k for k in range(1, len(features)) if features[k] != features[k - 1] + 1)]
+    runs = [
+        tensor.narrow(-1, features[start] if features else 0, stop - start)
+        for start, stop in zip(ends, [*ends[1:], len(features)], strict=True)
+    ]
+    return runs[0] if len(runs) == 1 else torch.cat(runs, -1)
+
+
 def continuous_part(data: Data, bandwidth: Bandwidth) -> Bandwidth:
     """The bandwidth of the features that are not categorical, of which there may be none."""
     if not data.categorical:
         return bandwidth
     kept = data.continuous
     is_matrix, factor = bandwidth.is_matrix and bool(kept), bandwidth.factor
-    factor = factor[..., kept, :][..., kept] if is_matrix else _lengths(bandwidth)[..., kept]
+    factor = (
+        _taken(_taken(factor, kept).mT, kept).mT if is_matrix else _taken(_lengths(bandwidth), kept)
+    )
     return Bandwidth.unchecked(factor, is_matrix, bandwidth.per_sample if kept else None)
 
 
@@ -36,7 +48,7 @@ def _lengths(bandwidth: Bandwidth) -> Tensor:
 
 def penalties(data: Data, bandwidth: Bandwidth) -> Tensor:
     """The nats (*batch, f) by which another category weighs less than a sample's own."""
-    return 0.5 / _lengths(bandwidth)[..., data.categorical].clamp_min(SHORTEST).square()
+    return _taken(_lengths(bandwidth), data.categorical).clamp_min(SHORTEST).pow(-2) / 2
 
 
 def log_masses(data: Data, bandwidth: Bandwidth) -> Tensor:
@@ -62,7 +74,10 @@ def is_category(coding: Coding, values: Tensor) -> Tensor:
 def are_known(data: Data, x: Tensor) -> Tensor:
     """Whether each of the points (..., d) holds only categories that the data have."""
     features = zip(data.categorical, _codings(data), strict=True)
-    return torch.stack([is_category(coding, x[..., k]) for k, coding in features]).all(0)
+    first, *others = [is_category(coding, x.select(-1, k)) for k, coding in features]
+    for other in others:
+        first = first & other
+    return first
 
 
 def with_codes_apart(data: Data, bandwidth: Bandwidth, pairs: Pairs) -> Pairs:
@@ -71,7 +86,8 @@ def with_codes_apart(data: Data, bandwidth: Bandwidth, pairs: Pairs) -> Pairs:
 
     def parts(points: Tensor) -> tuple[Tensor, Tensor]:
         # The engine needs a feature. One that is zero everywhere changes no term.
-        return points[..., kept] if kept else points[..., :1] * 0, points.detach()[..., coded]
+        numbers = _taken(points, kept) if kept else points[..., :1] * 0
+        return numbers.contiguous(), _taken(points.detach(), coded).contiguous()
 
     samples, sample_codes = both = parts(pairs.samples)
     queries, query_codes = both if pairs.queries is pairs.samples else parts(pairs.queries)

@@ -123,7 +123,7 @@ class Estimate:
         totals = sum_kernels(data, self._window, self.kernel, self.settings, x, labels, values)
         if data.codings is None or not data.categorical:
             return totals
-        return totals._replace(log_sum=totals.log_sum.masked_fill(~are_known(data, x), -math.inf))
+        return totals._replace(log_sum=totals.log_sum.where(are_known(data, x), -math.inf))
 
     def _log_mass(self) -> tuple[Tensor | float, float]:
         """The log of a window's integral: the part that the bandwidth gives, and a constant."""

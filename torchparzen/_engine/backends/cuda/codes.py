@@ -10,14 +10,15 @@ from torchparzen._engine.backends.cuda.records import Form, Inputs, Operand, Pla
 
 
 @triton.jit
-def _load(codes: Operand, span: Span, k: tl.constexpr, form: Form) -> tl.tensor:
-    size = span.size.to(tl.int64)
-    return tl.load(start_of(codes, span, size * form.codes) + size * k + point_indices(span))
+def _row(codes: Operand, span: Span, size: tl.tensor, k: tl.constexpr, form: Form) -> tl.tensor:
+    return start_of(codes, span, size * form.codes) + size * k
 
 
 @triton.jit
 def _are_alike(span: Span, inputs: Inputs, at: Place, k: tl.constexpr, form: Form) -> tl.tensor:
-    return _load(inputs.own_codes, at.own, k, form) == _load(inputs.other_codes, span, k, form)
+    own = _row(inputs.own_codes, span, at.own.size.to(tl.int64), k, form) + point_indices(at.own)
+    other = _row(inputs.other_codes, span, span.padded, k, form) + span.start + span.lanes
+    return tl.load(own) == tl.load(other)
 
 
 @triton.jit

@@ -67,6 +67,14 @@ def _streamed_by_row(own: Side, form: Form) -> Side:
     return Side(*rows, *own[len(held) :])
 
 
+def _codes(sweep: Sweep, form: Form) -> tuple[Tensor | None, ...]:
+    (own, other), penalties = sweep.codes, sweep.pairs.penalties
+    if own is None or other is None or penalties is None:
+        return None, None, None
+    padded = torch.nn.functional.pad(other.mT, (0, -other.shape[1] % form.padding))
+    return own.mT, padded, penalties * BITS_PER_NAT
+
+
 def inputs_of(sweep: Sweep, form: Form, origin: Tensor | None) -> Inputs:
     pairs, drift = sweep.pairs, sweep.drift
     own, other = _sides(sweep, form)
@@ -80,8 +88,7 @@ def inputs_of(sweep: Sweep, form: Form, origin: Tensor | None) -> Inputs:
         None if logs is None else logs.amax(1),
         pairs.limits,
         None if pairs.limits is None else rings_needed(pairs).int(),
-        *(None if codes is None else codes.mT for codes in sweep.codes),
-        None if pairs.penalties is None else pairs.penalties * BITS_PER_NAT,
+        *_codes(sweep, form),
     )
     own, other = (Side._make(map(as_operand, side)) for side in (own, other))
     return Inputs(own, other, *map(as_operand, shared), sweep.live)  # type: ignore[call-arg]

@@ -93,8 +93,8 @@ class Inputs(NamedTuple):
     heaviest: Operand | None = None  # (batch,), the largest log weight
     limits: Operand | None = None  # (batch, d, limits), as in `Pairs`
     rings: Operand | None = None  # (batch, d), int32
-    own_codes: Operand | None = None  # (batch, codes, points), not padded
-    other_codes: Operand | None = None
+    own_codes: Operand | None = None  # (batch, codes, points)
+    other_codes: Operand | None = None  # likewise, in whole tiles
     penalties: Operand | None = None  # (batch, codes), in bits
     live: Any = None  # as in `Sweep`
 
