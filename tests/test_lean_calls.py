@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchparzen as tp
 from tests import oracle
+from torchparzen import _compat
 from torchparzen._engine import Totals
 from torchparzen._estimate import scatter, whitening
 
@@ -20,6 +22,16 @@ class Work(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.names, self.largest = [], 0
+        # A call that saw this mode would take another route, and hide its work in an operator.
+        self._hidden = mock.patch.object(_compat, "count_dispatch_modes", lambda: 0)
+
+    def __enter__(self):
+        self._hidden.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._hidden.stop()
+        return super().__exit__(*error)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))

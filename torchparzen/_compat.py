@@ -14,6 +14,7 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _detect_infra_mode, is_in_torch_dispatch_mode
 
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _MODE, _SUBCLASS = torch._C._TorchDispatchModeKey, torch._C.DispatchKey.Python
 # The marks of a tensor whose memory, if it has any, does not hold its values.
 _INDIRECT = sum(
@@ -47,7 +48,7 @@ def is_exporting() -> bool:
 
 def has_memory(*tensors: Tensor | None) -> bool:
     """Whether a kernel may read these through pointers, which no dispatch mode would see."""
-    if torch._C._len_torch_dispatch_stack():
+    if count_dispatch_modes():
         return False
     for x in tensors:
         if x is not None and (x.is_meta or torch._C._dispatch_keys(x).raw_repr() & _INDIRECT):
@@ -124,7 +125,7 @@ def is_unwatched() -> bool:
     """Whether no transform, mode or hook of this thread would miss an operation run on another."""
     return (
         is_eager()
-        and not torch._C._len_torch_dispatch_stack()
+        and not count_dispatch_modes()
         and not torch._C._len_torch_function_stack()
         and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     )

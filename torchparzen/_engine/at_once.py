@@ -56,8 +56,8 @@ def log_density_at_once(
         batch = checked_batch(pairs)
     except Misfit:  # the other routes take more kinds of operand, or say what is wrong
         return None
-    problems, m, shape = batch[0] if batch else 1, pairs.queries.shape[-2], pairs.samples.shape
-    if not (backends.is_small_on_gpu(problems, m, shape[-2], shape[-1]) and has_memory(*pairs)):
+    problems, m = batch[0] if batch else 1, pairs.queries.shape[-2]
+    if not backends.is_small_on_gpu(problems, m, *pairs.samples.shape[-2:]):
         return None
     request = Request(kernel, pairs, batch, log_divisor, settings, backend)
     operands = pairs[:DIFFERENTIABLE]
