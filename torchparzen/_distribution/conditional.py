@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
-from torchparzen._compat import is_traced, readable
-from torchparzen._distribution import sampling
+from torchparzen._compat import readable
+from torchparzen._distribution import categories, sampling
 from torchparzen._distribution.moments import Moment, kernel_covariance, kernel_moments, moment
-from torchparzen._distribution.shapes import over_points, stacked
-from torchparzen._estimate.data import Data
+from torchparzen._distribution.shapes import PART, in_parts, over_points, stacked
+from torchparzen._engine import detached
 from torchparzen._estimate.domain import Domain
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.scatter import cancels
@@ -26,7 +26,7 @@ from torchparzen._estimate.whitening import median_row
 from torchparzen._inputs import require
 from torchparzen._tensors import broadcast_batches, exact_matmul, widest_float
 
-PART = 2**19  # values × samples × features that are written out at a time
+MOST_CARRIED = 32  # categories whose shares are a fused sum, with a column of values for each
 
 
 def _single_samples(estimate: Estimate) -> Estimate:
@@ -36,7 +36,7 @@ def _single_samples(estimate: Estimate) -> Estimate:
     factors = None if bandwidth.per_sample is None else bandwidth.per_sample[..., None]
     return replace(
         estimate,
-        data=Data(data.samples[..., None, :], domain=data.domain),
+        data=replace(data, samples=data.samples[..., None, :], weights=None, index=None),
         bandwidth=Bandwidth.unchecked(factor, bandwidth.is_matrix, factors),
     )
 
@@ -81,7 +81,8 @@ class Conditional:
         first, last = bandwidth.factor[..., :count], bandwidth.factor[..., count:]
         if bandwidth.is_matrix:
             (first, below), last = first.split([count, len(rest)], -2), last[..., count:, :]
-            slope = torch.linalg.solve_triangular(first, below, upper=False, left=False)
+            if len({k < count for k in joint.data.continuous}) == 2:  # numbers on both sides
+                slope = torch.linalg.solve_triangular(first, below, upper=False, left=False)
 
         def part(features: range, factor: Tensor) -> Estimate:
             window = Bandwidth.unchecked(factor, bandwidth.is_matrix, bandwidth.per_sample)
@@ -92,6 +93,7 @@ class Conditional:
             with torch.no_grad():
                 logs = _log_density(marginal, values)
             rule = "only values with a positive density can be given, not NaN or a zero density"
+            rule += " such as an unknown category's" * bool(marginal.data.categorical)
             require(logs, logs > -math.inf, "The log density of values", rule)
         return cls(
             joint, marginal, part(range(count, count + len(rest)), last), slope, values.clone()
@@ -134,16 +136,38 @@ class Conditional:
     def _in_parts(self, function: Callable[[Estimate], Tensor], values: Tensor) -> Tensor:
         """A function of the estimate for stacked values, whose result runs along them."""
         each = math.prod((*values.shape[1:-1], *self.joint.data.samples.shape[-2:]))
-        step = max(PART // max(each, 1), 1)
-        if is_traced() or len(values) <= step:
-            return function(self.written_out(values))
-        first = function(self.written_out(values[:step]))
-        # One tensor: small results left between the large temporaries would fragment the heap.
-        whole = first.new_empty((len(values), *first.shape[1:]))
-        whole[:step] = first
-        for start in range(step, len(values), step):
-            whole[start : start + step] = function(self.written_out(values[start : start + step]))
-        return whole
+        return in_parts(lambda part: function(self.written_out(part)), values, PART // max(each, 1))
+
+    def for_each_value(self, function: Callable[[Estimate], Tensor]) -> Tensor:
+        """A function from an estimate to (*its batch, c), with few values written out at a time."""
+        found = self._in_parts(function, self._stacked(self.batch_shape))
+        return found.reshape((*self.batch_shape, found.shape[-1]))
+
+    def marginal(self, features: list[int], is_scalar: bool) -> "Conditional":
+        """Of some of the remaining features."""
+        count, rest = self.values.shape[-1], self.rest.select(features)
+        has_slope = self.slope is not None and bool(rest.data.continuous)
+        return replace(
+            self,
+            joint=self.joint.select([*range(count), *(count + k for k in features)]),
+            rest=replace(rest, data=replace(rest.data, is_scalar=is_scalar)),
+            slope=self.slope[..., features, :] if has_slope else None,  # type: ignore[index]
+        )
+
+    def observed_shares(self, feature: int) -> Tensor:
+        """For each value, the weight of the samples in each category, as (*batch, K)."""
+        batch, data = self.batch_shape, self.rest.data
+        count = len(categories.coding_of(data, feature).labels)
+        if count > MOST_CARRIED:
+            alone = self.marginal([feature], False)
+            return alone.for_each_value(lambda part: categories.observed_shares(part.data, 0))
+        x = _widened(self._stacked(batch), self.given.data.domain).movedim(0, -2)
+        is_own = categories.places_of(data, feature)[..., None] == torch.arange(
+            count, device=x.device
+        )
+        found = self.given.to(x.dtype).local_mean(is_own.to(x), x).movedim(-2, 0)
+        found = found + detached(found.clamp(0, 1) - found)  # only rounding lies beyond
+        return found.reshape((*batch, count))
 
     def log_density(self, points: Tensor) -> Tensor:
         """At points (..., rest): the joint over the marginal, whose large logarithms cancel."""

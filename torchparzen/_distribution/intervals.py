@@ -28,9 +28,15 @@ def sample_scales(estimate: Estimate) -> Tensor:
     return scale if factors is None else scale * factors[..., None]
 
 
+def _scales_along(estimate: Estimate, feature: int) -> Tensor:
+    """One feature's part of `sample_scales`."""
+    scale, factors = estimate.bandwidth.scale[..., feature, None], estimate.bandwidth.per_sample
+    return scale if factors is None else scale * factors
+
+
 def _rings(estimate: Estimate, feature: int, order: int) -> int:
     length = axes_of(estimate)[feature].length
-    scale = sample_scales(estimate).detach()[..., feature].max()
+    scale = _scales_along(estimate, feature).detach().max()
     if not readable(scale):
         raise NotImplementedError(
             "Between two bounds, probabilities and moments must read the bandwidth, so it cannot "
@@ -57,7 +63,7 @@ def series_for(estimate: Estimate, feature: int, order: int = 0) -> Series | Non
     kernel, axis = estimate.kernel, axes_of(estimate)[feature]
     if not isinstance(kernel, Student) or axis.length == math.inf:
         return None
-    centres, scales = estimate.data.samples[..., feature], sample_scales(estimate)[..., feature]
+    centres, scales = estimate.data.samples[..., feature], _scales_along(estimate, feature)
     return Series.if_cheaper(kernel, axis, centres, scales, _rings(estimate, feature, order))
 
 
@@ -74,9 +80,11 @@ def _with_images(axis: Axis, rings: int, low: Tensor, high: Tensor) -> Tensor:
     return ends.movedim(0, -2)
 
 
-def _mixture(estimate: Estimate, counts: tuple[int, ...] | None, rows: Tensor) -> Tensor:
+def _mixture(
+    estimate: Estimate, weights: Tensor | None, counts: tuple[int, ...] | None, rows: Tensor
+) -> Tensor:
     """The estimate's mass in the boxes that rows (*batch, m, columns) describe; see `Boxes`."""
-    samples, weights = estimate.data.samples, estimate.data.shares()
+    samples = estimate.data.samples
     batch = broadcast_batches(samples=estimate.batch_shape, x=rows.shape[:-2])
     if 0 in batch or rows.numel() == 0:
         return rows.new_zeros(*batch, rows.shape[-2])
@@ -93,11 +101,16 @@ def _by_series(series: Series, shares: Tensor | None, start: Tensor, stop: Tenso
     return mass.to(start.dtype).clamp(0, 1).masked_fill(missing, math.nan)
 
 
-def box_probability(estimate: Estimate, low: Tensor, high: Tensor) -> Tensor:
-    """For corners (*batch, m, d). Along a periodic feature a box may run across the cut."""
-    features = []
-    for k, axis in enumerate(axes_of(estimate)):
-        start, stop = low[..., k], high[..., k]
+def box_probability(
+    estimate: Estimate, low: Tensor, high: Tensor, shares: Tensor | None = None
+) -> Tensor:
+    """For corners (*batch, m, d). Along a periodic feature a box may run across the cut.
+
+    The `shares` (*batch, n) take the place of the estimate's, and may sum to less than one.
+    """
+    features, shares = [], estimate.data.shares() if shares is None else shares
+    limits = zip(axes_of(estimate), low.unbind(-1), high.unbind(-1), strict=True)
+    for k, (axis, start, stop) in enumerate(limits):
         if axis.periodic:
             start, stop = (
                 start.where(~start.isinf(), axis.low),
@@ -109,10 +122,10 @@ def box_probability(estimate: Estimate, low: Tensor, high: Tensor) -> Tensor:
         else:
             start, stop = start.clamp(axis.low, axis.high), stop.clamp(axis.low, axis.high)
         if low.shape[-1] == 1 and (series := series_for(estimate, k)):
-            return _by_series(series, estimate.data.shares(), start, stop)
+            return _by_series(series, shares, start, stop)
         features.append(_with_images(axis, rings_needed(estimate, k), start, stop))
     counts = tuple(intervals.shape[-2] for intervals in features)
-    return _mixture(estimate, counts, torch.cat(features, -2).flatten(-2))
+    return _mixture(estimate, shares, counts, torch.cat(features, -2).flatten(-2))
 
 
 def side_probability(estimate: Estimate, x: Tensor, below: Tensor) -> Tensor:
@@ -123,7 +136,7 @@ def side_probability(estimate: Estimate, x: Tensor, below: Tensor) -> Tensor:
         return box_probability(estimate, x.where(~below, axis.low), x.where(below, axis.high))
     endless, sign = x.isinf(), (2 * below - 1).expand_as(x).to(x)
     rows = torch.cat([x.masked_fill(endless, 0), sign], -1)
-    mass = _mixture(estimate, None, rows)
+    mass = _mixture(estimate, estimate.data.shares(), None, rows)
     return mass.where(~endless[..., 0], (x * sign > 0)[..., 0].to(x))
 
 

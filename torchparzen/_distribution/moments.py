@@ -55,7 +55,9 @@ def kernel_moments(estimate: Estimate) -> tuple[Tensor, Tensor]:
     means, scales = samples.to(wide), sample_scales(estimate).to(wide)
     if estimate.data.domain is None:
         return means, estimate.kernel.variance(d) * scales.square()
-    folded = [_folded(estimate, k, means[..., k], scales[..., k]) for k in range(d)]
+    # Unbound, since the gradient of each slice would be as large as the whole.
+    columns = zip(means.unbind(-1), scales.unbind(-1), strict=True)
+    folded = [_folded(estimate, k, *column) for k, column in enumerate(columns)]
     means, variances = (torch.stack(part, -1) for part in zip(*folded, strict=True))
     return means, variances
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
@@ -13,7 +14,7 @@ from torch.distributions import Distribution, constraints
 
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, handed_out, labelled
 from torchparzen._compat import is_traced, transformed
-from torchparzen._distribution import intervals, sampling, support
+from torchparzen._distribution import categories, intervals, labels, sampling, support
 from torchparzen._distribution.conditional import Conditional
 from torchparzen._distribution.moments import Moment, moment
 from torchparzen._distribution.shapes import over_points
@@ -33,6 +34,9 @@ class Parzen(Distribution):
     Values follow the `torch.distributions` rule, (*sample, *batch, d); samples of shape (n,)
     give an empty event shape. Whatever has no exact answer for a kernel raises
     `NotImplementedError`.
+
+    In a tensor, a categorical feature holds codes and an ordered one ranks. Every method takes
+    labels too, and `decode` gives them back.
 
     Parameters
     ----------
@@ -109,6 +113,31 @@ class Parzen(Distribution):
         data = self._form.data
         return labelled(handed_out(self._form.bandwidth), data.columns, data.index)
 
+    @property
+    def categories(self) -> dict[Any, tuple[Any, ...]]:
+        """The labels of each categorical or ordered feature, by its name or else its index.
+
+        A label's code is its place here. Unordered whole numbers and bools are their own codes.
+        """
+        data = self._form.data
+        codings = zip(labels.feature_keys(data), data.codings or (), strict=False)
+        return {key: coding.labels for key, coding in codings if coding is not None}
+
+    def decode(self, value: ArrayLike) -> dict[Any, np.ndarray]:
+        """Values, such as draws, as an array for each feature, with labels in place of codes.
+
+        pandas, Polars and Arrow make a frame of the result. An ordered feature gets the label
+        of the nearest rank.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> pets = tp.Parzen(pd.DataFrame({"kind": ["cat", "dog"], "kg": [4.0, 20.0]}), 0.1)
+        >>> pets.decode(torch.tensor([[1.0, 18.5]]))
+        {'kind': array(['dog'], dtype=object), 'kg': array([18.5])}
+        """
+        return labels.decoded(self._form.data, self._form.data.accept(value, "value"))
+
     def __repr__(self) -> str:
         kernel, shape = self._form.kernel.name, tuple(self._form.data.samples.shape)
         return f"Parzen(samples={shape}, {self.bandwidth}, kernel={kernel!r})"
@@ -124,10 +153,9 @@ class Parzen(Distribution):
             )
         return expanded
 
-    @constraints.dependent_property(is_discrete=False)
+    @constraints.dependent_property
     def support(self) -> constraints.Constraint:  # type: ignore[override]
-        axes = intervals.axes_of(self._form)
-        return support.of_vectors(axes) if self.event_shape else support.of_feature(axes[0])
+        return support.support_of(self._form)
 
     def _over_points(self, function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
         """Apply a function of (*batch, m, columns) to points (*sample, *batch, columns)."""
@@ -159,12 +187,17 @@ class Parzen(Distribution):
 
     @property
     def has_rsample(self) -> bool:  # type: ignore[override]
-        domain = self._form.data.domain
-        learned_weights = any(
+        data = self._form.data
+        # What decides a discrete choice gets no gradient from a draw.
+        choosing = [
+            *self._weight_sources(),
+            self._form.bandwidth.factor if data.categorical else None,
+        ]
+        is_learned = any(
             x is not None and (x.requires_grad or unpack_dual(x).tangent is not None)
-            for x in self._weight_sources()
+            for x in choosing
         )
-        return not learned_weights and not (domain is not None and domain.is_periodic)
+        return not is_learned and not (data.domain is not None and data.domain.is_periodic)
 
     def _weight_sources(self) -> Sequence[Tensor | None]:
         return [self._form.data.log_weights]
@@ -175,9 +208,9 @@ class Parzen(Distribution):
         """Draws that are differentiable in the samples and the bandwidth."""
         if not self.has_rsample:
             raise NotImplementedError(
-                "rsample's gradient would miss the choice of a weighted sample, or the jump "
-                "where a periodic feature wraps. Use sample with log_prob, or in one dimension "
-                "icdf."
+                "rsample's gradient would miss the choice of a weighted sample or of a category, "
+                "or the jump where a periodic feature wraps. Use sample with log_prob, or in one "
+                "dimension icdf."
             )
         return self._draw(sample_shape, generator)
 
@@ -195,7 +228,7 @@ class Parzen(Distribution):
     def _require_product(self, what: str, unless: bool = False) -> None:
         """Raise unless each kernel is a product over features, or there is another closed form."""
         kernel = self._form.kernel
-        if self._features == 1 or unless:
+        if len(self._form.data.continuous) <= 1 or unless:
             return
         if not kernel.separable or self._form.bandwidth.is_matrix:
             form = " and a full bandwidth matrix" if kernel.separable else ""
@@ -205,7 +238,19 @@ class Parzen(Distribution):
                 "feature."
             )
 
+    def _require_numbers(self, what: str) -> None:
+        data = self._form.data
+        if data.categorical:
+            keys = labels.feature_keys(data)
+            numbers = [keys[k] for k in data.continuous]
+            raise NotImplementedError(
+                f"{what} has no meaning for the categorical feature {keys[data.categorical[0]]!r}; "
+                + f"take marginal({numbers}) first, or " * bool(numbers)
+                + "use category_probs."
+            )
+
     def _moment(self, which: Moment, event: Sequence[int]) -> Tensor:
+        self._require_numbers(f"The {which}")
         if self._form.data.domain is not None:
             by_marginals = self._form.kernel.keeps_marginals and which != "covariance"
             self._require_product("A moment of a bounded estimate", unless=by_marginals)
@@ -229,7 +274,44 @@ class Parzen(Distribution):
         """Of shape (*batch, d, d)."""
         return self._moment("covariance", (self._features,) * 2)
 
+    def category_probs(self, feature: int | str | None = None) -> Tensor:
+        """The probability of each of a feature's `categories`, as (*batch, categories).
+
+        The `feature` may be left out if only one has categories. For an ordered one, each gets
+        the mass that lies nearest to its rank.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> pets = pd.DataFrame({"kind": ["cat", "dog", "dog", "dog"], "kg": [4.0, 6, 20, 30]})
+        >>> parzen = tp.Parzen(pets, {"kind": 0.1, "kg": 2.0})
+        >>> parzen.category_probs().tolist()
+        [0.25, 0.75]
+        >>> parzen.condition("kg", 5.0).category_probs().round(decimals=3).tolist()
+        [0.5, 0.5]
+        """
+        data = self._form.data
+        coded = [k for k, coding in enumerate(data.codings or ()) if coding is not None]
+        chosen = coded if feature is None else self._indices(feature)
+        if len(chosen) != 1 or chosen[0] not in coded:
+            raise ValueError(
+                f"feature={feature!r} must be one of the categorical or ordered features, which "
+                f"are {list(self.categories)}."
+            )
+        if (k := chosen[0]) in data.categorical:
+            found = categories.smoothed(self._form, k, self._observed_shares(k))
+        else:
+            found = self.marginal(k)._rank_probabilities()
+        return found.to(data.samples.dtype).expand((*self.batch_shape, -1))
+
+    def _observed_shares(self, feature: int) -> Tensor:
+        return categories.observed_shares(self._form.data, feature)
+
+    def _rank_probabilities(self) -> Tensor:
+        return categories.rank_probabilities(self._form)
+
     def _require_one_feature(self, what: str) -> None:
+        self._require_numbers(what)
         if (d := self._features) != 1:
             raise NotImplementedError(
                 f"{what} needs one feature, not {d}; use marginal or box_prob."
@@ -249,7 +331,7 @@ class Parzen(Distribution):
         Levels have the shape that `cdf` returns, (*sample, *batch), with no event axis.
         """
         self._require_one_feature("icdf")
-        levels = replace(self._form.data, is_scalar=True).accept(value, "value")
+        levels = replace(self._form.data, is_scalar=True, codings=None).accept(value, "value")
         estimate = self._estimate.to(levels.dtype)
         found = self._over_points(lambda p: intervals.quantile(estimate, p)[..., 0], levels)
         return found[..., None] if self.event_shape else found
@@ -258,7 +340,8 @@ class Parzen(Distribution):
         """The probability that a draw lies between `low` and `high` in every feature.
 
         Limits may be infinite. Along a periodic feature, a box that runs across the cut
-        has a limit beyond the bounds, such as (-10, 10) in degrees.
+        has a limit beyond the bounds, such as (-10, 10) in degrees. A categorical feature has
+        one category as both limits, or -inf and inf for all of them.
         """
         self._require_product("box_prob")
         d = self._features
@@ -271,10 +354,11 @@ class Parzen(Distribution):
         estimate = estimate.to(high.dtype)
         broadcast_batches(low=low.shape[:-1], high=high.shape[:-1])
         low, high = torch.broadcast_tensors(*align(low=low, high=high))
+        is_mixed = bool(estimate.data.categorical)
+        mass = categories.mixed_box_probability if is_mixed else intervals.box_probability
         low = require(low, ~(low > high), "low", "it must not be above high")
         return self._over_points(
-            lambda corners: intervals.box_probability(estimate, *corners.split(d, -1)),
-            torch.cat([low, high], -1),
+            lambda corners: mass(estimate, *corners.split(d, -1)), torch.cat([low, high], -1)
         )
 
     def _indices(self, features: Any) -> list[int]:
@@ -295,33 +379,53 @@ class Parzen(Distribution):
 
     def marginal(self, features: Features) -> "Parzen":
         """The distribution of some features. A single index gives an empty event shape."""
-        self._require_product("A marginal", unless=self._form.kernel.keeps_marginals)
-        estimate = self._estimate.select(self._indices(features))
-        data = replace(estimate.data, is_scalar=not _is_several(features))
+        kept, form = self._indices(features), self._form
+        numbers = form.data.continuous
+        # Categories multiply the kernel of the numbers, which may so stay or go as a whole.
+        is_whole = [k for k in kept if k in numbers] in ([], numbers)
+        is_reordered = not form.kernel.box and set(numbers) <= set(kept)
+        self._require_product(
+            "A marginal", unless=form.kernel.keeps_marginals or is_whole or is_reordered
+        )
+        return self._marginal(kept, not _is_several(features))
+
+    def _marginal(self, features: list[int], is_scalar: bool) -> "Parzen":
+        estimate = self._form.select(features)
+        data = replace(estimate.data, is_scalar=is_scalar)
         return Parzen._of(replace(estimate, data=data), self.batch_shape, self._validate_args)
 
     def condition(self, features: Features, values: ArrayLike) -> "Parzen":
         """The distribution of the other features, given the `values` of these.
 
         `values` has shape (..., len(features)), or (...) for a single index; its leading axes
-        become batch axes. The result's `mean` is the Nadaraya-Watson regression.
+        become batch axes. The result's `mean` is the Nadaraya-Watson regression. A category is
+        given by its label.
         """
-        given, domain = self._indices(features), self._form.data.domain
+        given = self._indices(features)
         rest = [k for k in range(self._features) if k not in given]
         if not rest:
             raise ValueError(f"features={features!r} leaves no feature to describe; use log_prob.")
+        numbers = set(self._form.data.continuous)
+        if numbers & set(given) and numbers & set(rest):
+            self._require_conditional(given)
+        marginal = replace(self._form.data.select(given), is_scalar=not _is_several(features))
+        values = marginal.accept(values, "values")
+        if given != (in_order := sorted(given)):  # a tilted hypercube depends on their order
+            given, values = in_order, values[..., [given.index(k) for k in in_order]]
+        conditional = Conditional.of(self._estimate.to(values.dtype), given, rest, values)
+        return _ConditionalParzen(conditional, self.batch_shape, self._validate_args)
+
+    def _require_conditional(self, given: list[int]) -> None:
+        """Raise unless the kernel of some numbers, given others, is the same kernel."""
         if isinstance(kernel := self._form.kernel, Student):
             raise NotImplementedError(
                 "A conditional of the student kernel is another kernel, with more degrees of "
                 "freedom. Its log density is log_prob less that of marginal(features); for the "
                 "rest use the gaussian kernel."
             )
+        domain = self._form.data.domain
         is_open = not (domain and domain.select(given))
         self._require_product("A conditional", unless=kernel is GAUSSIAN and is_open)
-        marginal = replace(self._estimate.data.select(given), is_scalar=not _is_several(features))
-        values = marginal.accept(values, "values")
-        conditional = Conditional.of(self._estimate.to(values.dtype), given, rest, values)
-        return _ConditionalParzen(conditional, self.batch_shape, self._validate_args)
 
 
 class _ConditionalParzen(Parzen):
@@ -367,6 +471,16 @@ class _ConditionalParzen(Parzen):
 
     def _wide_moment(self, which: Moment) -> Tensor:
         return self._conditional.moment(which)
+
+    def _marginal(self, features: list[int], is_scalar: bool) -> Parzen:
+        marginal = self._conditional.marginal(features, is_scalar)
+        return _ConditionalParzen(marginal, self.batch_shape, self._validate_args)
+
+    def _observed_shares(self, feature: int) -> Tensor:
+        return self._conditional.observed_shares(feature)
+
+    def _rank_probabilities(self) -> Tensor:
+        return self._conditional.for_each_value(categories.rank_probabilities)
 
 
 def _is_several(features: Any) -> bool:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchparzen._distribution.categories import redrawn
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._process import search_sorted
@@ -41,17 +42,30 @@ def draw(
     estimate: Estimate, batch: tuple[int, ...], count: int, generator: torch.Generator | None
 ) -> Tensor:
     """`count` draws for each problem, as (count, *batch, d)."""
-    samples, bandwidth = estimate.data.samples, estimate.bandwidth
-    size, d = math.prod(batch) * count, samples.shape[-1]
-    require_room(size, samples)
-    rows = _pick_rows(estimate.data, (*batch, count), generator)
-    noise = estimate.kernel.draw(samples.new_empty(size, d), generator).view(*batch, count, d)
+    data = estimate.data
+    require_room(math.prod(batch) * count, data.samples)
+    rows = _pick_rows(data, (*batch, count), generator)
+    centres = take_rows(data.samples, rows)
+    if not data.categorical:
+        return _moved(estimate, centres, rows, generator).movedim(-2, 0).contiguous()
+    columns = dict(zip(data.categorical, redrawn(estimate, centres, generator), strict=True))
+    if numbers := data.continuous:
+        moved = _moved(estimate.select(numbers), centres[..., numbers], rows, generator)
+        columns.update(zip(numbers, moved.unbind(-1), strict=True))
+    return torch.stack([columns[k].movedim(-1, 0) for k in sorted(columns)], -1)
+
+
+def _moved(
+    estimate: Estimate, centres: Tensor, rows: Tensor, generator: torch.Generator | None
+) -> Tensor:
+    """The samples `rows`, which are `centres` (*batch, count, d), with their kernels' noise."""
+    bandwidth, domain = estimate.bandwidth, estimate.data.domain
+    scratch = centres.new_empty(rows.numel(), centres.shape[-1])
+    noise = estimate.kernel.draw(scratch, generator).view(centres.shape)
     if bandwidth.per_sample is not None:
         noise = noise * take_rows(bandwidth.per_sample[..., None], rows)
     if bandwidth.is_matrix:
-        draws = take_rows(samples, rows) + exact_matmul(noise, bandwidth.factor.mT)
+        draws = centres + exact_matmul(noise, bandwidth.factor.mT)
     else:
-        draws = take_rows(samples, rows).addcmul(noise, bandwidth.factor[..., None, :])
-    if estimate.data.domain is not None:
-        draws = estimate.data.domain.fold(draws)
-    return draws.movedim(-2, 0).contiguous()
+        draws = centres.addcmul(noise, bandwidth.factor[..., None, :])
+    return draws if domain is None else domain.fold(draws)

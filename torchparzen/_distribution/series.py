@@ -62,6 +62,7 @@ class Series(NamedTuple):
         start, stop = start.to(self.centres), stop.to(self.centres)
         half = (stop - start) / (2 * self.axis.length)
         middle, mass = (start - self.axis.low) / self.axis.length + half, 2 * half
+        mass = mass if shares is None else mass * shares.sum(-1, keepdim=True)
         for omega, cosines, sines in self._terms(half.numel()):
             wave = mixed(cosines) * (middle[..., None] * omega).cos()
             if self.axis.periodic:

@@ -29,6 +29,20 @@ def continuous_part(data: Data, bandwidth: Bandwidth) -> Bandwidth:
     return Bandwidth.unchecked(factor, is_matrix, bandwidth.per_sample if kept else None)
 
 
+def of_features(data: Data, bandwidth: Bandwidth, features: list[int]) -> Bandwidth:
+    """The bandwidth of some features. A matrix joins a categorical one to no other."""
+    if not bandwidth.is_matrix or not data.categorical:
+        return bandwidth.of_features(features)
+    lengths, numbers = _lengths(bandwidth)[..., features], data.continuous
+    places = [place for place, k in enumerate(features) if k in numbers]
+    if not places:
+        return Bandwidth.unchecked(lengths, False, bandwidth.per_sample)
+    kept = [numbers.index(features[place]) for place in places]
+    factor, rows = lengths.diag_embed(), [[place] for place in places]
+    factor[..., rows, places] = continuous_part(data, bandwidth).of_features(kept).factor
+    return Bandwidth.unchecked(factor, True, bandwidth.per_sample)
+
+
 def _lengths(bandwidth: Bandwidth) -> Tensor:
     factor = bandwidth.factor
     return factor.diagonal(dim1=-2, dim2=-1) if bandwidth.is_matrix else factor

@@ -96,7 +96,7 @@ class Domain:
         return None if all(axis.is_open for axis in axes) else Domain(axes)
 
     def fold(self, x: Tensor) -> Tensor:
-        return torch.stack([axis.fold(x[..., k]) for k, axis in enumerate(self.axes)], -1)
+        return torch.stack([a.fold(y) for a, y in zip(self.axes, x.unbind(-1), strict=True)], -1)
 
     def enter(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Values wrapped or clamped into the domain, and which of them needed no clamping."""

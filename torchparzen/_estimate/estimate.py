@@ -10,7 +10,7 @@ from torch import Tensor
 from torchparzen._bandwidth.value import Bandwidth, log_determinant
 from torchparzen._compat import readable
 from torchparzen._engine import Plan, Settings, Totals, log_density_at_once, plan
-from torchparzen._estimate.categories import are_known, continuous_part, log_masses
+from torchparzen._estimate.categories import are_known, continuous_part, log_masses, of_features
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.folding import narrowest
 from torchparzen._estimate.groups import log_weight_outside, row_labels
@@ -224,5 +224,5 @@ class Estimate:
 
     def select(self, features: list[int]) -> Self:
         """The estimate of some features, with their part of the bandwidth."""
-        bandwidth = self.bandwidth.of_features(features)
+        bandwidth = of_features(self.data, self.bandwidth, features)
         return replace(self, data=self.data.select(features), bandwidth=bandwidth)
