@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._engine import kth_nearest
+from torchparzen._estimate.categories import continuous_part
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.selection import apply_rule
@@ -52,8 +53,10 @@ def _for_all_rows(learned: Estimate, data: Data) -> Bandwidth:
         bandwidth.per_sample.log()[:, None], some.samples
     )
     present = slice(None) if some.log_weights is None else some.log_weights > -math.inf
-    centre, inverse = some.samples[present].median(0).values, bandwidth.scale_tril.inverse()
-    rows, known = ((x - centre) @ inverse.T for x in (data.samples, some.samples[present]))
+    numbers = some.continuous  # which alone the factors stretch
+    rows, known = data.samples[:, numbers], some.samples[present][:, numbers]
+    centre, inverse = known.median(0).values, continuous_part(some, bandwidth).scale_tril.inverse()
+    rows, known = ((x - centre) @ inverse.T for x in (rows, known))
     size = known.abs().max()
     nearest = kth_nearest((rows / size).clamp(-1e3, 1e3), known / size, 1)
     return Bandwidth.unchecked(

@@ -1,4 +1,4 @@
-"""A density as a curve or as contours."""
+"""The picture that suits an estimate's features, and the contours of two numbers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,61 +15,16 @@ from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.reading import Options, read_estimate, read_setup
 from torchparzen._inputs import ArrayLike
 from torchparzen.plot._bandwidth import learned_estimate
-from torchparzen.plot._marks import as_legend_label, label_features, note_outside, scatter
-from torchparzen.plot._view import Cloud, as_numpy, require_features, ticks
-
-WIDEST_BIN = 5  # in deviations of the windows in it
-FULL_BIN = 16  # rows, from which a bin that is too wide is halved
-
-
-def _log_density(estimate: Estimate, points: np.ndarray) -> np.ndarray:
-    queries = estimate.data.samples.new_tensor(points.reshape(-1, points.shape[-1]))
-    return as_numpy(estimate.at(queries)).reshape(points.shape[:-1])
-
-
-def _bin_edges(ends: np.ndarray, values: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-    """Equal bins, halved wherever the curve shows much finer detail than they could."""
-    edges = np.linspace(ends[0], ends[1], int(np.clip(3 * len(values) ** (1 / 3), 10, 100)) + 1)
-    order = values.argsort()
-    values, totals = values[order], np.append(0, np.log(deviations[order]).cumsum())
-    while len(edges) < 300:
-        starts = np.append(np.searchsorted(values, edges[:-1]), len(values))
-        counts = np.diff(starts)
-        typical = np.exp(np.diff(totals[starts]) / counts.clip(1))
-        coarse = (counts >= FULL_BIN) & (np.diff(edges) > WIDEST_BIN * typical)
-        finer = np.union1d(edges, (edges[:-1] + edges[1:])[coarse] / 2)
-        if len(finer) == len(edges):
-            break
-        edges = finer
-    return _between_steps(edges, values)
-
-
-def _between_steps(edges: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """If the values are rounded, edges halfway between their steps, so that no bin is a gap."""
-    distinct = np.unique(ordered)
-    if not 1 < len(distinct) < len(ordered) / 2:
-        return edges
-    first, step = distinct[0], np.diff(distinct).min()
-    counts = (distinct - first) / step
-    if np.abs(counts - counts.round()).max() > 0.05:
-        return edges
-    halfway = first + step * (np.floor((edges - first) / step) + 0.5)
-    return np.union1d(halfway.clip(edges[0], edges[-1]), edges[[0, -1]])
-
-
-def _curve(ax: Axes, estimate: Estimate, color: Any, label: str | None, show_samples: bool) -> None:
-    cloud = Cloud.of(estimate)
-    box = cloud.extent()
-    shown = cloud.within(box)
-    values, deviations = cloud.points[shown, 0], cloud.deviations[shown, 0]
-    x = ticks(box[:, 0], values, deviations, 1024, 2**15)
-    (line,) = ax.plot(x, np.exp(_log_density(estimate, x[:, None])), color=color, label=label)
-    if show_samples:
-        edges = _bin_edges(box[:, 0], values, deviations)
-        heights = np.histogram(values, edges, weights=cloud.shares[shown])[0] / np.diff(edges)
-        ax.stairs(heights, edges, fill=True, color=line.get_color(), alpha=0.2)
-    ax.set_ylabel("density")
-    note_outside(ax, cloud.share_outside(box), "the mass", line.get_color())
+from torchparzen.plot._categories import bars, table
+from torchparzen.plot._curves import curve, curve_for_each_category
+from torchparzen.plot._marks import (
+    as_legend_label,
+    label_features,
+    label_ranks,
+    note_outside,
+    scatter,
+)
+from torchparzen.plot._view import Cloud, as_numpy, log_density_at, require_features, ticks
 
 
 def _mesh(estimate: Estimate, cloud: Cloud, box: np.ndarray) -> np.ndarray:
@@ -96,11 +51,11 @@ def _contours(
         raise ValueError(f"levels={levels!r} must be probabilities between 0 and 1.")
     cloud, levels = Cloud.of(estimate), sorted(levels, reverse=True)
     # The contour that encloses probability p lies at the density that p of the draws exceed.
-    drawn = _log_density(estimate, cloud.draws)
+    drawn = log_density_at(estimate, cloud.draws)
     heights = np.quantile(drawn, 1 - np.array(levels), method="higher")
     box = cloud.extent()
     mesh = _mesh(estimate, cloud, box)
-    logs = _log_density(estimate, mesh)
+    logs = log_density_at(estimate, mesh)
     peak = max(logs.max(), heights[-1])
     surface, heights = np.exp(logs - peak), np.exp(heights - peak)
     names = {height: f"{100 * level:g}%" for height, level in zip(heights, levels, strict=True)}
@@ -171,6 +126,10 @@ def density(
 ) -> Axes:
     """One feature's density over its histogram, or two features' contours over their points.
 
+    A categorical feature gets bars of probability, a curve for each category if it is beside a
+    number, and a table of colours if it is beside another. Of many categories, the most probable
+    are shown.
+
     Everything is shown but a few rows so far out that they would flatten the rest. A note beside
     the axes then says how much of the mass that is.
 
@@ -183,19 +142,27 @@ def density(
     levels : sequence of float
         The probabilities that the contours enclose.
     show_samples : bool
-        Whether to draw the histogram or the points.
+        Whether to draw the histogram, the points or the categories' observed shares.
     color, label
-        Of the curve or the contours. The label is shown as plain text.
+        Of what is drawn. The label is shown as plain text.
     """
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
     estimate = _estimate_of(samples, bandwidth, options)
     ax, text = ax or pyplot.gca(), None if label is None else as_legend_label(label)
-    if estimate.data.samples.shape[1] == 1:
-        _curve(ax, estimate, color, text, show_samples)
-    else:
+    numbers, coded = estimate.data.continuous, estimate.data.categorical
+    if numbers and coded:
+        estimate = estimate.select(numbers + coded)
+        curve_for_each_category(ax, estimate, color, text, show_samples)
+        estimate = estimate.select([0])  # which is all that the axes show
+    elif len(coded) == 2:
+        table(ax, estimate, color, text)
+    elif len(numbers) == 2:
         _contours(ax, estimate, levels, color, text, show_samples)
+    else:
+        (bars if coded else curve)(ax, estimate, color, text, show_samples)
     name = getattr(samples, "name", None)
     label_features(ax, estimate.data.columns or (None if name is None else [name]))
+    label_ranks(ax, estimate.data.codings)
     return ax

@@ -1,11 +1,13 @@
 """What part of an estimate to show, and where to evaluate it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchparzen._distribution.categories import observed_shares
 from torchparzen._distribution.intervals import axes_of, sample_scales
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._estimate.data import Data
@@ -23,6 +25,19 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().double().numpy()
 
 
+def log_density_at(estimate: Estimate, points: np.ndarray) -> np.ndarray:
+    queries = estimate.data.samples.new_tensor(points.reshape(-1, points.shape[-1]))
+    return as_numpy(estimate.at(queries)).reshape(points.shape[:-1])
+
+
+def commonest(estimates: Sequence[Estimate], feature: int, most: int) -> np.ndarray:
+    """The places of all a feature's categories, or of the `most` heaviest, heaviest first."""
+    shares = np.sum([as_numpy(observed_shares(x.data, feature)) for x in estimates], 0)
+    return (
+        np.arange(len(shares)) if len(shares) <= most else np.argsort(-shares, stable=True)[:most]
+    )
+
+
 def require_features(data: Data, batch: tuple[int, ...], allowed: tuple[int, ...]) -> None:
     if batch or data.samples.shape[-1] not in allowed:
         raise ValueError(
@@ -34,6 +49,7 @@ def require_features(data: Data, batch: tuple[int, ...], allowed: tuple[int, ...
 class Cloud(NamedTuple):
     """An estimate's rows that have weight, and draws from it."""
 
+    rows: np.ndarray  # (n,), their places among the samples
     points: np.ndarray  # (n, d)
     shares: np.ndarray  # (n,)
     deviations: np.ndarray  # (n, d), of each row's window
@@ -51,6 +67,7 @@ class Cloud(NamedTuple):
         draws = Parzen._of(estimate).sample((DRAWS,), generator=generator).reshape(DRAWS, d)
         present = shares > 0
         return cls(
+            np.flatnonzero(present),
             as_numpy(samples)[present],
             shares[present],
             as_numpy(deviations)[present],
@@ -69,10 +86,10 @@ class Cloud(NamedTuple):
         width = upper - lower + 2 * typical
         low = np.maximum(first, lower - GROUP_REACH * width) - ROW_REACH * width
         high = np.minimum(last, upper + GROUP_REACH * width) + ROW_REACH * width
-        kept = _inside(self.points, np.stack([low, high]))
+        kept = inside(self.points, np.stack([low, high]))
         # A lone row's wide window is too faint to need room. The draws show the tails that do.
         margins = 3 * np.minimum(self.deviations[kept], typical)
-        near = _inside(self.draws, np.stack([low, high]))
+        near = inside(self.draws, np.stack([low, high]))
         tails = np.quantile(self.draws[near], [TAIL, 1 - TAIL], 0)
         ends = np.concatenate([self.points[kept] - margins, self.points[kept] + margins, tails])
         padding = 0.02 * np.ptp(ends, 0)
@@ -80,15 +97,15 @@ class Cloud(NamedTuple):
         return np.where(self.periodic, self.bounds, box)
 
     def within(self, box: np.ndarray) -> np.ndarray:
-        return _inside(self.points, box)
+        return inside(self.points, box)
 
     def share_outside(self, box: np.ndarray) -> float:
         """Of the rows, or of the mass if far more of that is outside than the usual tails."""
-        mass = 1 - _inside(self.draws, box).mean()
+        mass = 1 - inside(self.draws, box).mean()
         return max(self.shares[~self.within(box)].sum(), mass if mass > 6 * TAIL else 0)
 
 
-def _inside(points: np.ndarray, box: np.ndarray) -> np.ndarray:
+def inside(points: np.ndarray, box: np.ndarray) -> np.ndarray:
     return ((points >= box[0]) & (points <= box[1])).all(1)
 
 
