@@ -130,6 +130,14 @@ def read_column(column: "Series[Any]", name: str) -> np.ndarray:
     return floats
 
 
+def has_only_numbers(value: Any) -> bool:
+    """A quick look at pandas' dtypes, which spares wrapping the frame. False if in doubt."""
+    if row_index(value) is None:
+        return False
+    dtypes = {value.dtype} if value.ndim == 1 else set(value.dtypes.tolist())
+    return all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes)
+
+
 def _held_as_array(value: Any) -> np.ndarray | None:
     """Most pandas data is NumPy's numbers already, and far quicker to take whole."""
     dtypes = {value.dtype} if value.ndim == 1 else set(value.dtypes.tolist())

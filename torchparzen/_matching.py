@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchparzen._codings import Codings
 from torchparzen._frames import as_list, column_names, read_frame, row_index
 from torchparzen._inputs import ArrayLike, align, as_numpy, is_plain
 
@@ -23,6 +24,7 @@ class Table(NamedTuple):
     values: ArrayLike
     columns: Names | None
     rows: Any  # a pandas index, or None
+    codings: Codings | None = None  # given if `values` hold codes in place of labels
 
 
 def as_table(samples: ArrayLike, name: str) -> Table:
@@ -85,7 +87,7 @@ def column_order(found: Names | None, columns: Names | None, name: str) -> list[
     )
 
 
-def _require_keys(keys: Names, columns: Names, name: str) -> None:
+def require_keys(keys: Names, columns: Names, name: str) -> None:
     if unknown := _unknown(keys, columns):
         raise ValueError(
             f"{name} names {_shown(unknown)}, but samples has the columns {_shown(columns)}."
@@ -120,12 +122,12 @@ def by_column(value: ArrayLike, columns: Names | None, name: str) -> ArrayLike:
     found = feature_names(value, name)
     order = column_order(found, columns, name)
     if isinstance(value, Mapping):
-        _require_keys(tuple(value), columns, name)
+        require_keys(tuple(value), columns, name)
         return stack_features([value[label] for label in columns], name)
     return value if order is None else as_numpy(value, name)[..., order]
 
 
-def _per_column(value: Any, columns: Names | None, name: str, default: Any) -> Any:
+def per_column(value: Any, columns: Names | None, name: str, default: Any) -> Any:
     """A setting for each feature as a list, in which columns that are not named get `default`."""
     found = feature_names(value, name)
     if found is None:
@@ -142,7 +144,7 @@ def _per_column(value: Any, columns: Names | None, name: str, default: Any) -> A
         return value if columns is None and isinstance(value, Mapping) else values
     if not isinstance(value, Mapping) and _are_unrelated(found, columns):
         return values
-    _require_keys(found, columns, name)
+    require_keys(found, columns, name)
     if len(given := dict(zip(found, values, strict=True))) < len(found):
         raise ValueError(f"{name} names a column twice: {_shown(found)}.")
     return [given.get(label, default) for label in columns]
@@ -165,14 +167,14 @@ def domain_by_column(bounds: Any, periodic: Any, columns: Names | None) -> tuple
     elif named is not None and not isinstance(bounds, Mapping) and _is_one_pair(bounds, columns):
         bounds = bounds.tolist()
     elif named is not None:
-        _require_keys(named, columns or (), "bounds")
-        pairs = _per_column(bounds, columns, "bounds", (None, None))
+        require_keys(named, columns or (), "bounds")
+        pairs = per_column(bounds, columns, "bounds", (None, None))
         if not all(np.shape(pair) == (2,) for pair in pairs):
             raise ValueError(f"bounds must give (low, high) for each name, not {bounds!r}.")
         bounds = tuple(zip(*pairs, strict=True))
     elif isinstance(bounds, list | tuple):
-        bounds = tuple(_per_column(limit, columns, "bounds", None) for limit in bounds)
-    return bounds, _per_column(periodic, columns, "periodic", False)
+        bounds = tuple(per_column(limit, columns, "bounds", None) for limit in bounds)
+    return bounds, per_column(periodic, columns, "periodic", False)
 
 
 def row_order(found: Any, index: Any, name: str, owner: str = "samples") -> np.ndarray | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, labelled
+from torchparzen._codings import feature_name
 from torchparzen._engine import Plan
 from torchparzen._estimate.nearest import log_radius
 from torchparzen._estimate.queries import at_any_value, over_any_shape
@@ -64,6 +65,10 @@ def log_density(
         infinite where open. For a frame, also ``{name: (low, high)}``.
     periodic : bool or sequence of d bools
         Features that wrap around at their bounds instead.
+    categorical : sequence of indices or column names, optional
+        Features whose values are only equal or unequal. Text, bool and category columns of a
+        frame need no listing. Under a length h, each other category weighs ``exp(-1 / (2 h²))``
+        times a sample's own. A category that the samples lack has zero density.
     method : {"auto", "direct"}
         "auto" skips work within the accuracy promise; "direct" sums every pair.
     backend : {"auto", "torch", "numba", "triton"}
@@ -348,6 +353,11 @@ def knn_log_density(x: ArrayLike, samples: ArrayLike, k: int) -> Tensor:
     tensor([0.2500], dtype=torch.float64)
     """
     data = read_data(samples, Options(), x)
+    if data.categorical:
+        raise ValueError(
+            "knn_log_density measures the volume of a ball, which categories lack, but samples "
+            f"has them in {feature_name(data.categorical[0], data.columns)}; use log_density."
+        )
     n, d = data.samples.shape[-2:]
     if isinstance(k, bool) or not isinstance(k, Integral) or not 1 <= k <= n:
         raise ValueError(f"k={k!r} must be an integer from 1 to the number of samples, {n}.")

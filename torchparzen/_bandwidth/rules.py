@@ -15,6 +15,7 @@ from torchparzen._process import out_of_signals_way, undisturbed
 
 RULES = ("scott", "silverman", "sheather-jones", "root-n")
 STRUCTURES = ("scalar", "diagonal", "full", "covariance")
+EVEN_SHARE = 0.3  # of a categorical kernel's mass, that a single row spreads over all categories
 
 
 def require_structure(structure: str, also: tuple[str, ...] = ()) -> None:
@@ -34,6 +35,16 @@ def reference_bandwidth(
     if structure == "scalar":
         scale = scale.square().mean(-1, keepdim=True).sqrt().expand_as(scale)
     return Bandwidth.unchecked(scale)
+
+
+def category_length(count: int, size: Tensor, d: int) -> Tensor:
+    """The length for a feature of `count` categories, among `size` rows of d continuous features.
+
+    The kernel is then a mixture of a row's own category and of all alike. The share of the latter
+    falls with the rows as the square of a continuous length does, which balances their biases.
+    """
+    share = EVEN_SHARE * size ** (-2 / (d + 4))
+    return (2 * (count * (1 - share) / share).log1p()).rsqrt()
 
 
 def require_rule(rule: str, h0: ArrayLike | None) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchparzen._codings import Codings
+from torchparzen._codings import Codings, categorical_features
+from torchparzen._encoding import encoded
 from torchparzen._estimate.domain import Domain
 from torchparzen._estimate.shards import WHOLE, Shards
 from torchparzen._estimate.weights import GivenWeights, Weights
@@ -33,7 +34,7 @@ class Data:
     @property
     def categorical(self) -> list[int]:
         """The features whose values are only compared for equality."""
-        return [k for k, x in enumerate(self.codings or ()) if x is not None and not x.is_ordered]
+        return categorical_features(self.codings)
 
     @property
     def continuous(self) -> list[int]:
@@ -124,9 +125,14 @@ class Data:
         return torch.stack(torch.broadcast_tensors(*columns), -1)
 
     def accept(self, x: ArrayLike, name: str = "x") -> Tensor:
-        """Points (..., d) on the samples' device, in their dtype or, if `x` has it, a wider one."""
+        """Points (..., d) on the samples' device, in their dtype or, if `x` has it, a wider one.
+
+        Labels become the samples' codes. A tensor or an array of numbers holds codes already.
+        """
         samples, is_scalar = self.samples, self.is_scalar
-        if self.columns is not None:
+        if self.codings is not None:
+            x = encoded(x, self.columns, self.codings, is_scalar, name)
+        elif self.columns is not None:
             is_scalar = is_scalar and not isinstance(x, Mapping)  # which has an axis of features
             # To a single feature a Series is so many values, and its index labels rows.
             if not is_scalar or column_names(x, name) is not None:

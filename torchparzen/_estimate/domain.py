@@ -6,6 +6,7 @@ summed over the point's *images*: all the places that fold onto it.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -114,25 +115,33 @@ class Domain:
         return entered if readable(inside) else entered.where(inside, math.nan)
 
 
-def _per_feature(value: Any, d: int, name: str) -> list[Any]:
+def _per_feature(value: Any, d: int, name: str, skipped: Sequence[int], unset: Any) -> list[Any]:
+    """One value for all leaves the `skipped` features `unset`."""
     if isinstance(value, Tensor) and value.requires_grad:
         raise ValueError(f"{name} has no gradient; detach it.")
     values = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(values, list | tuple):
-        return [values] * d
+        return [unset if k in skipped else values for k in range(d)]
     if len(values) != d:
         raise ValueError(f"{name} has {len(values)} values, but samples has {d} features.")
     return list(values)
 
 
-def _limits(value: Any, d: int, open_end: float) -> list[float]:
-    limits = [open_end if x is None else x for x in _per_feature(value, d, "A limit in bounds")]
+def _limits(value: Any, d: int, open_end: float, skipped: Sequence[int]) -> list[float]:
+    given = _per_feature(value, d, "A limit in bounds", skipped, None)
+    limits = [open_end if x is None else x for x in given]
+    for feature in skipped:
+        if limits[feature] != open_end:
+            raise ValueError(
+                f"bounds gives feature {feature} the limit {limits[feature]!r}, but it is "
+                "categorical, and categories have no order; give None for it."
+            )
     return [
         float(x) if isinstance(x, int | float) else as_tensor(x, "bounds").item() for x in limits
     ]
 
 
-def as_domain(bounds: Any, periodic: Any, d: int) -> Domain | None:
+def as_domain(bounds: Any, periodic: Any, d: int, categorical: Sequence[int] = ()) -> Domain | None:
     if bounds is None and periodic is False:
         return None
     bounds = (None, None) if bounds is None else bounds
@@ -140,12 +149,15 @@ def as_domain(bounds: Any, periodic: Any, d: int) -> Domain | None:
         raise ValueError(
             f"bounds={bounds!r} must be (low, high), each a number or one per feature."
         )
-    flags = _per_feature(periodic, d, "periodic")
+    flags = _per_feature(periodic, d, "periodic", categorical, False)
     if not all(isinstance(flag, bool | np.bool_) for flag in flags):
         raise TypeError(
             f"periodic={periodic!r} must be True or False, or one of those per feature."
         )
-    lows, highs = _limits(bounds[0], d, -math.inf), _limits(bounds[1], d, math.inf)
+    if wrapped := [feature for feature in categorical if flags[feature]]:
+        raise ValueError(f"Feature {wrapped[0]} is categorical, so it has no order to be periodic.")
+    lows = _limits(bounds[0], d, -math.inf, categorical)
+    highs = _limits(bounds[1], d, math.inf, categorical)
     axes = tuple(
         Axis(low, high, bool(flag)) for low, high, flag in zip(lows, highs, flags, strict=True)
     )

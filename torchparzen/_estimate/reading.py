@@ -13,8 +13,10 @@ from torchparzen._bandwidth.value import (
     matched,
     uniform_bandwidth,
 )
-from torchparzen._codings import Coding, Codings
+from torchparzen._codings import categorical_features
+from torchparzen._encoding import encoded, listed_features, read_table
 from torchparzen._engine import Settings
+from torchparzen._estimate.cataloguing import catalogued, require_exact_codes, uncorrelated
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.domain import as_domain
 from torchparzen._estimate.estimate import Estimate, Setup
@@ -31,7 +33,7 @@ from torchparzen._inputs import (
     require_one_per_row,
 )
 from torchparzen._kernels import get_kernel
-from torchparzen._matching import Names, as_table, by_column, by_row, domain_by_column
+from torchparzen._matching import Table, by_column, by_row, domain_by_column
 from torchparzen._tensors import converted
 
 
@@ -57,20 +59,17 @@ class Inputs(NamedTuple):
     bandwidth: Bandwidth | None  # if one was given, rather than a name
 
 
-def _queries_with_a_say(x: ArrayLike, samples: ArrayLike, columns: Names) -> ArrayLike | None:
+def _queries_with_a_say(x: ArrayLike, table: Table) -> ArrayLike | None:
     """Readable as an array; or None, to spare reading a frame that cannot change the format."""
-    if isinstance(x, Tensor | Mapping | list | tuple):
+    samples, columns, _, codings = table
+    is_wide = isinstance(samples, np.ndarray) and samples.dtype == np.float64
+    if codings is not None:
+        if x is None or (is_wide and not isinstance(x, Tensor | Mapping)):
+            return None
+        return encoded(x, columns, codings, samples.ndim == 1, "x")
+    if columns is None or isinstance(x, Tensor | Mapping | list | tuple):
         return by_column(x, columns, "x")
-    return None if isinstance(samples, np.ndarray) and samples.dtype == np.float64 else x
-
-
-def _codings_of(rows: Tensor, categorical: Any) -> Codings | None:
-    if categorical is None:
-        return None
-    return tuple(
-        Coding(tuple(column.unique().long().tolist())) if k in categorical else None
-        for k, column in enumerate(rows.unbind(-1))
-    )
+    return None if is_wide else x
 
 
 def read_inputs(
@@ -82,10 +81,12 @@ def read_inputs(
     """The queries `x` only have their say in the dtype and the device."""
     if samples is None:
         raise TypeError("samples is None; give an array of shape (n,) or (*batch, n, d).")
-    columns = index = None
+    columns = index = codings = None
     if not isinstance(samples, Tensor):
-        samples, columns, index = as_table(samples, "samples")
-        x = x if columns is None else _queries_with_a_say(x, samples, columns)
+        samples, columns, index, codings = table = read_table(
+            samples, "samples", options.categorical
+        )
+        x = _queries_with_a_say(x, table)
     given, weights, are_logs = {"samples": samples}, options.weights, options.weights is None
     name = "log_weights" if are_logs else "weights"
     if options.log_weights is not None:
@@ -107,20 +108,29 @@ def read_inputs(
 
     rows = as_rows(points, "samples")
     require_finite_rows(rows, "samples")
+    listed = coded = []
+    if options.categorical is not None or codings is not None:
+        if codings is None:
+            listed = listed_features(options.categorical, columns, rows.shape[-1])
+        coded = listed or categorical_features(codings)
     bounds, periodic = options.bounds, options.periodic
     if bounds is not None or periodic is not False:
         bounds, periodic = domain_by_column(bounds, periodic, columns)
-    if (domain := as_domain(bounds, periodic, rows.shape[-1])) is not None:
+    if (domain := as_domain(bounds, periodic, rows.shape[-1], coded)) is not None:
         rows = domain.checked(rows)
     if values is not None:
         require_one_per_row(values, rows.shape[-2], name)
     if isinstance(window, Bandwidth):
         window = matched(window, columns, index, options.kernel).fitted_to(rows)
+        window = uncorrelated(window, coded) if coded else window
     elif window is not None:
         window = uniform_bandwidth(window, rows)
-    codings = _codings_of(rows, options.categorical)
     data = Data(rows, None, domain, points.ndim == 1, columns, None, index, codings)
-    return Inputs(data, None if values is None else GivenWeights(values, are_logs), window)
+    relative = None if values is None else GivenWeights(values, are_logs)
+    if coded:
+        require_exact_codes(data)
+        data = catalogued(data, listed, relative)
+    return Inputs(data, relative, window)
 
 
 def read_data(samples: ArrayLike, options: Options, x: ArrayLike | None = None) -> Data:

@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchparzen._bandwidth.parametrisation import is_matrix
 from torchparzen._bandwidth.rules import (
+    category_length,
     reference_bandwidth,
     require_rule,
     require_structure,
@@ -17,9 +19,10 @@ from torchparzen._estimate.data import Data
 from torchparzen._estimate.rounding import describe_column, spread_over_cells, without_noise
 from torchparzen._estimate.scatter import heaviest_row, scatter
 from torchparzen._estimate.shards import WHOLE
-from torchparzen._inputs import ArrayLike, require_positive
+from torchparzen._inputs import ArrayLike, as_tensor, require_positive
 from torchparzen._kernels import Kernel
 from torchparzen._matching import by_column
+from torchparzen._tensors import widest_float
 
 # A column whose deviation is within this share of its size is a constant with float noise.
 NOISE = {torch.float32: 1.5 * 2.0**-23, torch.float64: 4 * 2.0**-52}
@@ -55,15 +58,53 @@ def apply_rule(
 ) -> Bandwidth:
     require_rule(rule, h0)
     require_structure(structure)
-    samples = data.samples
     if rule == "root-n":
         h0 = by_column(h0, data.columns, "h0")
+    if not data.categorical or (h0 is not None and as_tensor(h0, "h0").ndim):
+        return _continuous_rule(data, kernel, rule, structure, h0)
+    found = None
+    if data.continuous:
+        found = _continuous_rule(data.select(data.continuous), kernel, rule, structure, h0)
+    return with_category_lengths(data, found, category_lengths(data), is_matrix(structure))
+
+
+def category_lengths(data: Data) -> Tensor:
+    """The lengths (*batch, f) that every rule gives the categorical features."""
+    samples, d, codings = data.samples, len(data.continuous), data.codings or ()
+    size = _effective_size(data, data.shares())
+    if not isinstance(size, Tensor):
+        size = samples.new_full((1,), size, dtype=widest_float(samples.device))
+    counts = [len(x.labels) for x in codings if x is not None and not x.is_ordered]
+    return torch.cat([category_length(count, size, d) for count in counts], -1).to(samples.dtype)
+
+
+def with_category_lengths(
+    data: Data, continuous: Bandwidth | None, lengths: Tensor, as_matrix: bool = False
+) -> Bandwidth:
+    """The bandwidth of all features, from that of any continuous ones and the others' lengths."""
+    if continuous is None:
+        return Bandwidth.unchecked(lengths.diag_embed() if as_matrix else lengths, as_matrix)
+    features = data.continuous + data.categorical
+    order = [features.index(k) for k in range(len(features))]
+    factor, c, f = continuous.factor, len(data.continuous), lengths.shape[-1]
+    if continuous.is_matrix:
+        joined = pad(factor, (0, f, 0, f)) + pad(lengths, (c, 0)).diag_embed()
+        return Bandwidth.unchecked(joined[..., order, :][..., order], True, continuous.per_sample)
+    joined = pad(factor, (0, f)) + pad(lengths, (c, 0))
+    return Bandwidth.unchecked(joined[..., order], False, continuous.per_sample)
+
+
+def _continuous_rule(
+    data: Data, kernel: Kernel, rule: str, structure: str, h0: ArrayLike | None
+) -> Bandwidth:
+    samples = data.samples
+    if rule == "root-n":
         return root_n_bandwidth(h0, _effective_size(data, data.shares()), samples)
     if rule == "sheather-jones":
         if samples.shape[-1] != 1 or data.shards.size > 1:
             raise ValueError(
-                "The rule 'sheather-jones' needs one feature in one process, but samples has "
-                f"shape {tuple(samples.shape)}; use 'scott' or learn_bandwidth."
+                "The rule 'sheather-jones' needs one feature in one process, besides any "
+                f"categorical ones, but has shape {tuple(samples.shape)}; use 'scott' or learn_bandwidth."
             )
         values, spread = data.unwrapped()[..., 0], measure_spread(data, False)
         found = sheather_jones_bandwidth(values, data.shares(), spread, kernel, _unrounded)
