@@ -13,18 +13,15 @@ def feature_keys(data: Data) -> tuple[Any, ...]:
     return data.columns or tuple(range(data.samples.shape[-1]))
 
 
-def _as_array(labels: tuple[Any, ...]) -> np.ndarray:
-    """In an array of objects, unless NumPy holds them as they are."""
-    is_plain = {type(label) for label in labels} in ({bool}, {int}, {float})
-    return np.array(labels) if is_plain else np.fromiter(labels, object, len(labels))
-
-
 def _labels_of(coding: Coding, values: np.ndarray, key: Any) -> np.ndarray:
-    nearest = values.round().clip(0, len(coding.codes) - 1) if coding.is_ordered else values
-    places = np.searchsorted(coding.codes, nearest).clip(max=len(coding.codes) - 1)
-    if (wrong := coding.codes[places] != nearest).any():
+    """In an array of objects, unless all are Python's numbers of one type."""
+    found = np.asarray(coding.decode(values), object)
+    if (wrong := np.equal(found, None)).any():  # type: ignore[call-overload]
         raise ValueError(f"value holds {values[wrong][0]:g} for {key!r}, which is no label's code.")
-    return _as_array(coding.labels)[places, ...]
+    kinds = {type(label) for label in coding.labels}
+    return (
+        found.astype(np.array(coding.labels).dtype) if kinds in ({bool}, {int}, {float}) else found
+    )
 
 
 def decoded(data: Data, points: Tensor) -> dict[Any, np.ndarray]:

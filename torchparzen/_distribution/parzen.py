@@ -1,9 +1,9 @@
 """The public distribution: shapes and refusals. The mathematics is in its neighbours."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
+from numbers import Integral, Number
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,8 @@ from torchparzen._distribution.moments import Moment, moment
 from torchparzen._distribution.shapes import over_points
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.reading import Options, read_estimate
-from torchparzen._inputs import ArrayLike, align, as_tensor, require
+from torchparzen._inputs import ArrayLike, align, require
 from torchparzen._kernels import GAUSSIAN, Student
-from torchparzen._matching import by_column
 from torchparzen._tensors import broadcast_batches
 
 Features = int | str | Sequence[int | str]
@@ -341,13 +340,13 @@ class Parzen(Distribution):
 
         Limits may be infinite. Along a periodic feature, a box that runs across the cut
         has a limit beyond the bounds, such as (-10, 10) in degrees. A categorical feature has
-        one category as both limits, or -inf and inf for all of them.
+        one category as both limits, or -inf and inf for all of them. A dict may leave out the
+        features that have no limit.
         """
         self._require_product("box_prob")
         d = self._features
         if self.event_shape:
-            low, high = (by_column(x, self._form.data.columns, "A limit") for x in (low, high))
-            low, high = ([x] * d if as_tensor(x, "A limit").ndim == 0 else x for x in (low, high))
+            low, high = self._corner(low, -math.inf), self._corner(high, math.inf)
         low = self._form.data.accept(low, "low")
         estimate = self._estimate.to(low.dtype)
         high = estimate.data.accept(high, "high")
@@ -360,6 +359,19 @@ class Parzen(Distribution):
         return self._over_points(
             lambda corners: mass(estimate, *corners.split(d, -1)), torch.cat([low, high], -1)
         )
+
+    def _corner(self, limit: ArrayLike, open_end: float) -> ArrayLike:
+        """With a limit for each feature."""
+        columns = self._form.data.columns
+        if isinstance(limit, Mapping) and columns is not None:
+            data = self._form.data
+            # A tensor holds codes, so that it is not taken for a label.
+            unnamed = {
+                key: data.samples.new_tensor(open_end) for key in columns if key not in limit
+            }
+            return {**limit, **unnamed}
+        is_one = isinstance(limit, Number | str) or getattr(limit, "ndim", None) == 0
+        return [limit] * self._features if is_one else limit
 
     def _indices(self, features: Any) -> list[int]:
         d, names = self._features, self._form.data.columns or ()

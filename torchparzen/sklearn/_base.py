@@ -4,14 +4,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils import check_array, check_X_y
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, HoldsBandwidth
-from torchparzen._frames import as_frame, column_names, read_frame, row_index
-from torchparzen._inputs import ArrayLike, as_tensor
+from torchparzen._codings import Codings
+from torchparzen._encoding import encoded, read_table
+from torchparzen._frames import as_frame, column_names, has_only_numbers, read_frame, row_index
+from torchparzen._inputs import ArrayLike, as_numpy, as_tensor
 from torchparzen._matching import Names, Table, column_order, require_same_order
 from torchparzen._tensors import widest_float
 
@@ -46,28 +49,51 @@ def _checked_weights(sample_weight: ArrayLike, X: np.ndarray) -> np.ndarray:
 class Estimator(BaseEstimator):
     device: Any
     _columns: Names | None = None  # scikit-learn keeps the names only if all are strings
+    _codings: Codings | None = None  # of the rows being fitted, and afterwards of the estimate
 
     def _validated(self, X: ArrayLike, y: Any = "no_validation", reset: bool = True) -> Any:
+        """The rows as float64, with codes in place of labels; and `y`, if one is given."""
         refuse_masked(X=X, y=y)
         columns, y = column_names(X, "X"), as_sklearn_array(y, "y")
+        if reset:
+            listed = getattr(self, "categorical", None)
+            is_plain = listed is None and has_only_numbers(X)
+            rows, *_, codings = (X, None) if is_plain else read_table(X, "X", listed)
+            self._columns, self._codings = columns, codings
+        if self._codings is not None and not issparse(X):
+            self._check_features(X, y, reset)
+            if reset:
+                return self._checked(rows, y)
+            rows = as_numpy(encoded(X, self._columns, self._codings, False, "X"), "X")
+            # An ordered feature's unseen label has an infinite rank, and that is no fault.
+            is_rank = [x is not None and x.is_ordered for x in self._codings]
+            self._checked(np.where(np.isposinf(rows) & is_rank, 0, rows), y)
+            return rows
         if columns is None or row_index(X) is not None:
             checked = validate_data(self, X, y, dtype=np.float64, reset=reset)
-        else:  # scikit-learn checks the names, but would read a date or a null as a number
-            frame: Any = as_frame(X, "X")
-            validate_data(self, frame.to_native(), reset=reset, skip_check_array=True)
-            X, options = read_frame(frame, "X"), {"dtype": np.float64, "estimator": self}
-            has_y = not (isinstance(y, str) and y == "no_validation")
-            checked = check_X_y(X, y, **options) if has_y else check_array(X, **options)
-        if reset:
-            self._columns = columns
+        else:  # scikit-learn would read a date or a null as a number
+            self._check_features(X, y, reset)
+            checked = self._checked(read_frame(X, "X"), y)
         order = column_order(columns, self._columns, "X")
         return checked if order is None else checked[:, order]
+
+    def _check_features(self, X: ArrayLike, y: Any, reset: bool) -> None:
+        """Their number and their names, but not their values."""
+        frame = as_frame(X, "X")
+        native = X if frame is None else frame.to_native()
+        validate_data(self, native, y, reset=reset, skip_check_array=True)
+
+    def _checked(self, rows: Any, y: Any) -> Any:
+        options = {"dtype": np.float64, "estimator": self}
+        has_y = not (isinstance(y, str) and y == "no_validation")
+        return check_X_y(rows, y, **options) if has_y else check_array(rows, **options)
 
     def _samples(self, rows: np.ndarray, X: ArrayLike, bandwidth: Any) -> Table:
         """The validated `rows` of `X`. Only per-sample factors need the index, and a pickle
         that held it would need pandas."""
         needs_index = isinstance(bandwidth, Bandwidth) and bandwidth.index is not None
-        return Table(self._tensor(rows), self._columns, row_index(X) if needs_index else None)
+        index = row_index(X) if needs_index else None
+        return Table(self._tensor(rows), self._columns, index, self._codings)
 
     def _tensor(self, array: ArrayLike, name: str = "X") -> Tensor:
         device = torch.device(self.device or "cpu")
@@ -112,13 +138,16 @@ class Density(DensityMixin, Estimator):
     def _log_density(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def _scores_to_total(self, x: Tensor) -> Tensor:
+        return self._log_density(x)
+
     def score_samples(self, X: ArrayLike) -> np.ndarray:
         """The log density of each row."""
         return self._log_density(self._queries(X)).cpu().numpy()
 
     def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """The total log density of the rows, each times its weight."""
-        scores = self.score_samples(X)
+        scores = self._scores_to_total(self._queries(X)).cpu().numpy()
         if sample_weight is None:
             return scores.sum()
         refuse_masked(sample_weight=sample_weight)

@@ -16,6 +16,8 @@ from torchparzen.sklearn._base import Estimator, as_sklearn_array, refuse_masked
 class ParzenClassifier(ClassifierMixin, Estimator):
     """The Bayes classifier; see `torchparzen.nn.ParzenClassifier` for the parameters.
 
+    A row with a category that `fit` did not see is classified by its other features.
+
     Attributes
     ----------
     classes_ : ndarray of shape (classes,)
@@ -40,6 +42,7 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         kernel: str = "gaussian",
         structure: str | None = None,
         priors: ArrayLike | None = None,
+        categorical: Any = None,
         device: Any = None,
     ) -> None:
         self.bandwidth = bandwidth
@@ -47,6 +50,7 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         self.kernel = kernel
         self.structure = structure
         self.priors = priors
+        self.categorical = categorical
         self.device = device
 
     def fit(
@@ -75,12 +79,14 @@ class ParzenClassifier(ClassifierMixin, Estimator):
             structure=self.structure,
             learn_bandwidth=False,
             kernel=self.kernel,
+            categorical=self.categorical,
             weights=self._weights(sample_weight, rows),
         )
         self.classes_ = classes[self.classifier_.classes]
         self.class_prior_ = self.classifier_.log_priors.exp().cpu().numpy()
         self.shared_ = self.classifier_.shared
         densities: Any = self.classifier_.densities
+        self._codings = densities[0]._estimate().data.codings
         self.bandwidth_ = torch.stack([x.bandwidth.scale for x in densities]).cpu().numpy()
         return self
 

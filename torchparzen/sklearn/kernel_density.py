@@ -1,5 +1,6 @@
 """The Parzen density as an estimator."""
 
+import warnings
 from numbers import Real
 from typing import Any, Self
 
@@ -10,13 +11,18 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchparzen import nn
+from torchparzen._codings import decoded, feature_name
 from torchparzen._inputs import ArrayLike
 from torchparzen._learning.fit import learn_bandwidth
 from torchparzen.sklearn._base import Density, refuse_reordered
+from torchparzen.sklearn._labels import FrameKind, log_density_without, unseen
 
 
 class KernelDensity(Density):
     """A replacement for `sklearn.neighbors.KernelDensity`.
+
+    A category that `fit` did not see has no density, so `score_samples` gives its row -inf.
+    `score` counts such a row by its other features, so that a search can still choose.
 
     Parameters
     ----------
@@ -29,6 +35,8 @@ class KernelDensity(Density):
         Only the Euclidean metric is available.
     algorithm, atol, rtol, breadth_first, leaf_size
         Accepted and unused: the result is always within the accuracy promise.
+    categorical : list of int or str, optional
+        Columns of numbers to treat as categories. Text, bool and category columns need no listing.
     device : str or torch.device, optional
         Where to compute; the CPU by default.
 
@@ -46,6 +54,8 @@ class KernelDensity(Density):
     array([-182.1121])
     """
 
+    _frame_kind: FrameKind | None = None  # if the rows came in a frame with labels
+
     def __init__(
         self,
         *,
@@ -58,6 +68,7 @@ class KernelDensity(Density):
         breadth_first: bool = True,
         leaf_size: int = 40,
         metric_params: dict[str, Any] | None = None,
+        categorical: Any = None,
         device: Any = None,
     ) -> None:
         self.bandwidth = bandwidth
@@ -69,6 +80,7 @@ class KernelDensity(Density):
         self.breadth_first = breadth_first
         self.leaf_size = leaf_size
         self.metric_params = metric_params
+        self.categorical = categorical
         self.device = device
 
     def fit(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
@@ -84,18 +96,16 @@ class KernelDensity(Density):
         rows = self._validated(X)
         bandwidth, structure = self._on_device(self.bandwidth, rows), None
         samples, weights = self._samples(rows, X, bandwidth), self._weights(sample_weight, rows)
+        options: Any = {"kernel": self.kernel, "weights": weights, "categorical": self.categorical}
         if isinstance(bandwidth, str) and bandwidth == "learn":
-            bandwidth = learn_bandwidth(samples, kernel=self.kernel, weights=weights).bandwidth
+            bandwidth = learn_bandwidth(samples, **options).bandwidth
         elif isinstance(bandwidth, Real) or (isinstance(bandwidth, str) and rows.shape[1] == 1):
             structure = "scalar"
         self.density_ = nn.ParzenDensity(
-            samples,
-            bandwidth,
-            structure=structure,
-            learn_bandwidth=False,
-            kernel=self.kernel,
-            weights=weights,
+            samples, bandwidth, structure=structure, learn_bandwidth=False, **options
         )
+        self._frame_kind = None if self._codings is None else FrameKind.of(X)
+        self._codings = self.density_._estimate().data.codings
         scale = self.density_.bandwidth.scale.cpu().numpy()
         self.bandwidth_ = float(scale[0]) if structure else scale
         return self
@@ -103,9 +113,33 @@ class KernelDensity(Density):
     def _log_density(self, x: Tensor) -> Tensor:
         return self.density_(x)
 
-    def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
-        """Draw rows from the estimate."""
+    def _scores_to_total(self, x: Tensor) -> Tensor:
+        if self._codings is None:
+            return self._log_density(x)
+        estimate = self.density_._estimate()
+        if not (new := unseen(estimate.data, x)).any():
+            return self._log_density(x)
+        row, feature = new.nonzero()[0].tolist()
+        warnings.warn(
+            f"{int(new.any(1).sum())} of {len(x)} rows hold a category that fit did not see, as "
+            f"row {row} does in {feature_name(feature, self._columns)}. score counts them by "
+            "their other features. To give every category a probability, declare them all in a "
+            "category dtype.",
+            stacklevel=3,
+        )
+        return log_density_without(estimate, x, new)
+
+    def sample(self, n_samples: int = 1, random_state: Any = None) -> Any:
+        """Draw rows from the estimate.
+
+        They are an array, unless `fit` took a frame with categories: then they are such a frame.
+        """
         check_is_fitted(self)
         seed = int(check_random_state(random_state).randint(2**63, dtype=np.int64))
         generator = torch.Generator(self.density_.samples.device).manual_seed(seed)
-        return self.density_.distribution().sample((n_samples,), generator=generator).cpu().numpy()
+        parzen = self.density_.distribution()
+        draws = parzen.sample((n_samples,), generator=generator)
+        if self._frame_kind is not None:
+            return self._frame_kind.holding(parzen.decode(draws))
+        has_labels = not all(x is None or x.has_numbers > x.has_text for x in self._codings or ())
+        return decoded(draws.cpu().numpy(), self._codings if has_labels else None)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from torchparzen._codings import categorical_features, feature_name
 from torchparzen._inputs import ArrayLike
 from torchparzen.functional import knn_log_density
 from torchparzen.sklearn._base import Density
@@ -33,6 +34,12 @@ class KNeighborsDensity(Density):
     def fit(self, X: ArrayLike, y: Any = None) -> Self:
         """Keep a copy of the rows."""
         X = self._validated(X)
+        if coded := categorical_features(self._codings):
+            raise ValueError(
+                f"X has categories in {feature_name(coded[0], self._columns)}, but the neighbours' "
+                "density needs distances and volumes, which categories lack. Use KernelDensity, "
+                "or drop the column."
+            )
         k = math.ceil(math.sqrt(len(X))) if self.n_neighbors is None else self.n_neighbors
         if not isinstance(k, Integral) or not 1 <= k <= len(X):
             raise ValueError(f"n_neighbors={k!r} must be an integer from 1 to n_samples={len(X)}.")
