@@ -1,5 +1,9 @@
-"""From the numbers in a tensor back to the labels that they stand for."""
+"""Labels as the limits of intervals, and from a tensor's numbers back to their labels."""
 
+import math
+import reprlib
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,6 +11,30 @@ from torch import Tensor
 
 from torchparzen._codings import Coding
 from torchparzen._estimate.data import Data
+
+
+class _Limits(Coding):
+    """An infinite limit is no label, and an unknown label has no place in an order."""
+
+    def encode(self, labels: Iterable[Any]) -> np.ndarray:
+        labels = list(labels)
+        codes = super().encode(labels)
+        for k, label in enumerate(labels):
+            if label in (-math.inf, math.inf):
+                codes[k] = label
+            elif codes[k] == math.inf:
+                raise ValueError(
+                    f"{label!r} is none of the ordered labels {reprlib.repr(list(self.labels))}. "
+                    "To give a rank, pass a tensor."
+                )
+        return codes
+
+
+def for_limits(data: Data) -> Data:
+    """The data, set to `accept` the limits of intervals."""
+    if data.codings is None:
+        return data
+    return replace(data, codings=tuple(x and _Limits(x.labels, x.is_ordered) for x in data.codings))
 
 
 def feature_keys(data: Data) -> tuple[Any, ...]:

@@ -319,7 +319,7 @@ class Parzen(Distribution):
     def cdf(self, value: ArrayLike) -> Tensor:
         """The probability of a draw at most `value`, in one dimension."""
         self._require_one_feature("cdf")
-        points = self._form.data.accept(value, "value")
+        points = labels.for_limits(self._form.data).accept(value, "value")
         estimate = self._estimate.to(points.dtype)
         below = points.new_ones(1, dtype=torch.bool)
         return self._over_points(lambda x: intervals.side_probability(estimate, x, below), points)
@@ -347,9 +347,9 @@ class Parzen(Distribution):
         d = self._features
         if self.event_shape:
             low, high = self._corner(low, -math.inf), self._corner(high, math.inf)
-        low = self._form.data.accept(low, "low")
+        low = labels.for_limits(self._form.data).accept(low, "low")
         estimate = self._estimate.to(low.dtype)
-        high = estimate.data.accept(high, "high")
+        high = labels.for_limits(estimate.data).accept(high, "high")
         estimate = estimate.to(high.dtype)
         broadcast_batches(low=low.shape[:-1], high=high.shape[:-1])
         low, high = torch.broadcast_tensors(*align(low=low, high=high))
