@@ -80,6 +80,11 @@ def distribution(put):
     heavy = tp.Parzen(samples[:, 0], 0.2, kernel="student", bounds=(0, 1))
     yield from (heavy.cdf(x), heavy.variance)
     yield tp.Parzen(samples, tp.Bandwidth(scale_tril=TRIL)).condition(0, 0.5).variance
+    mixed = tp.Parzen(put(np.c_[CLEAN, 2 * GROUPS]), 0.4, categorical=[2], weights=WEIGHTS)
+    yield from (mixed.category_probs(), mixed.condition(0, [0.25, 0.5]).category_probs())
+    yield from (mixed.condition(2, 4).mean, mixed.box_prob([0, 0, 2], [1, 1, 2]))
+    yield mixed.support.check(mixed.sample((3,)))
+    yield put(mixed.decode(mixed.samples)[2])
     for kernel in KERNELS:
         yield tp.Parzen(samples, 0.2, kernel=kernel).rsample((2,)).isfinite()
         yield tp.Parzen(samples[:, 0], 0.2, kernel=kernel).cdf(0.4)
@@ -119,18 +124,21 @@ def estimators(put):
     yield put(tp.sklearn.KNeighborsDensity(device=like.device).fit(CLEAN).score_samples(X))
     classifier = tp.sklearn.ParzenClassifier("scott", device=like.device).fit(CLEAN, CLASSES)
     yield put(classifier.predict_proba(X))
+    classifier.set_params(categorical=[2]).fit(np.c_[CLEAN, GROUPS], CLASSES)
+    yield put(classifier.predict_proba(np.c_[X, range(5)]))
 
 
 def plots(put):
     from matplotlib.figure import Figure
 
-    samples, axes = put(CLEAN[:12]), Figure().subplots(1, 5)
+    samples, axes = put(CLEAN[:12]), Figure().subplots(1, 6)
     fit = tp.learn_bandwidth(samples[:, 0], structure="scalar", robust=False)
     curve = tp.plot.density(samples[:, 0], fit, ax=axes[0]).lines[0].get_xydata()
     yield put(np.interp(0.4, *curve.T))
     yield put(tp.plot.history(fit, ax=axes[1]).lines[0].get_ydata()[-1])
     yield put(tp.plot.bandwidth_curve(samples, ax=axes[2]).lines[0].get_ydata().max())
     assert tp.plot.density(samples, 0.2, ax=axes[3]).collections
+    yield put(tp.plot.density(put(GROUPS), ax=axes[5], categorical=[0]).containers[0].datavalues)
     classifier = tp.nn.ParzenClassifier(samples, np.arange(12) % 2, 0.2)
     assert tp.plot.decision_regions(classifier, ax=axes[4]).collections
 

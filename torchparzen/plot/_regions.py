@@ -1,5 +1,6 @@
 """A classifier's decisions as coloured regions."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +74,8 @@ def decision_regions(classifier: Any, *, ax: Axes | None = None) -> Axes:
         raise TypeError(f"classifier must be a fitted ParzenClassifier, not {classifier!r}.")
     densities: Any = module.densities
     estimates = [density.distribution()._estimate for density in densities]
+    if (codings := module._record().codings) is not None:  # the densities may know only codes
+        estimates = [replace(x, data=replace(x.data, codings=codings)) for x in estimates]
     require_features(estimates[0].data, estimates[0].batch_shape, (2,))
     data, ax = estimates[0].data, ax or pyplot.gca()
     cells = {

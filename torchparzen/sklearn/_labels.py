@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchparzen._codings import Codings
 from torchparzen._estimate.categories import is_category
-from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._frames import as_frame
 from torchparzen._inputs import ArrayLike
 
 
-def unseen(data: Data, x: Tensor) -> Tensor:
-    """Which values of the rows (m, d) stand for a label that the data lack."""
+def unseen(codings: Codings, x: Tensor) -> Tensor:
+    """Which values of the rows (m, d) stand for a label that the codings lack."""
     found = x.isinf()  # the rank of an ordered feature's
-    for k, coding in enumerate(data.codings or ()):
+    for k, coding in enumerate(codings):
         if coding is not None and not coding.is_ordered:
             found[:, k] = ~is_category(coding, x[:, k])
     return found

@@ -1,16 +1,19 @@
 """The Bayes classifier as an estimator."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
+from torch import Tensor
 
 from torchparzen import nn
 from torchparzen._inputs import ArrayLike
 from torchparzen._learning.labels import in_class_order
 from torchparzen.sklearn._base import Estimator, as_sklearn_array, refuse_masked, refuse_reordered
+from torchparzen.sklearn._labels import log_density_without, unseen
 
 
 class ParzenClassifier(ClassifierMixin, Estimator):
@@ -86,14 +89,26 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         self.class_prior_ = self.classifier_.log_priors.exp().cpu().numpy()
         self.shared_ = self.classifier_.shared
         densities: Any = self.classifier_.densities
-        self._codings = densities[0]._estimate().data.codings
+        self._codings = self.classifier_._record().codings
         self.bandwidth_ = torch.stack([x.bandwidth.scale for x in densities]).cpu().numpy()
         return self
 
     def predict_log_proba(self, X: ArrayLike) -> np.ndarray:
         """Log posteriors, in the order of `classes_`."""
         queries = self._queries(X)
-        return self.classifier_(queries).cpu().numpy()
+        found = self.classifier_(queries)
+        if self._codings is not None:
+            new = unseen(self._codings, queries)
+            if (rows := new.any(1)).any():
+                found[rows] = self._from_other_features(queries[rows], new[rows], found[rows])
+        return found.cpu().numpy()
+
+    def _from_other_features(self, x: Tensor, left_out: Tensor, log_priors: Tensor) -> Tensor:
+        """Log posteriors of rows that no class reaches as they are, and that so got the priors."""
+        densities: Any = self.classifier_.densities
+        scores = torch.stack([log_density_without(d._estimate(), x, left_out) for d in densities], 1)
+        joint = scores + log_priors
+        return joint.where((joint > -math.inf).any(1, keepdim=True), log_priors).log_softmax(1)
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """Posteriors, in the order of `classes_`."""

@@ -114,10 +114,7 @@ class KernelDensity(Density):
         return self.density_(x)
 
     def _scores_to_total(self, x: Tensor) -> Tensor:
-        if self._codings is None:
-            return self._log_density(x)
-        estimate = self.density_._estimate()
-        if not (new := unseen(estimate.data, x)).any():
+        if self._codings is None or not (new := unseen(self._codings, x)).any():
             return self._log_density(x)
         row, feature = new.nonzero()[0].tolist()
         warnings.warn(
@@ -127,7 +124,7 @@ class KernelDensity(Density):
             "category dtype.",
             stacklevel=3,
         )
-        return log_density_without(estimate, x, new)
+        return log_density_without(self.density_._estimate(), x, new)
 
     def sample(self, n_samples: int = 1, random_state: Any = None) -> Any:
         """Draw rows from the estimate.
