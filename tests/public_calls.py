@@ -21,6 +21,8 @@ CORRELATED = CLEAN @ [[1, 1], [0, 0.1]]
 WEIGHTS, GROUPS = RANDOM.uniform(0, 1, 48) * (np.arange(48) > 1), np.arange(48) % 3
 CLASSES = (CLEAN[:, 0] + RANDOM.normal(0, 0.1, 48) > 0.4).astype(int)
 MANY = RANDOM.normal(size=(300, 2))
+MIXED = np.c_[CLEAN[:, 0], GROUPS]
+TABLE = pandas.DataFrame({"a": CLEAN[:, 0], "kind": ["rare", *np.array(list("uvw"))[GROUPS[1:]]]})
 TRIL = [[0.3, 0], [0.1, 0.2]]
 
 
@@ -44,6 +46,9 @@ def densities(put):
     yield tp.log_density(x, samples, tp.Bandwidth.from_covariance(np.cov(CLEAN.T)))
     yield tp.log_density(x[:, None], samples, 0.2, log_weights=put(X @ CLEAN.T))
     yield tp.log_density(put(GROUPS).long(), put(CLASSES).long(), 1, weights=put(GROUPS).long())
+    mixed = put(MIXED).requires_grad_()
+    yield from with_gradients(tp.density(mixed, mixed, weights=WEIGHTS, categorical=[1]), mixed)
+    yield tp.density(mixed, TABLE, weights=WEIGHTS)
     yield tp.loo_log_density(samples, weights=GROUPS + 1, groups=GROUPS * 1.0, bounds=(0, 1))
     yield from with_gradients(tp.loo_log_density(many, 0.5), many)
     yield from with_gradients(tp.knn_log_density(x, samples, 3), x)
@@ -55,6 +60,7 @@ def rules(put):
     yield tp.select_bandwidth(samples, "silverman", structure="full", weights=WEIGHTS).covariance
     yield tp.select_bandwidth(samples, "root-n", h0=2, weights=WEIGHTS).scale
     yield tp.select_bandwidth(put(MANY[:, 0].round(1)), "sheather-jones").scale
+    yield tp.select_bandwidth(put(MIXED), structure="full", categorical=[1]).covariance
 
 
 def information(put):
@@ -108,6 +114,8 @@ def modules(put):
     moved.load_state_dict(layer.state_dict())
     yield from (moved(X), moved.distribution().mean)
     yield tp.nn.ParzenClassifier(samples, CLASSES, "scott", priors=[0.4, 0.6])(x)
+    mixed = tp.nn.ParzenDensity(put(MIXED), structure="full", learn_samples=True, categorical=[1])
+    yield from with_gradients(mixed(MIXED), *mixed.parameters())
 
 
 def estimators(put):

@@ -221,6 +221,25 @@ def match_labels(cuts, rank):
         distributed.loo_log_density(shard if rank else shard[["b", "a"]])
 
 
+def unite_categories(cuts, rank):
+    """Each rank sees other categories. "a" has weight in the last shard alone, and "b" in none."""
+    frame = pd.DataFrame({"x": torch.rand(N).double().numpy(), "code": 9 - pd.RangeIndex(N) // 20})
+    frame["kind"] = ["a", "b", *"zzyyy" * 5, *"cd" * 16, "a"]
+    weights, mine = (frame.index > 1) * 1.0, slice(*cuts[rank : rank + 2])
+    shard, listed = frame[mine], {"categorical": "code"}
+    expected = tp.loo_log_density(frame, weights=weights, **listed)
+    assert expected[0].isfinite() and expected[1] == -math.inf
+    found = distributed.loo_log_density(shard, weights=weights[mine], **listed)
+    assert_close(found, expected[mine])
+    found = distributed.log_density(frame, shard, **listed)
+    assert_close(found, tp.log_density(frame, frame, **listed))
+    codes = torch.tensor(frame[["x", "code"]].to_numpy())
+    found = distributed.log_density(codes, codes[mine], categorical=1)
+    assert_close(found, tp.log_density(codes, codes, categorical=1))
+    with pytest.raises(ValueError, match="agree on what column 'code' holds"):
+        distributed.loo_log_density(shard, categorical="code" if rank else None)
+
+
 def train_in_parallel(rank, size):
     samples, batches = torch.randn(500, 2), torch.randn(size, 8, 2)
     alone, shared = (torch.nn.Sequential(tp.nn.ParzenDensity(samples)) for _ in range(2))
@@ -245,6 +264,7 @@ def process(rank, cuts, store):
         fail_midway(rank)
     use_a_subgroup(rank, size)
     match_labels(cuts, rank)
+    unite_categories(cuts, rank)
     train_in_parallel(rank, size)
     if size == 2:
         test_module_tools.agree_and_train(rank)

@@ -54,7 +54,7 @@ UNTIDY = {
     "transposed tensor": torch.from_numpy(TABLE.T.copy()).T,
 }
 UNUSABLE = {
-    "text": (FRAME.assign(b=list("uvwxyz")), "'b'|'u'"),
+    "text among numbers": (FRAME.assign(b=["u", 1, 2, 3, 4, 5]), "'b'|'u'"),
     "digits as text": (TABLE.astype(str), "numbers"),
     "dates": (FRAME.assign(b=pd.date_range("2020", periods=6)), "column 'b'"),
     "missing": (FRAME.astype("Int64").mask(FRAME == 3), "row 1"),

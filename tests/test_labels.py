@@ -353,7 +353,6 @@ def test_every_library_reads_a_dtype_alike(convert):
     for values, kind, dtype in [
         ([0.5, 1, 2], pa.float32(), torch.float32),
         ([0.1, 1, 2], pa.float64(), torch.float64),
-        ([True, False, True], pa.bool_(), torch.float32),
         ([3, 1, 2], pa.uint16(), torch.float32),
         ([2**24 + 1, 1, 2], pa.int32(), torch.float64),
         ([2**60, 1, 2], pa.int64(), torch.float64),
@@ -372,14 +371,15 @@ def test_every_library_reads_a_dtype_alike(convert):
         ([2**60 + 1, 1, None], pa.int64(), "offset"),
         ([2**64 - 1, 1, 2], pa.uint64(), "offset"),
         ([Decimal(2**60 + 1)] * 3, pa.decimal128(30, 0), "offset"),
-        (["1", "2", "3"], pa.string(), "numbers"),
-        (["u", "v", "u"], pa.dictionary(pa.int32(), pa.string()), "numbers"),
         ([datetime.date(2020, 1, 1)] * 3, pa.date32(), "numbers"),
         ([[1.0]] * 3, pa.list_(pa.float64()), "numbers"),
     ]:
         for read in (tp.Parzen, parzen.log_prob):
             with pytest.raises((TypeError, ValueError), match=f"column 'b'.*{cause}"):
                 read(frame(values, kind))
+    for kind in (pa.string(), pa.dictionary(pa.int32(), pa.string())):
+        with pytest.raises(TypeError, match=r"column 'b'.*numbers"):
+            parzen.log_prob(frame(["1", "2", "3"], kind))
 
 
 def test_what_only_pandas_has():
@@ -396,7 +396,7 @@ def test_what_only_pandas_has():
     for large in ([2**60 + 1, 0], [2**70 + 1, 0]):
         with pytest.raises(ValueError, match=r"column 'b'.*offset"):
             samples(a=single, b=large)
-    with pytest.raises(TypeError, match="column 'b' that holds '1'"):
+    with pytest.raises(TypeError, match="column 'b', holds both '1' and 0"):
         samples(a=single, b=[0, "1"])
     assert_close(tp.Parzen(pa.Table.from_pandas(FRAME)).samples, torch.from_numpy(ROWS))
     numbered = pd.DataFrame(ROWS)

@@ -28,7 +28,9 @@ def blank_like(module):
     """It shares only the kernel and the numbers of features and classes."""
     if isinstance(module, Classifier):
         count = len(module.classes)
-        return Classifier(torch.rand(count, 2), range(count), 1.0)
+        return Classifier(
+            torch.rand(count, module.densities[0].samples.shape[-1]), range(count), 1.0
+        )
     rows = torch.rand(3, module.samples.shape[-1], dtype=module.samples.dtype)
     return Density(rows, 1.0, kernel=module.kernel)
 

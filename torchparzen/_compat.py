@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _functorch
@@ -99,6 +100,13 @@ def mapped_members(vector: Tensor) -> Tensor:
         vector = _functorch.get_unwrapped(vector)
     with outside_transforms():
         return vector.movedim(axis, -1)[None].flatten(0, -2)
+
+
+def members_as_array(tensor: Tensor) -> np.ndarray:
+    """A tensor's values for each member of the enclosing `vmap` calls, along a new first axis."""
+    rows = mapped_members(tensor.detach().flatten())
+    with outside_transforms():
+        return rows.cpu().numpy().reshape(len(rows), *tensor.shape)
 
 
 def transformed() -> bool:

@@ -9,7 +9,7 @@ bandwidth's is the same whole on every process.
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
@@ -18,8 +18,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, given_bandwidth
+from torchparzen._codings import united
 from torchparzen._compat import is_eager, may_differentiate
 from torchparzen._engine import Settings, check_device
+from torchparzen._estimate.cataloguing import recoded, weighed_codings
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import row_labels
@@ -28,6 +30,7 @@ from torchparzen._estimate.process_group import GroupShards, as_one_node
 from torchparzen._estimate.queries import over_any_shape
 from torchparzen._estimate.reading import Inputs, Options, read_inputs
 from torchparzen._estimate.selection import apply_rule
+from torchparzen._estimate.weights import GivenWeights
 from torchparzen._inputs import ArrayLike
 from torchparzen._kernels import get_kernel
 from torchparzen._learning.fit import BandwidthFit, learn, read_held_out
@@ -96,14 +99,33 @@ def _facts(inputs: Inputs, groups: ArrayLike | None, queries: Tensor | None) -> 
 
 def _agree(steps: Lockstep, facts: dict[str, Any]) -> None:
     """Raise on every process unless their facts are the same."""
-    steps.meet("the start of a call")
+    steps.meet("the check of a call")
     numbers, reports = zip(*steps.gather_objects((next(_CALLS), facts)), strict=True)
     steps.call = numbers[0]
+    _require_equal(reports)
+
+
+def _require_equal(reports: Sequence[dict[str, Any]]) -> None:
     for name in reports[0]:
         values = [report.get(name) for report in reports]
         stated = [x for x in values if x is not None or name != _COLUMNS]
         if any(value != stated[0] for value in stated):
             raise ValueError(f"All ranks must agree on {name}, but they have {values}.")
+
+
+def _with_all_categories(steps: Lockstep, data: Data, weights: GivenWeights | None) -> Data:
+    """The shard, encoded by the union of every process's categories."""
+    codings = weighed_codings(data, weights)
+    has_labels = torch.tensor([codings is not None], device="cpu")
+    if not steps.meet("the start of a call", has_labels)[:, 0].any():
+        return data
+    n, d = data.samples.shape[-2:]
+    reports = steps.gather_objects((data.columns, d, n, codings))
+    _require_equal([{_COLUMNS: x[0], "the number of features": x[1]} for x in reports])
+    # The columns of an empty frame may have any dtype.
+    parts = [part for *_, rows, part in reports if rows]
+    columns = next((x[0] for x in reports if x[0] is not None), None)
+    return recoded(data, united(parts, columns, "ranks"))
 
 
 def _read_shard(
@@ -123,12 +145,14 @@ def _read_shard(
             "it plainly, and use backward for gradients."
         )
     kernel, settings = get_kernel(options.kernel), Settings(options.method, options.backend)
-    data, weights, window = read_inputs(samples, options, rows, given_bandwidth(bandwidth))
+    given = given_bandwidth(bandwidth)
+    data, weights, window = read_inputs(samples, options, rows, given, is_shard=True)
     check_device(settings.backend, device := data.samples.device)
     if weights is not None:
         # One format on every process. Lists and counts may need more range than the samples have.
         dtype = data.samples.dtype if may_differentiate(weights.values) else widest_float(device)
         weights = weights._replace(values=weights.values.to(device, dtype))
+    data = _with_all_categories(steps, data, weights)
     inputs = Inputs(replace(data, divided=GroupShards(steps)), weights, window)
     queries = None if rows is None else accept(data, rows)
     facts = _facts(inputs, groups, queries)

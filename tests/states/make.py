@@ -25,6 +25,13 @@ def kinds():
     rows, x, weights = torch.rand(8, 2), torch.rand(3, 2), torch.arange(8.0)
     tril = torch.tensor([[0.3, 0], [0.1, 0.2]])
     density, classifier = tp.nn.ParzenDensity, tp.nn.ParzenClassifier
+    mixed = frame(rows).assign(
+        kind=pd.Categorical(["né", "b"] * 4, ["né", "unseen", "b"]),
+        size=pd.Categorical(list("SMLMSSLM"), list("SML"), ordered=True),
+        code=[3, 7, -2, 7] * 2,
+        flag=rows[:, 0].numpy() > 0.5,
+    )
+    asked = mixed.iloc[:3, ::-1].astype({"kind": str, "size": str})
     return {
         "one feature": (density(rows[:, 0], 0.2, bounds=(0, math.inf)), x[:, 0]),
         "columns": (
@@ -49,6 +56,11 @@ def kinds():
             classifier(frame(rows), ["né", "b", "c", "b"] * 2, 0.3, priors=[1, 0, 3]),
             frame(x, ('a "b"', "größe")),
         ),
+        "mixed": (
+            density(mixed, structure="full", categorical="code", bounds={"größe": (0, 1)}),
+            asked,
+        ),
+        "mixed classes": (classifier(mixed, [0, 0, 1, 1] * 2, 0.5, categorical="code"), asked),
     }
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
-from torchparzen._codings import UNSEEN, Coding, Codings, categorical_features, feature_name
-from torchparzen._compat import is_traced, mapped_members, outside_transforms, readable, unwrapped
+from torchparzen._codings import UNSEEN, Coding, Codings, feature_name
+from torchparzen._compat import is_traced, members_as_array, readable, unwrapped
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.weights import GivenWeights
 from torchparzen._inputs import require
+from torchparzen._tensors import broadcast_batches
 
 USE_A_MODULE = (
     "The categories are found from the values of the samples and the weights, which cannot be "
@@ -22,12 +24,15 @@ USE_A_MODULE = (
 
 
 def _members(values: Tensor) -> np.ndarray:
-    """The values of each member of the enclosing `vmap` calls, along a new first axis."""
     if is_traced() or not readable(unwrapped(values)):
         raise RuntimeError(USE_A_MODULE)
-    rows = mapped_members(values.detach().flatten())
-    with outside_transforms():
-        return rows.cpu().numpy().reshape(len(rows), *values.shape)
+    return members_as_array(values)
+
+
+def in_any_problem(flags: Tensor, samples: Tensor) -> Tensor:
+    """For each row of the samples, whether any problem that shares it has its flag (..., n)."""
+    batch = broadcast_batches(samples=samples.shape[:-2], weights=flags.shape[:-1])
+    return flags.expand(*batch, -1).sum_to_size(samples.shape[:-1]) != 0
 
 
 def _weighed_rows(weights: GivenWeights | None, samples: Tensor) -> Tensor | None:
@@ -37,9 +42,7 @@ def _weighed_rows(weights: GivenWeights | None, samples: Tensor) -> Tensor | Non
     present = weights.values != (-math.inf if weights.are_logs else 0)
     if _members(present).all():
         return None
-    if samples.ndim == 2 and present.ndim > 1:
-        present = present.flatten(0, -2).any(0)
-    return present.to(samples.device)
+    return in_any_problem(present.to(samples.device), samples)
 
 
 def _require_whole(codes: np.ndarray, feature: str) -> None:
@@ -52,9 +55,8 @@ def _require_whole(codes: np.ndarray, feature: str) -> None:
         )
 
 
-def _codes_seen(column: Tensor, present: Tensor | None) -> np.ndarray:
-    members = _members(column if present is None else column.where(present, UNSEEN))
-    first, *others = (np.setdiff1d(member, [UNSEEN]) for member in members)
+def _codes_seen(column: Tensor) -> np.ndarray:
+    first, *others = (np.setdiff1d(member, [UNSEEN]) for member in _members(column))
     if not all(np.array_equal(first, other) for other in others):
         raise ValueError(
             "Under vmap all members must have the same categories in rows of positive weight. "
@@ -63,26 +65,32 @@ def _codes_seen(column: Tensor, present: Tensor | None) -> np.ndarray:
     return first
 
 
-def _catalogued(data: Data, listed: list[int], weights: GivenWeights | None) -> Data:
-    samples = data.samples
-    codings: list[Any] = list(data.codings or [None] * samples.shape[-1])
-    read = [k for k in categorical_features(data.codings) if not codings[k].is_declared]
-    bare = [k for k in listed if codings[k] is None]
-    present = _weighed_rows(weights, samples) if read or bare else None
-    for k in bare:
-        _require_whole(_members(samples[..., k]), feature_name(k, data.columns))
-        codings[k] = Coding(tuple(_codes_seen(samples[..., k], present).astype(int).tolist()))
-    data = replace(data, codings=tuple(codings))
-    if present is None:
-        return data
+def weighed_codings(data: Data, weights: GivenWeights | None) -> Codings | None:
+    """Without the categories that no dtype declares and only rows of no weight hold."""
+    codings: list[Any] = list(data.codings or ())
+    read = [k for k in data.categorical if not codings[k].is_declared]
+    if not read or (present := _weighed_rows(weights, data.samples)) is None:
+        return data.codings
     for k in read:
-        seen = codings[k].decode(_codes_seen(samples[..., k], present))
-        codings[k] = Coding.of(seen.tolist())
-    return recoded(data, tuple(codings))
+        seen = _codes_seen(data.samples[..., k].where(present, UNSEEN))
+        codings[k] = Coding.of(codings[k].decode(seen).tolist())
+    return tuple(codings)
+
+
+def _catalogued(data: Data, listed: list[int], weights: GivenWeights | None) -> Data:
+    codings = list(data.codings or [None] * data.samples.shape[-1])
+    for k in listed:
+        _require_whole(_members(column := data.samples[..., k]), feature_name(k, data.columns))
+        codings[k] = Coding(tuple(_codes_seen(column).astype(int).tolist()))
+    data = replace(data, codings=tuple(codings))
+    return recoded(data, weighed_codings(data, weights))
 
 
 def catalogued(data: Data, listed: list[int], weights: GivenWeights | None) -> Data:
-    """With the categories that a dtype declares or that a row of positive weight holds."""
+    """With the categories that a dtype declares or that a row of positive weight holds.
+
+    The features that are `listed` hold codes, and have no coding yet.
+    """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(_catalogued, reason=USE_A_MODULE)(data, listed, weights)
     return _catalogued(data, listed, weights)
@@ -91,10 +99,10 @@ def catalogued(data: Data, listed: list[int], weights: GivenWeights | None) -> D
 def recoded(data: Data, codings: Codings | None) -> Data:
     """The same rows under other codings. A label that these lack becomes no category."""
     samples = data.samples
-    for k in data.categorical:
-        old, new = (x[k] for x in (data.codings, codings) if x is not None)
-        assert old is not None and new is not None
-        if old != new and not np.array_equal(new.encode(old.labels), old.codes):
+    for old, new, k in zip(data.codings or (), codings or (), count()):
+        if old is None or new is None or old == new:
+            continue
+        if old.labels and not np.array_equal(new.encode(old.labels), old.codes):
             known = torch.as_tensor(old.codes, dtype=samples.dtype, device=samples.device)
             table = samples.new_tensor(new.encode(old.labels))
             codes = samples.detach()[..., k].contiguous()
@@ -115,14 +123,24 @@ def require_exact_codes(data: Data) -> None:
             )
 
 
+def feature_mask(features: list[int], like: Tensor) -> Tensor:
+    """True at these places of the last axis. It is made on the device, with no copy."""
+    places = torch.arange(like.shape[-1], device=like.device)
+    return torch.stack([places == k for k in features]).any(0)
+
+
+def ties_of(categorical: list[int], matrix: Tensor) -> Tensor:
+    """The entries of a bandwidth matrix that would correlate a categorical feature."""
+    coded = feature_mask(categorical, matrix)
+    return (coded[:, None] | coded) & ~coded.diag_embed()
+
+
 def uncorrelated(bandwidth: Bandwidth, categorical: list[int]) -> Bandwidth:
     """The bandwidth, once it is known to tie no categorical feature to another."""
     if not (bandwidth.is_matrix and categorical):
         return bandwidth
     factor = bandwidth.factor
-    places = torch.arange(factor.shape[-1], device=factor.device)
-    coded = torch.stack([places == k for k in categorical]).any(0)
-    ties = (coded[:, None] | coded) & (places[:, None] != places)
+    ties = ties_of(categorical, factor)
     rule = (
         "it must be zero: categories have no direction, so a categorical feature cannot be "
         "correlated with another"

@@ -77,8 +77,12 @@ def read_inputs(
     options: Options,
     x: ArrayLike | None = None,
     window: Bandwidth | float | None = None,
+    is_shard: bool = False,
 ) -> Inputs:
-    """The queries `x` only have their say in the dtype and the device."""
+    """The queries `x` only have their say in the dtype and the device.
+
+    A shard keeps the categories of its weightless rows, which may have weight in another.
+    """
     if samples is None:
         raise TypeError("samples is None; give an array of shape (n,) or (*batch, n, d).")
     columns = index = codings = None
@@ -108,7 +112,8 @@ def read_inputs(
 
     rows = as_rows(points, "samples")
     require_finite_rows(rows, "samples")
-    listed = coded = []
+    listed: list[int] = []
+    coded = listed
     if options.categorical is not None or codings is not None:
         if codings is None:
             listed = listed_features(options.categorical, columns, rows.shape[-1])
@@ -129,7 +134,7 @@ def read_inputs(
     relative = None if values is None else GivenWeights(values, are_logs)
     if coded:
         require_exact_codes(data)
-        data = catalogued(data, listed, relative)
+        data = catalogued(data, listed, None if is_shard else relative)
     return Inputs(data, relative, window)
 
 

@@ -104,7 +104,8 @@ def _continuous_rule(
         if samples.shape[-1] != 1 or data.shards.size > 1:
             raise ValueError(
                 "The rule 'sheather-jones' needs one feature in one process, besides any "
-                f"categorical ones, but has shape {tuple(samples.shape)}; use 'scott' or learn_bandwidth."
+                f"categorical ones, but has shape {tuple(samples.shape)}; use 'scott' or "
+                "learn_bandwidth."
             )
         values, spread = data.unwrapped()[..., 0], measure_spread(data, False)
         found = sheather_jones_bandwidth(values, data.shares(), spread, kernel, _unrounded)

@@ -4,6 +4,7 @@ Anyone may assign, load or lend a module other tensors, so they are checked at e
 """
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,16 @@ from torch import Tensor
 
 from torchparzen._bandwidth.parametrisation import bandwidth_factor, is_matrix
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._codings import categorical_features
 from torchparzen._compat import readable
 from torchparzen._engine import Settings
+from torchparzen._estimate.cataloguing import (
+    feature_mask,
+    in_any_problem,
+    require_exact_codes,
+    ties_of,
+)
+from torchparzen._estimate.categories import is_category
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.weights import Weights
@@ -84,7 +93,8 @@ class Parts(NamedTuple):
                     f"{name} has shape {tuple(tensor.shape)}, but samples has {d} features, for "
                     f"which structure={structure!r} needs the last axes {(size,) * axes}."
                 )
-        for described in (record.axes, record.columns, (0,) if record.scalar else None):
+        alone = (0,) if record.scalar else None
+        for described in (record.axes, record.columns, record.codings, alone):
             if described is not None and len(described) != d:
                 raise ValueError(f"samples has {d} features, but settings has {len(described)}.")
         batches: Any = {}
@@ -97,15 +107,18 @@ class Parts(NamedTuple):
             bandwidth = {"start": start.shape[:-axes], "raw_bandwidth": raw.shape[:-axes]}
             broadcast_batches(samples=shape[:-2], **bandwidth, **batches)
 
-    def bandwidth(self, structure: str) -> Bandwidth:
+    def bandwidth(self, record: DensityRecord) -> Bandwidth:
+        structure = record.structure
         factor = bandwidth_factor(structure, self.start, self.raw_bandwidth)
+        if structure == "full" and (coded := categorical_features(record.codings)):
+            factor = factor.masked_fill(ties_of(coded, factor), 0)
         return Bandwidth.unchecked(factor, is_matrix(structure), self.per_sample)
 
     def estimate(
         self, record: DensityRecord, settings: Settings, looks: bool, index: Any = None
     ) -> Estimate:
         """Unless it `looks` at the values, bad ones give NaN instead of an error."""
-        samples, bandwidth = self.samples, self.bandwidth(record.structure)
+        samples, bandwidth = self.samples, self.bandwidth(record)
         if looks:
             require_finite_rows(samples, "samples")
             _require_valid(bandwidth)
@@ -115,10 +128,33 @@ class Parts(NamedTuple):
         if (offsets := self.log_weight_offsets) is not None:
             logs = offsets if logs is None else logs + offsets
         weights = None if logs is None else Weights.from_logs(logs)
-        data = Data(samples, weights, record.domain, record.scalar, record.columns, index=index)
+        columns, codings = record.columns, record.codings
+        data = Data(samples, weights, record.domain, record.scalar, columns, None, index, codings)
+        if codings is not None and data.categorical:
+            data = _with_exact_codes(data, looks)
         if looks and weights and readable(weights.logs) and math.isnan(weights.logs.detach().sum()):
             data.with_rows(samples, logs)  # which says what is wrong with them
         return Estimate(data, bandwidth, get_kernel(record.kernel), settings)
+
+
+def _with_exact_codes(data: Data, looks: bool) -> Data:
+    """An average of equal codes may be a rounding error off, and would then equal no query's."""
+    require_exact_codes(data)
+    samples = data.samples
+    codings: Any = data.codings
+    codes = (2 * samples.detach()).round() / 2  # a half, as between two codes, stays no code
+    coded = feature_mask(data.categorical, samples)
+    known = {k: is_category(codings[k], codes[..., k]) for k in data.categorical}
+    numbers = torch.ones_like(codes[..., 0], dtype=torch.bool)
+    valid = torch.stack([known.get(k, numbers) for k in range(len(codings))], -1)
+    if (logs := data.log_weights) is not None:  # a row of no weight may hold no category
+        valid = valid | ~in_any_problem(logs != -math.inf, samples)[..., None]
+    rule = (
+        "that feature is categorical, and has no such code. Modules with categories can be "
+        "averaged only if they hold the same rows"
+    )
+    codes = require(codes, valid, "samples", rule) if looks else codes.where(valid, math.nan)
+    return replace(data, samples=codes.where(coded, samples))
 
 
 def _require_valid(bandwidth: Bandwidth) -> None:

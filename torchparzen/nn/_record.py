@@ -5,9 +5,11 @@ entry for each *bit*, and any entry but zero is a one. A mean of zeros is exactl
 dtype, so a mean of equal records reads the same, and a mean of others fails its checksum.
 """
 
+import contextlib
 import json
 import zlib
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -15,23 +17,35 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.rules import require_structure
-from torchparzen._compat import is_eager, is_traced, mapped_members, readable, unwrapped, version
+from torchparzen._codings import Coding, Codings
+from torchparzen._compat import is_eager, is_traced, members_as_array, readable, unwrapped, version
 from torchparzen._estimate.domain import Axis, Domain
 from torchparzen._kernels import get_kernel
 
 FORMAT = 2
 CHECK_BYTES = 8  # a CRC-32 and its complement: a mean of two sets some bit in both
 LEAST_BYTES = 256  # padding gives most records one shape, as stacking and broadcasting need
+MOST_PLAIN_BYTES = 4096  # a longer text is compressed, which builds of zlib may do differently
+COMPRESSED = b"z"  # what compressed text starts with, in place of JSON's brace
 
 
 @dataclass(frozen=True)
 class Record:
     """Its fields are JSON values, with tuples for lists. A new one needs a default."""
 
+    @cached_property
     def text(self) -> bytes:
         given = {x.name: getattr(self, x.name) for x in fields(self) if x.init}
         record = {"format": FORMAT} | given
         return json.dumps(record, separators=(",", ":"), default=_plain).encode()
+
+    @cached_property
+    def sealed(self) -> bytes:
+        """The checksum, the text and the padding."""
+        text = self.text
+        body = text if len(text) <= MOST_PLAIN_BYTES else COMPRESSED + zlib.compress(text)
+        data = _check_bytes(text) + body
+        return data.ljust(max(LEAST_BYTES, 1 << (len(data) - 1).bit_length()), b"\0")
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Self:
@@ -41,17 +55,44 @@ class Record:
             raise ValueError(f"settings are not those of this kind of module: {error}") from None
 
 
+@dataclass(frozen=True, kw_only=True)
+class TableRecord(Record):
+    """What it takes to read a table of queries."""
+
+    scalar: bool = False  # the samples came as (n,)
+    columns: tuple[Any, ...] | None = None
+    categories: tuple[Any, ...] | None = None  # for each feature None, or what `listed` gives
+    codings: Codings | None = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        codings = self.categories and tuple(x and _coding(*x) for x in self.categories)
+        object.__setattr__(self, "codings", codings)
+
+
+def listed(codings: Codings | None) -> tuple[Any, ...] | None:
+    """Of each coding its labels, or their count if they are 0, 1, 2, ..., and its order."""
+    return codings and tuple(x and (_shortened(x), x.is_ordered) for x in codings)
+
+
+def _shortened(coding: Coding) -> tuple[Any, ...] | int:
+    is_range = all(type(x) is int and x == k for k, x in enumerate(coding.labels))
+    return len(coding.labels) if is_range else coding.labels
+
+
+def _coding(labels: tuple[Any, ...] | int, is_ordered: bool) -> Coding:
+    return Coding(tuple(range(labels)) if isinstance(labels, int) else labels, is_ordered, True)
+
+
 @dataclass(frozen=True)
-class DensityRecord(Record):
+class DensityRecord(TableRecord):
     kernel: str
     structure: str
     optional: tuple[str, ...] = ()  # which of the tensors that may be None are not
     axes: tuple[tuple[float, float, bool], ...] | None = None
-    scalar: bool = False  # the samples came as (n,)
-    columns: tuple[Any, ...] | None = None
     domain: Domain | None = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         get_kernel(self.kernel)
         require_structure(self.structure)
         domain = Domain(tuple(Axis(*axis) for axis in self.axes)) if self.axes else None
@@ -59,7 +100,9 @@ class DensityRecord(Record):
 
 
 @dataclass(frozen=True)
-class ClassifierRecord(Record):
+class ClassifierRecord(TableRecord):
+    """It describes the features only if some have labels."""
+
     classes: tuple[Any, ...]
 
 
@@ -74,15 +117,21 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-def _sealed(text: bytes) -> bytes:
+def _check_bytes(text: bytes) -> bytes:
     checksum = zlib.crc32(text)
-    data = (checksum | (checksum ^ 0xFFFFFFFF) << 32).to_bytes(CHECK_BYTES, "little") + text
-    return data.ljust(max(LEAST_BYTES, 1 << (len(data) - 1).bit_length()), b"\0")
+    return (checksum | (checksum ^ 0xFFFFFFFF) << 32).to_bytes(CHECK_BYTES, "little")
+
+
+def _text_in(body: bytes) -> bytes:
+    if body.startswith(COMPRESSED):
+        with contextlib.suppress(zlib.error):  # the checksum then fails
+            return zlib.decompress(body[len(COMPRESSED) :])
+    return body.rstrip(b"\0")
 
 
 def encode(record: Record, like: Tensor) -> Tensor:
     """In floats, since a moving average of integers is truncated."""
-    bits = np.unpackbits(np.frombuffer(_sealed(record.text()), np.uint8), bitorder="little")
+    bits = np.unpackbits(np.frombuffer(record.sealed, np.uint8), bitorder="little")
     with torch.inference_mode(False):  # which would not count writes to it
         return torch.from_numpy(bits).to(like.device, torch.promote_types(like.dtype, torch.float))
 
@@ -94,12 +143,14 @@ def decode(settings: Tensor, known: R) -> R:
     """
     if settings.ndim != 1:
         raise ValueError(f"settings has shape {tuple(settings.shape)}; expected one axis.")
-    members = dict.fromkeys(map(bytes, mapped_members(settings != 0).tolist()))
-    distinct = [np.frombuffer(x, bool) for x in members]
-    first, *others = (_opened(np.packbits(x, bitorder="little").tobytes(), known) for x in distinct)
+    members = np.packbits(members_as_array(settings != 0), axis=-1, bitorder="little")
+    distinct = dict.fromkeys(member.tobytes() for member in members)
+    first, *others = {x.text: x for x in (_opened(data, known) for data in distinct)}.values()
     if others:
-        ours, theirs = (json.loads(x.text()) for x in (first, others[0]))
-        differences = [f"{k} {ours[k]} and {theirs[k]}" for k in ours if ours[k] != theirs[k]]
+        ours, theirs = (json.loads(x.text) for x in (first, others[0]))
+        differences = [
+            f"{k} {ours[k]!s:.200} and {theirs[k]!s:.200}" for k in ours if ours[k] != theirs[k]
+        ]
         raise ValueError(
             f"The members of an ensemble must share their settings, but have "
             f"{'; '.join(differences)}. Call such modules one by one."
@@ -108,20 +159,22 @@ def decode(settings: Tensor, known: R) -> R:
 
 
 def _opened(data: bytes, known: R) -> R:
-    text = data[CHECK_BYTES:].rstrip(b"\0")
-    if data != _sealed(text):
+    if data == known.sealed:
+        return known
+    text = _text_in(data[CHECK_BYTES:])
+    if data[:CHECK_BYTES] != _check_bytes(text):
         raise ValueError(
             "settings is damaged, or is an average of modules that differ in their kernel, "
-            "structure, bounds, column names, classes or in which tensors they have. Average "
-            "only modules that share these. Under DistributedDataParallel, give all ranks "
+            "structure, bounds, column names, categories, classes or in which tensors they have. "
+            "Average only modules that share these. Under DistributedDataParallel, give all ranks "
             "tensors of the same shapes."
         )
-    if text == known.text():
+    if text == known.text:
         return known
     given = json.loads(text)
     if (found := given.pop("format")) != FORMAT:
         raise ValueError(f"settings has format {found}; upgrade torchparzen.")
-    ours = json.loads(known.text())
+    ours = json.loads(known.text)
     alike = {
         name: getattr(known, name) for name in given.keys() & ours if given[name] == ours[name]
     }
@@ -147,7 +200,7 @@ class RecordMemo(Generic[R]):
         return RecordMemo, (self.record, self._own, False)  # a copy counts its writes afresh
 
     def _keep(self, record: R) -> None:
-        self.record, self._checksum = record, zlib.crc32(record.text())
+        self.record, self._checksum = record, zlib.crc32(record.text)
 
     def read(self, settings: Tensor) -> R | None:
         """The record in the buffer, or None where values cannot be read."""

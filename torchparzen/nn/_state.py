@@ -79,6 +79,7 @@ def density_update(
     if (samples := taken.get("samples")) is not None:
         if samples.ndim > 1 and (d := samples.shape[-1]) != own.start.shape[-1]:
             raise ValueError(f"it has {d} features and this module {own.start.shape[-1]}.")
+        _require_room_for_codes(entries["samples"].dtype, record)
         if saved is not None:  # the module's weights and factors belong to its old rows
             for name in set(OPTIONAL).intersection(slots).difference(saved.optional, taken):
                 taken[name] = samples.new_zeros(samples.shape[:-1]) if slots[name] else None
@@ -103,6 +104,13 @@ def density_update(
     if not assign:
         taken = {name: x if x is None else x.to(like.device) for name, x in taken.items()}
     return Update(saved and replace(saved, optional=wide.optional), taken, missing)
+
+
+def _require_room_for_codes(dtype: torch.dtype, record: DensityRecord) -> None:
+    """In half precision a code can be rounded to another, which nothing would show."""
+    for coding in record.codings or () if dtype.is_floating_point else ():
+        if coding is not None and abs(coding.codes).max() > 2 / torch.finfo(dtype).eps:
+            raise ValueError(f"its samples are in {dtype}, which cannot hold their categories.")
 
 
 def _estimate(parts: Parts, record: DensityRecord, device: torch.device) -> Estimate:

@@ -1,13 +1,16 @@
 """The Bayes classifier with a Parzen density for each class."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchparzen._bandwidth.value import BandwidthLike, given_bandwidth
+from torchparzen._codings import Coding
 from torchparzen._compat import readable
+from torchparzen._encoding import encoded
 from torchparzen._engine import Settings
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
@@ -21,9 +24,11 @@ from torchparzen._learning.labels import in_class_order, read_labels, rows_by_cl
 from torchparzen._matching import by_row
 from torchparzen.nn._module import RecordedModule
 from torchparzen.nn._parts import kept_logs, true_logs
-from torchparzen.nn._record import ClassifierRecord
+from torchparzen.nn._record import ClassifierRecord, listed
 from torchparzen.nn._state import Entries, Update, checked_priors, classifier_update
 from torchparzen.nn.density import ParzenDensity, structure_of
+
+MOST_REPEATED_TEXT = 4096  # characters of one feature's labels
 
 
 def _log_priors(priors: ArrayLike | None, members: tuple[Tensor, ...], data: Data) -> Tensor:
@@ -134,7 +139,13 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
         members = rows_by_class(places, len(classes))
         log_priors = _log_priors(in_class_order(priors, classes), members, data)
         self.register_buffer("log_priors", kept_logs(log_priors))
-        self._hold(ClassifierRecord(tuple(classes)), like=log_priors)
+        record = ClassifierRecord(tuple(classes))
+        if data.codings is not None:
+            categories = listed(data.codings)
+            record = replace(
+                record, scalar=data.is_scalar, columns=data.columns, categories=categories
+            )
+        self._hold(record, like=log_priors)
 
         if given is not None:
             starts = [given.of_rows(rows) for rows in members]
@@ -151,6 +162,7 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
                     task, str(bandwidth), structure or "auto", shared, advance
                 )
         learns = not profile.flat if learn_bandwidth is None else learn_bandwidth
+        data = replace(data, codings=data.codings and tuple(map(_for_each_class, data.codings)))
         self.densities = nn.ModuleList(
             ParzenDensity._of(
                 Estimate(_rows_of(data, rows), start, profile, settings),
@@ -172,7 +184,7 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
         labels = tuple(labels.tolist() if hasattr(labels, "tolist") else labels)
         if len(labels) != len(self.densities):
             raise ValueError(f"classes has {len(labels)} labels for {len(self.densities)} classes.")
-        self._hold(ClassifierRecord(labels), self.settings)
+        self._hold(replace(self._last_record(), classes=labels), self.settings)
 
     @property
     def shared(self) -> bool:
@@ -194,6 +206,8 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
         log_priors = true_logs(checked_priors(kept, len(densities), looks))
         if matches is not None:
             log_priors = log_priors.where(matches, math.nan)
+        if record.codings is not None:
+            x = encoded(x, record.columns, record.codings, record.scalar, "x")
         scores = [density(x) for density in densities]
         if any(score.shape != scores[0].shape for score in scores):
             shapes = [tuple(score.shape) for score in scores]
@@ -207,6 +221,13 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
 
     def extra_repr(self) -> str:
         return f"classes={list(self._last_record().classes)}"
+
+
+def _for_each_class(coding: Coding | None) -> Coding | None:
+    """Much text is kept once, by the classifier. Its densities then know only the codes."""
+    if coding is None or coding.has_numbers or len(str(coding.labels)) <= MOST_REPEATED_TEXT:
+        return coding
+    return Coding(tuple(range(len(coding.labels))), coding.is_ordered)
 
 
 def _rows_of(data: Data, chosen: Tensor) -> Data:

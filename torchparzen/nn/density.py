@@ -10,16 +10,18 @@ from torch import Tensor, distributed, nn
 from torchparzen._bandwidth.parametrisation import is_matrix, zero_parameters
 from torchparzen._bandwidth.rules import require_structure
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, as_bandwidth, labelled
-from torchparzen._compat import is_traced
+from torchparzen._codings import categorical_features
+from torchparzen._compat import is_traced, readable
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._engine import OrderMemo, PlanMemo
+from torchparzen._estimate.cataloguing import feature_mask
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.reading import Options, read_estimate
 from torchparzen._inputs import ArrayLike
 from torchparzen._kernels import Kernel, get_kernel
 from torchparzen.nn._module import RecordedModule
 from torchparzen.nn._parts import OPTIONAL, Parts, kept_logs
-from torchparzen.nn._record import DensityRecord
+from torchparzen.nn._record import DensityRecord, listed
 from torchparzen.nn._state import Entries, Update, density_update
 
 LEARNABLE = {"raw_bandwidth": "bandwidth", "samples": "samples", "log_weight_offsets": "weights"}
@@ -60,7 +62,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         factor on a matrix. By default, the form in which `bandwidth` was given; for a rule,
         "diagonal".
     learn_bandwidth, learn_samples, learn_weights : bool
-        Which parts are parameters. The others are buffers.
+        Which parts are parameters. The others are buffers. Categories are never learned.
 
     Examples
     --------
@@ -164,14 +166,37 @@ class ParzenDensity(RecordedModule[DensityRecord]):
             axes=None if data.domain is None else data.domain.axes,
             scalar=data.is_scalar,
             columns=data.columns,
+            categories=listed(data.codings),
         )
         self._hold(record, like=self.samples)
         self._index = data.index
+        self._keep_codes()
+
+    def _keep_codes(self) -> None:
+        """Codes have no gradient, but weight decay moves all of a parameter."""
+        samples = self._parameters.get("samples")
+        if samples is not None and categorical_features(self._last_record().codings):
+            with torch.inference_mode(False):
+                self.register_buffer("_given_samples", samples.detach().clone(), persistent=False)
+        else:
+            self._buffers.pop("_given_samples", None)
+
+    def _with_kept_codes(self, parts: Parts, record: DensityRecord) -> Parts:
+        kept, samples = self._buffers.get("_given_samples"), parts.samples
+        if kept is None or not (coded := categorical_features(record.codings)):
+            return parts
+        if kept.shape != samples.shape:
+            raise ValueError(
+                f"samples has shape {tuple(samples.shape)}, but the module learns samples and has "
+                f"the categories of {tuple(kept.shape)}; assign or load the new samples."
+            )
+        return parts._replace(samples=kept.to(samples).where(feature_mask(coded, kept), samples))
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "samples":
             self._index = None  # it labelled other rows
+            self._keep_codes()
         if name in OPTIONAL and (value is not None) != (name in self._memo.record.optional):
             record = replace(self._last_record(), optional=self._parts().optional)
             self._hold(record, self.settings)
@@ -196,7 +221,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
     def bandwidth(self) -> Bandwidth:
         """The present bandwidth, differentiable in the module's parameters."""
         record = self._record()
-        found = self._parts().checked(record).bandwidth(record.structure)
+        found = self._parts().checked(record).bandwidth(record)
         return labelled(found, record.columns, self._index)
 
     def _parts(self) -> Parts:
@@ -211,6 +236,8 @@ class ParzenDensity(RecordedModule[DensityRecord]):
                 f"{list(given.optional)}. The members of an ensemble must have the same tensors."
             )
         parts = given.checked(record)
+        if record.codings is not None:
+            parts = self._with_kept_codes(parts, record)
         if not is_traced():
             in_group = distributed.is_available() and distributed.is_initialized()
             if not self._is_copy_for_one_call:
@@ -270,8 +297,21 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         if prefix + "samples" in state:
             self._index = None
 
+    def _load_from_state_dict(self, state: Entries, prefix: str, *rest: Any, **named: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *rest, **named)
+        if prefix + "samples" in state:
+            self._keep_codes()
+
+    def _save_to_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        if "_given_samples" in self._buffers and readable(self.samples):
+            parts = self._with_kept_codes(self._parts(), self._last_record())
+            self.samples.data.copy_(parts.samples.detach())
+        super()._save_to_state_dict(*arguments, **keywords)
+
     def _update_from(self, entries: Entries, assign: bool) -> Update:
         # A tensor that is parametrised or pruned is in neither table, and has other keys.
         slots = dict.fromkeys(self._buffers, False) | dict.fromkeys(self._parameters, True)
         slots = {name: slots[name] for name in Parts._fields if name in slots}
-        return density_update(entries, self._parts(), self._last_record(), slots, assign)
+        record = self._last_record()
+        own = self._with_kept_codes(self._parts(), record)
+        return density_update(entries, own, record, slots, assign)
