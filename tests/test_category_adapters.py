@@ -63,6 +63,10 @@ def test_a_mixed_table_is_scored_and_drawn(form):
 def test_draws_keep_the_category_dtypes():
     frame = FRAME.assign(size=SIZES, kind=FRAME.kind.astype("category"))
     assert KernelDensity().fit(frame).sample(1).dtypes.equals(frame.dtypes)
+    enum = pl.from_pandas(FRAME).cast({"kind": pl.Enum(KINDS[::-1])})
+    assert KernelDensity().fit(enum).sample(1).schema == enum.schema
+    arrow = KernelDensity().fit(pa.Table.from_pandas(frame)).sample(1)
+    assert arrow.to_pandas().dtypes.equals(frame.dtypes)
 
 
 def test_numbers_can_be_listed_as_categories():

@@ -54,10 +54,12 @@ def table(ax: Axes, estimate: Estimate, color: Any, label: str | None) -> None:
     shades = colors.LinearSegmentedColormap.from_list(
         "", ["white", "C0" if color is None else color]
     )
-    image = ax.imshow(cells, shades, vmin=0, aspect="auto", origin="upper", interpolation="nearest")
+    is_small = max(cells.shape) <= MOST_NUMBERED
+    norm = colors.PowerNorm(1 if is_small else 0.5, vmin=0)  # lest one cell make the rest white
+    image = ax.imshow(cells, shades, norm, aspect="auto", origin="upper", interpolation="nearest")
     title = "probability" if label is None else f"{label}: probability"
     ax.figure.colorbar(image, ax=ax, label=title, format=ticker.PercentFormatter(1), pad=0.07)
-    if max(cells.shape) <= MOST_NUMBERED:
+    if is_small:
         for (row, column), p in np.ndenumerate(cells):
             is_dark = np.dot(shades(image.norm(p))[:3], [0.3, 0.59, 0.11]) < 0.5
             style: Any = {"color": "white" if is_dark else "black", "fontsize": "small"}

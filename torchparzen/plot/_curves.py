@@ -13,6 +13,7 @@ from torchparzen.plot._view import Cloud, commonest, log_density_at, ticks
 WIDEST_BIN = 5  # in deviations of the windows in it
 FULL_BIN = 16  # rows, from which a bin that is too wide is halved
 MOST_CURVES = 10  # as many as Matplotlib has colours
+MOST_HISTOGRAMS = 5  # that can be told apart where they overlap
 LINE_STYLES = ["-", "--", "-.", ":"]
 
 
@@ -88,7 +89,7 @@ def curve_for_each_category(
         name = prefix + as_legend_label(shortened(coding.labels[place]))
         style = {} if color is None else {"color": color, "linestyle": LINE_STYLES[k]}
         (line,) = ax.plot(x, y, label=name, **style)
-        if show_samples:
+        if show_samples and len(shown) <= MOST_HISTOGRAMS:
             shares = cloud.shares * (places[cloud.rows] == place)
             _histogram(ax, cloud.points[:, 0], shares, edges, line.get_color())
     if others := len(coding.labels) - len(shown):

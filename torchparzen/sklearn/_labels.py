@@ -1,12 +1,13 @@
 """Labels in the estimators: rows whose category is new, and draws as a frame."""
 
+import importlib
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchparzen._codings import Codings
+from torchparzen._codings import Coding, Codings
 from torchparzen._estimate.categories import is_category
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._frames import as_frame
@@ -37,25 +38,31 @@ class FrameKind(NamedTuple):
     """What it takes to make a frame like another. A pickle of it needs no frame library."""
 
     library: str
-    dtypes: dict[Any, Any]  # Narwhals', of the columns that are more than their labels
+    declared: dict[Any, tuple[list[Any], bool]]  # a dtype's categories, and if they are ordered
 
     @classmethod
-    def of(cls, X: ArrayLike) -> "FrameKind | None":
-        if (frame := as_frame(X, "X")) is None:
+    def of(cls, X: ArrayLike, codings: Codings) -> "FrameKind | None":
+        frame: Any = as_frame(X, "X")
+        if frame is None:
             return None
         import narwhals.stable.v2 as nw
 
-        dtypes = {
-            key: nw.Enum(dtype.categories) if isinstance(dtype, nw.Enum) else dtype
-            for key, dtype in frame.schema.items()  # type: ignore[union-attr]
-            if dtype in (nw.Enum, nw.Categorical)
-        }
-        return cls(frame.implementation.value, dtypes)
+        declared = {}
+        for column, coding in zip(frame.iter_columns(), codings, strict=True):
+            if coding and coding.is_declared and column.dtype in (nw.Enum, nw.Categorical):
+                declared[column.name] = (list(coding.labels), coding.is_ordered)
+        library = frame.implementation
+        return cls("pandas" if library.is_pandas_like() else library.value, declared)
 
     def holding(self, columns: dict[Any, np.ndarray]) -> Any:
-        import narwhals.stable.v2 as nw
-
-        plain: Any = {k: x.tolist() if x.dtype == object else x for k, x in columns.items()}
-        frame = nw.from_dict(plain, backend=self.library)  # type: ignore[arg-type]
-        typed = [frame.get_column(key).cast(dtype) for key, dtype in self.dtypes.items()]
-        return (frame.with_columns(typed) if typed else frame).to_native()
+        library = importlib.import_module(self.library)
+        plain = {k: x.tolist() if x.dtype == object else x for k, x in columns.items()}
+        for key, (labels, is_ordered) in self.declared.items():
+            if self.library == "polars":
+                plain[key] = library.Series(plain[key], dtype=library.Enum(labels))
+            elif self.library == "pyarrow":
+                places = library.array(Coding(tuple(labels), True).encode(plain[key]), "int32")
+                plain[key] = library.DictionaryArray.from_arrays(places, labels, ordered=is_ordered)
+            else:
+                plain[key] = library.Categorical(plain[key], labels, is_ordered)
+        return library.table(plain) if self.library == "pyarrow" else library.DataFrame(plain)

@@ -106,7 +106,9 @@ class ParzenClassifier(ClassifierMixin, Estimator):
     def _from_other_features(self, x: Tensor, left_out: Tensor, log_priors: Tensor) -> Tensor:
         """Log posteriors of rows that no class reaches as they are, and that so got the priors."""
         densities: Any = self.classifier_.densities
-        scores = torch.stack([log_density_without(d._estimate(), x, left_out) for d in densities], 1)
+        scores = torch.stack(
+            [log_density_without(d._estimate(), x, left_out) for d in densities], 1
+        )
         joint = scores + log_priors
         return joint.where((joint > -math.inf).any(1, keepdim=True), log_priors).log_softmax(1)
 

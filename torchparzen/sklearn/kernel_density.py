@@ -104,7 +104,7 @@ class KernelDensity(Density):
         self.density_ = nn.ParzenDensity(
             samples, bandwidth, structure=structure, learn_bandwidth=False, **options
         )
-        self._frame_kind = None if self._codings is None else FrameKind.of(X)
+        self._frame_kind = None if self._codings is None else FrameKind.of(X, self._codings)
         self._codings = self.density_._estimate().data.codings
         scale = self.density_.bandwidth.scale.cpu().numpy()
         self.bandwidth_ = float(scale[0]) if structure else scale
