@@ -51,6 +51,16 @@ def _codings(data: Data) -> list[Coding]:
     return [codings[k] for k in data.categorical]
 
 
+def category_counts(data: Data) -> list[int]:
+    return [len(coding.labels) for coding in _codings(data)]
+
+
+def in_feature_order(data: Data) -> list[int]:
+    """Each feature's place among the continuous features followed by the categorical ones."""
+    listed = data.continuous + data.categorical
+    return sorted(range(len(listed)), key=listed.__getitem__)
+
+
 def is_category(coding: Coding, values: Tensor) -> Tensor:
     values = values.detach()
     if coding.are_places:

@@ -1,4 +1,4 @@
-"""Differential entropy: minus the mean leave-one-out log density."""
+"""Entropy: minus the mean leave-one-out log density."""
 
 import math
 from dataclasses import replace
@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth.value import Bandwidth, log_determinant
+from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.selection import NOISE, apply_rule
+from torchparzen._information.ratio import log_volume
 from torchparzen._tensors import constants
 
 FINEST_SPAN = {torch.float32: 1e-30, torch.float64: 1e-290}  # a window can still be this narrow
@@ -19,16 +20,15 @@ BELOW_NORMAL = 5  # nats, plus one for each feature, that a row may score below 
 def _scores(estimate: Estimate) -> Tensor:
     """Under a compact kernel none is less than the row's own window gives, or one would be -inf."""
     scores, data, bandwidth = estimate.leave_out(), estimate.data, estimate.bandwidth
-    if not estimate.kernel.compact:
+    if not (estimate.kernel.compact and data.continuous):
         return scores
-    d, weights = data.samples.shape[-1], data.shares()
-    log_volume = log_determinant(bandwidth)
+    d, weights, volume = len(data.continuous), data.shares(), log_volume(estimate)
     if bandwidth.per_sample is not None:
-        log_volume = log_volume + d * bandwidth.per_sample.log()
+        volume = volume + d * bandwidth.per_sample.log()
     log_share = (
         -math.log(data.count) if weights is None else weights.clamp_min(1e-30).log().to(scores)
     )
-    return scores.clamp_min(log_share - log_volume - estimate.kernel.log_mass(d))
+    return scores.clamp_min(log_share - volume - estimate.kernel.log_mass(d))
 
 
 def entropy_at(estimate: Estimate) -> Tensor:
@@ -56,8 +56,16 @@ def _normal_scores(data: Data) -> Tensor:
     return -(squares / variance + (2 * math.pi * variance).log()) / 2
 
 
+def _per_feature(data: Data, numbers: Tensor, categories: Tensor | float) -> Tensor:
+    """Values (..., d) that are `numbers` at continuous features and `categories` at the others."""
+    if not data.categorical:
+        return numbers
+    flags = [float(k in data.categorical) for k in range(data.samples.shape[-1])]
+    return numbers.where(constants(flags, data.samples) == 0, categories)
+
+
 def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
-    """A constant column counts as narrower than any that varies.
+    """A constant column of numbers counts as narrower than any that varies.
 
     Its true entropy, minus infinity, would leave a loss nothing to say about the other columns.
     """
@@ -68,10 +76,14 @@ def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
     low, high = _limits(data, values)
     noise = 6 * NOISE[values.dtype] * low.abs().maximum(high.abs())  # a span is six deviations
     constant = high - low <= noise.clamp_min(FINEST_SPAN[values.dtype])
+    constant = _per_feature(data, constant, False)
 
     # The rule sees columns of unit span, whose variance cannot underflow. It sees a ramp in
-    # place of a constant, whose width then makes no difference.
-    span = (high - low).masked_fill(constant, 1)
+    # place of a constant, whose width then makes no difference. Codes stay as they are.
+    low, span = (
+        _per_feature(data, low, 0),
+        _per_feature(data, (high - low).masked_fill(constant, 1), 1),
+    )
     ramp = torch.arange(n, dtype=values.dtype, device=values.device)[:, None] / n
     unit = replace(data, samples=((values - low) / span).where(~constant, ramp), domain=None)
     scale = apply_rule(unit, setup.kernel, rule).scale[..., None, :] * span
@@ -84,7 +96,9 @@ def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
     scores = _scores(replace(setup, data=replace(data, samples=samples)).estimate(window))
 
     # The last few rows of a dying unit lie so many windows out that they would raise the mean.
-    normal = (_normal_scores(unit) - span.log()).where(~constant, -scale.log()).sum(-1)
-    scores = scores.maximum(normal - (BELOW_NORMAL + d))
+    normal = (_normal_scores(unit) - span.log()).where(~constant, -scale.log())
+    if data.categorical:  # a category may be as rare as one row
+        normal = _per_feature(data, normal, -math.log(n))
+    scores = scores.maximum(normal.sum(-1) - (BELOW_NORMAL + d))
     narrowing = math.log(torch.finfo(values.dtype).tiny) - scale.log()
     return narrowing.where(constant, 0).sum((-2, -1)) - data.average(scores)

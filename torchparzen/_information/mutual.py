@@ -7,6 +7,9 @@ highest estimate is kept. There is no search that branches on values, so this al
   estimate is the information of a normal with that covariance.
 - *Upright* windows serve tied values, on which a tilted window would count its own tilt on
   top of the information in the ties. A column of few values is taken as categories.
+
+Only continuous features have scores. Categorical ones keep their codes and their own kernel, and
+each window is tried with a few smoothings of them.
 """
 
 import math
@@ -18,9 +21,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchparzen._bandwidth.rules import require_rule
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._compat import may_differentiate, readable
 from torchparzen._engine import detached
+from torchparzen._estimate.categories import category_counts, in_feature_order
+from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import group_weights
 from torchparzen._estimate.selection import apply_rule
@@ -30,6 +36,7 @@ from torchparzen._kernels import GAUSSIAN
 from torchparzen._tensors import constants
 
 SIZES = (2.0, 1.0, 1 / 2, 1 / 4, 1 / 8, 1 / 16)  # in multiples of Scott's rule
+SPREADS = (1e-4, 0.3, 0.05, 0.6)  # shares of a sample's weight that go evenly to all categories
 CATEGORY_GAP = 3.0  # in scores, between neighbouring categories
 MOST_SEEN = 0.8  # the share of the information that plain values must show to give the gradient
 HALF_STEP = 3.0  # times the variance within a cell, this is the square of half its width
@@ -56,11 +63,11 @@ def _possibly(condition: Tensor) -> bool:
     return not readable(condition) or bool(condition.any())
 
 
-def _count_rows(ranks: Ranks, shares: Tensor) -> _Rows:
+def _count_rows(ranks: Ranks, shares: Tensor, continuous: list[int]) -> _Rows:
     """Copies of a row would vouch for each other, so they are left out together.
 
-    Equal rows are copies if they are few, and alone in a cell. Otherwise they are draws of
-    a discrete variable.
+    Equal rows are copies if they are few, and alone in a cell of a continuous feature. Otherwise
+    they are draws of a discrete variable.
     """
     (n, d), device = ranks.codes.shape[-2:], shares.device
     keys = ranks.codes * d + torch.arange(d, device=device)
@@ -68,7 +75,7 @@ def _count_rows(ranks: Ranks, shares: Tensor) -> _Rows:
     weights = detached(shares).expand_as(labels)
     squares = weights.square().sum(-1, keepdim=True)
     equal = group_weights(labels, weights, labels)
-    alone = ranks.masses.amin(-1) < equal * (1 + 1e-3)
+    alone = (ranks.masses[..., continuous] < equal[..., None] * (1 + 1e-3)).any(-1)
     copied = alone & (equal > weights * (1 + 1e-3)) & (equal < squares.sqrt()) & (weights > 0)
     size = 1 / (weights * equal.where(copied, weights)).sum(-1, keepdim=True)
     own = -1 - torch.arange(n, device=device)
@@ -148,17 +155,43 @@ def _upright(points: Tensor, rows: _Rows, features: Tensor, given: Tensor | None
     return _Windows(points, squares * identity, chance, log_prior_share(rows.size, features))
 
 
+def _category_lengths(data: Data, like: Tensor) -> Tensor:
+    """Those to try, as (k, f). Beside continuous features, whose windows are many, they are few."""
+    spreads = constants(SPREADS[:2] if data.continuous else SPREADS, like)[:, None]
+    counts = constants([float(count) for count in category_counts(data)], like)
+    return (2 * (counts * (1 - spreads) / spreads).log1p()).rsqrt()
+
+
+def _with_categories(data: Data, windows: _Windows, variance: float) -> _Windows:
+    """Each window with each smoothing. `variance` is the kernel's."""
+    points, covariance, chance, log_prior = windows
+    if not data.continuous:  # the windows are all alike
+        covariance, chance = covariance[:1], chance[:1]
+    squares = _category_lengths(data, covariance).square() * variance
+    (k, f), d, pad = squares.shape, points.shape[-1], torch.nn.functional.pad
+    coded = pad(squares, (d, 0)).diag_embed().view(k, *[1] * (covariance.ndim - 2), d + f, d + f)
+    order = in_feature_order(data)
+    covariance = (pad(covariance, (0, f, 0, f)) + coded).flatten(0, 1)[..., order, :][..., order]
+    codes = detached(data.samples)[..., data.categorical].to(points).expand(*points.shape[:-1], f)
+    return _Windows(
+        torch.cat([points, codes], -1)[..., order], covariance, torch.cat([chance] * k), log_prior
+    )
+
+
 def _estimates(
     setup: Setup, windows: _Windows, rows: _Rows, split: int, chosen: Tensor | None = None
 ) -> Tensor:
     """Of shape (k, *batch), for all the windows or for one `chosen` for each problem."""
+    variance = setup.kernel.variance(len(setup.data.continuous) or 1)
+    if setup.data.categorical:
+        windows = _with_categories(setup.data, windows, variance)
     covariance, chance = windows.covariance, windows.chance
     if chosen is not None:
         covariance = covariance.take_along_dim(chosen[..., None, None], 0)
         chance = chance.take_along_dim(chosen, 0)
-    dtype, d = setup.data.samples.dtype, windows.points.shape[-1]
+    dtype = setup.data.samples.dtype
     data = replace(setup.data, samples=windows.points.to(dtype), domain=None)
-    trils = torch.linalg.cholesky_ex(covariance / setup.kernel.variance(d))[0].to(dtype)
+    trils = torch.linalg.cholesky_ex(covariance / variance)[0].to(dtype)
     joint = replace(setup, data=data).estimate(Bandwidth.unchecked(trils, is_matrix=True))
     return information_at(joint, split, windows.log_prior, rows.groups) - chance
 
@@ -181,17 +214,21 @@ def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
     data, ranks = setup.data, rank(setup.data)
     shares = data.shares()
     shares = torch.ones_like(ranks.masses[..., 0]) / data.count if shares is None else shares
-    rows, given = _count_rows(ranks, shares), None
+    numbers, given = data.continuous, None
+    rows, ranks = _count_rows(ranks, shares, numbers), Ranks._make(x[..., numbers] for x in ranks)
+    first = sum(k < split for k in numbers)  # the continuous features before the split
     levels, present = ranks.codes.amax(-2, keepdim=True), (rows.shares > 0).sum(-2, keepdim=True)
     varying, few = levels > 1, levels * levels <= present
     variance = detached((rows.shares * ranks.scores.square()).sum(-2, keepdim=True))
     scores = _standardised(ranks.scores, rows.shares, variance)
-    if rule is not None:
-        normal = replace(data, samples=scores.detach(), domain=None)
+    if rule is not None and not numbers:
+        require_rule(rule, None)
+    elif rule is not None:
+        normal = replace(data.select(numbers), samples=scores.detach(), domain=None)
         given = detached(apply_rule(normal, GAUSSIAN, rule, "scalar").scale[..., :1])
 
     def tilted(points: Tensor, chosen: Tensor | None = None) -> Tensor:
-        windows = _tilted(points, rows, varying.sum(-1).to(points), split, given)
+        windows = _tilted(points, rows, varying.sum(-1).to(points), first, given)
         return _estimates(setup, windows, rows, split, chosen)
 
     def upright(points: Tensor, chosen: Tensor | None = None) -> Tensor:
@@ -200,7 +237,7 @@ def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
         return _estimates(setup, windows, rows, split, chosen)
 
     def widest(points: Tensor, chosen: Tensor | None = None) -> Tensor:
-        return _normal_information(points, rows, split)[None]
+        return _normal_information(points, rows, first)[None]
 
     tied = (varying & (10 * levels < 9 * present)).any(-1)[..., 0]
     kinds = [widest, tilted, upright] if _possibly(tied) else [widest, tilted]
@@ -214,7 +251,7 @@ def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
     if not may_differentiate(data.samples, data.log_weights):
         return result.to(data.samples.dtype)
 
-    plain = data.unwrapped().to(scores).where(varying & (rows.shares > 0), 0)
+    plain = data.unwrapped()[..., numbers].to(scores).where(varying & (rows.shares > 0), 0)
     values = _standardised(plain, rows.shares, variance)
     source = torch.zeros_like(value)
     for number, (kind, best) in enumerate(zip(kinds, highest, strict=True)):
@@ -227,6 +264,6 @@ def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
         # Categories lie too far apart to pull on each other, yet a mask or an image of few
         # shades must be able to start moving.
         fixed = rows._replace(shares=detached(rows.shares))
-        pull = _normal_information(values.where(few, detached(values)), fixed, split)
+        pull = _normal_information(values.where(few, detached(values)), fixed, first)
         source = source + pull.where(winner == 2, 0)
     return (result + (source - detached(source))).to(data.samples.dtype)

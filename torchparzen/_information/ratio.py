@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, log_determinant
+from torchparzen._estimate.categories import continuous_part, log_masses
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._process import interruptibly
@@ -23,6 +24,15 @@ def scrambled(numbers: Tensor) -> Tensor:
         numbers = (numbers % PRIME + offset) % PRIME
         numbers = numbers * numbers % PRIME * numbers % PRIME
     return numbers
+
+
+def log_volume(estimate: Estimate) -> Tensor | float:
+    """The log of a window's size: det L, times the total weight of each feature's categories."""
+    data, bandwidth = estimate.data, estimate.bandwidth
+    numbers = log_determinant(continuous_part(data, bandwidth))
+    return (
+        numbers + log_masses(data, bandwidth).sum(-1, keepdim=True) if data.categorical else numbers
+    )
 
 
 def _shuffled(data: Data, split: int, seed: int) -> tuple[Data, Tensor]:
@@ -44,7 +54,7 @@ def _shuffled(data: Data, split: int, seed: int) -> tuple[Data, Tensor]:
 
 def _if_independent(joint: Estimate, a: Estimate, b: Estimate, groups: Tensor | None) -> Tensor:
     """The log density that the joint estimate would give each row were a and b independent."""
-    if joint.kernel.separable:
+    if joint.kernel.separable or not (a.data.continuous and b.data.continuous):
         return a.leave_out(groups) + b.leave_out(groups)
     # Any other kernel is not the product of itself on a and on b, so the margins' estimates
     # would smooth differently. Shuffled pairs are smoothed alike.
@@ -74,11 +84,13 @@ def information_at(
     """
     d, kernel = joint.data.samples.shape[-1], joint.kernel
     a, b = joint.select(list(range(split))), joint.select(list(range(split, d)))
-    log_volume = log_determinant(joint.bandwidth)
+    volume, smoothed = log_volume(joint), len(joint.data.continuous)
     # The information in the window's own tilt, which is what such a row is left with.
-    tilt = log_determinant(a.bandwidth) + log_determinant(b.bandwidth) - log_volume
+    tilt = log_volume(a) + log_volume(b) - volume
     # The peak is that of a Gaussian as wide as the kernel, so that all kernels get the same.
-    prior = log_prior - log_volume - d / 2 * math.log(2 * math.pi * kernel.variance(d))
+    prior = (
+        log_prior - volume - smoothed / 2 * math.log(2 * math.pi * kernel.variance(smoothed or 1))
+    )
     prior = prior.to(joint.data.samples)
     together, apart = joint.leave_out(groups), _if_independent(joint, a, b, groups) + tilt
     return joint.data.average(together.logaddexp(prior) - apart.logaddexp(prior) + tilt)
@@ -94,4 +106,4 @@ def fixed_information(joint: Estimate, split: int) -> Tensor:
     samples, shares = joint.data.samples, joint.data.shares()
     size = samples.new_ones(1) * joint.data.count
     size = size if shares is None else 1 / shares.square().sum(-1, keepdim=True)
-    return information_at(joint, split, log_prior_share(size, samples.shape[-1]))
+    return information_at(joint, split, log_prior_share(size, len(joint.data.continuous)))

@@ -24,9 +24,11 @@ from torchparzen._learning.likelihood import Likelihood, shares_of
 from torchparzen._learning.maximise import ascend, maximise
 from torchparzen._learning.neighbours import FOLDS, Candidates, Neighbours
 from torchparzen._learning.objective import LOG_RANGE, Objective
+from torchparzen._learning.problem import Problem
 from torchparzen._process import interruptibly
 
 WIDEST = 2  # no factor makes a window wider than this many of a feature's deviations
+FOLDED_WIDEST = 100  # or than this many intervals, between bounds that fold at a fixed cost
 LARGEST_LOGIT, LARGEST_POWER = 7.0, 1.5
 BULK = 10  # spreads from the centre, beyond which a value counts no more toward correlations
 FEW_ROWS = 40
@@ -35,7 +37,7 @@ LEAST_GAIN = 0.005  # nats a row, under which factors and a matrix are not worth
 
 
 class Measures(NamedTuple):
-    correlations: Tensor  # (3, d, d)
+    correlations: Tensor | None  # (3, d, d)
     isolation: Tensor | None  # (n,), as logarithms with a mean of zero
 
 
@@ -69,7 +71,7 @@ class Blend:
             room = (self.widest / factor).min().log().clamp_min(0)
             power, room = self.shards.spread(torch.stack([parameters[-1], room]))
             per_sample = (power * isolation).minimum(room).exp()
-        if len(factor) > 1:
+        if correlations is not None:
             blended = (parameters[-4:-1].softmax(0)[:, None, None] * correlations).sum(0)
             factor = factor[:, None] * torch.linalg.cholesky(blended)
         return Bandwidth.unchecked(factor, factor.ndim == 2, per_sample)
@@ -104,18 +106,24 @@ class BlendFit:
     """Fits a `Blend` to one problem, in units of the features' spreads about their medians."""
 
     def __init__(
-        self, likelihood: Likelihood, unrounded: Tensor, spread: Tensor, adaptive: bool
+        self, problem: Problem, likelihood: Likelihood, correlated: bool, adaptive: bool
     ) -> None:
-        """`unrounded` are the samples, spread over their rounding cells."""
-        data, shards = likelihood.setup.data, likelihood.shards
-        self._likelihood, self._spread, self._adaptive = likelihood, spread, adaptive
+        """`likelihood` is the problem's, or that of some of its rows."""
+        assert problem.spread is not None
+        data, shards, spread = likelihood.setup.data, likelihood.shards, problem.spread
+        self._likelihood, self._spread, self._smoothing = likelihood, spread, problem.smoothing
+        self._correlated, self._adaptive = correlated, adaptive
         self._shares = shares_of(data.log_weights, data.samples, shards)
         self._size = 1 / float(shards.total(self._shares.square().sum()))
-        samples = data.unwrapped()
+        samples = self._numbers(data.samples)
         self._centre = samples.new_tensor([shards.quantiles(x, [0.5])[0] for x in samples.T])
-        self._samples, self._unrounded = self._standard(samples), self._standard(unrounded)
+        self._samples, self._unrounded = self._standard(samples), self._standard(problem.unrounded)
         self._candidates = Candidates.of(self._unrounded, likelihood.labels, shards)
         self._metric = torch.ones_like(spread).diag()  # in which neighbours are near
+
+    def _numbers(self, points: Tensor) -> Tensor:
+        """Neighbours and correlations are those of the continuous features alone."""
+        return self._likelihood.setup.data.unwrapped(points)[:, : len(self._spread)]
 
     def _standard(self, points: Tensor) -> Tensor:
         return (points - self._centre) / self._spread.to(points)
@@ -125,6 +133,8 @@ class BlendFit:
         shards, used = self._likelihood.shards, [k for k in range(FOLDS) if k != without]
         shares, distance = self._shares, neighbours.distances[used].mean(0)
         isolation = distance.log() - shards.total(shares @ distance.log())
+        if not self._correlated:
+            return Measures(None, isolation)
         if without is not None:
             shares = shares * (self._candidates.folds != without)
         bulk = self._unrounded.to(shares).clamp(-BULK, BULK)
@@ -145,17 +155,24 @@ class BlendFit:
             ]
         points = self._unrounded.to(shares)
         variance = shards.total(shares @ (points - shards.total(shares @ points)).square())
+        # A window that is flat along a useless feature must not hold the factors down.
+        is_folded = likelihood.setup.kernel.separable and d > 1 and not self._correlated
+        between = ceiling * FOLDED_WIDEST if is_folded else ceiling
         return Blend(
             start=self._spread * self._size ** (-1 / (d + 4)),
             ceiling=ceiling,
-            widest=ceiling.where(ceiling < math.inf, WIDEST * variance.sqrt() * self._spread),
+            widest=between.where(ceiling < math.inf, WIDEST * variance.sqrt() * self._spread),
             measures=self._measures(neighbours),
             folds=folds,
             size=self._size,
             shards=shards,
         )
 
-    def run(self, ceiling: Tensor) -> tuple[Objective, bool]:
+    def _objective(self, likelihood: Likelihood, family: Blend, start: np.ndarray) -> Objective:
+        self._blend = _for_kernel(family, likelihood)
+        return Objective(likelihood, self._smoothing.beside(self._blend), start)
+
+    def run(self, ceiling: Tensor, plain: Objective) -> tuple[Objective, bool]:
         """Fit twice, as the neighbours are found again under the bandwidth first learned."""
         likelihood, d = self._likelihood, len(ceiling)
         kernel = likelihood.setup.kernel
@@ -163,15 +180,16 @@ class BlendFit:
         # Chance alone moves the optimum's value by about half a nat for each parameter, in all.
         enough = 0.03 * (d + 4) / min(self._size, likelihood.count)
         family = self._family(ceiling)
-        first = Objective(guide, _for_kernel(family, guide), np.r_[np.zeros(d + 3), 0.5])
+        start = np.r_[np.zeros(d + 3), 0.5, self._smoothing.split(plain.best)[1]]
+        first = self._objective(guide, family, start)
         ascend(first, 10 * enough)
         if d > 1:
-            self._metric = first.result().scale_tril / self._spread[:, None]
+            self._metric = first.result().scale_tril[:d, :d] / self._spread[:, None]
             family = self._family(ceiling)
-        objective = Objective(guide, _for_kernel(family, guide), first.best)
+        objective = self._objective(guide, family, first.best)
         converged = ascend(objective, enough)
         if guide is not likelihood:
-            objective = Objective(likelihood, _for_kernel(family, likelihood), objective.best)
+            objective = self._objective(likelihood, family, objective.best)
             converged = maximise(objective, enough)
         return objective, converged
 
@@ -182,21 +200,21 @@ class BlendFit:
         gains = (gains - likelihood.scores(plain)).where(likelihood.scored.shares > 0, 0)
         gain = likelihood.mean(gains)
         error = likelihood.mean(likelihood.scored.shares * (gains - gain).square()).sqrt()
-        extra = 2 * (len(self._spread) > 1) + self._adaptive
+        extra = 2 * self._correlated + self._adaptive
         optimism = extra / min(self._size, likelihood.count)
         return bool(gain > (error + optimism).clamp_min(LEAST_GAIN))
 
     def bandwidth_at(self, points: Tensor, kept: Tensor, objective: Objective) -> Bandwidth:
         """The fitted bandwidth with a factor at each point. The fit's samples are those `kept`."""
-        family, candidates, shards = objective.family, self._candidates, self._likelihood.shards
-        assert isinstance(family, Blend)
+        family, candidates, shards = self._blend, self._candidates, self._likelihood.shards
         measures = family.measures
         if self._adaptive and shards.total(kept.new_tensor(len(points) - len(kept))):
-            at = self._standard(self._likelihood.setup.data.unwrapped(points))
+            at = self._standard(self._numbers(points))
             homes = kept.new_full((len(points),), -1).index_put((kept,), candidates.homes)
             logs = candidates.near(at, homes, self._metric).distances.mean(0).log()
             measures = measures._replace(isolation=logs - shards.total(self._shares @ logs[kept]))
-        return family.bandwidth(objective.best_parameters(), measures)
+        family = replace(family, measures=measures)
+        return self._smoothing.beside(family).bandwidth(objective.best_parameters())
 
 
 def _for_kernel(family: Blend, likelihood: Likelihood) -> Blend:

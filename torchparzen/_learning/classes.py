@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -65,13 +66,16 @@ def _with_groups_found(rows: Labelled, template: Setup, notes: list[str]) -> Lab
         replace(template, data=rows.as_data(template.data)), None, None, True, []
     )
     assert columns is not None
+    if not varying:
+        return rows
     data = kept.bare(varying)
-    if len(kept.places) < len(rows.points):
+    if len(kept.places) < len(rows.points) or kept.labels is not None:
         if all(len(interruptibly(torch.unique, values)) <= FEW_LEVELS for values in data.samples.T):
             return rows  # unseen rows will fall in the same cells
         notes.append("copies: equal rows were left out together")
+        numbers = rows.points[:, template.data.continuous]
         return rows._replace(
-            groups=interruptibly(torch.unique, rows.points, dim=0, return_inverse=True)[1]
+            groups=interruptibly(torch.unique, numbers, dim=0, return_inverse=True)[1]
         )
 
     points = spread_over_cells(data.samples, [column.step for column in columns], data.shards)
@@ -102,16 +106,18 @@ def _posterior(
 
 
 def _fit_shared(posterior: Posterior, structure: str) -> Outcome:
-    data = posterior.setup.data
+    data = posterior.setup.data.select(posterior.setup.data.continuous)
     offsets = _less_class_means(data.unwrapped(), posterior.samples)
     residuals = replace(data, samples=offsets, domain=None)
     return fit_shared(posterior, structure, residuals, posterior.queries.groups)
 
 
-def _rescaled(bandwidth: Bandwidth, fitted: Labelled, wanted: Labelled) -> Bandwidth:
+def _rescaled(bandwidth: Bandwidth, fitted: Labelled, wanted: Labelled, data: Data) -> Bandwidth:
     """For another number of rows, at the rate of Scott's rule."""
     ratio = len(fitted.points) / max(len(wanted.points), 1)
-    return scaled(bandwidth, ratio ** (1 / (fitted.points.shape[1] + 4))).to(fitted.points.dtype)
+    return scaled(bandwidth, ratio ** (1 / (len(data.continuous) + 4)), data).to(
+        fitted.points.dtype
+    )
 
 
 def learn_shared(
@@ -140,7 +146,7 @@ def learn_shared(
             "and a class with rows in two groups, or with two rows if there are no groups."
         )
     found = _fit_shared(posterior, request.structure)
-    bandwidth = _rescaled(found.bandwidth, posterior.samples, task.rows())
+    bandwidth = _rescaled(found.bandwidth, posterior.samples, task.rows(), setup.data)
     return found._replace(bandwidth=bandwidth, notes=notes)
 
 
@@ -148,10 +154,10 @@ def _members(rows: Labelled, count: int) -> list[Labelled]:
     return [rows.take(indices) for indices in rows_by_class(rows.classes, count)]
 
 
-def _optimism(bandwidth: Bandwidth, members: Labelled) -> float:
+def _optimism(bandwidth: Bandwidth, members: Labelled, data: Data) -> float:
     """Akaike's estimate of what a fit adds to the mean log density of its own rows."""
-    d = len(bandwidth.factor)
-    return (d * (d + 1) / 2 if bandwidth.is_matrix else d) / members.effective_size()
+    shears = math.comb(len(data.continuous), 2) * bandwidth.is_matrix
+    return (len(bandwidth.factor) + shears) / members.effective_size()
 
 
 def _better_own(
@@ -174,11 +180,13 @@ def _better_own(
     # Scott's rule is a rival too: in many dimensions, lengths that are learned are noisier.
     for name in ("scott", "learn"):
         found = bandwidth_of_each(posterior.setup, fitted, task.groups is not None, name, request)
-        optimism = [alike * x for x in map(_optimism, found, fitted)]
-        scores = posterior.of_classes(list(map(_rescaled, found, fitted, drawn)), optimism)
+        optimism = [alike * x for x in map(_optimism, found, fitted, repeat(data))]
+        scores = posterior.of_classes(
+            list(map(_rescaled, found, fitted, drawn, repeat(data))), optimism
+        )
         score = float(posterior.mean(scores))
         if score > best and gains_clearly(scores - to_beat, posterior.scored.shares, groups):
-            best, winner = score, list(map(_rescaled, found, fitted, everyone))
+            best, winner = score, list(map(_rescaled, found, fitted, everyone, repeat(data)))
         elif score < HOPELESS * best - 0.05:
             break
     return winner
@@ -200,7 +208,9 @@ def class_bandwidths(
     if posterior is not None:
         found = _fit_shared(posterior, structure)
         own = None if shared else _better_own(task, posterior, found, request)
-        return own or [_rescaled(found.bandwidth, posterior.samples, task.rows())] * count
+        return (
+            own or [_rescaled(found.bandwidth, posterior.samples, task.rows(), setup.data)] * count
+        )
     if shared:
         named = "diagonal" if structure == "auto" else structure
         return [apply_rule(setup.data, setup.kernel, "scott" if learns else name, named)] * count

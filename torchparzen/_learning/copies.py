@@ -21,6 +21,7 @@ from torchparzen._process import interruptibly, search_sorted
 
 NOTICEABLE_COPIES = 0.1  # below this share of the rows, copies move the optimum little
 UNEXPLAINED_COPIES = 10  # times the number of tied pairs that rounding explains
+MOSTLY_COPIES = 0.7  # a share of the rows that is far beyond a bootstrap's
 
 
 def _count(shards: Shards, values: Tensor) -> int:
@@ -55,6 +56,10 @@ class Copies(NamedTuple):
             earlier += search_sorted(shard, keys, right=rank < shards.rank) - start
         return cls(*(torch.empty_like(order).scatter_(0, order, x) for x in (count, earlier)))
 
+    def redundant(self, shards: Shards) -> int:
+        """How many rows equal an earlier one."""
+        return _count(shards, self.earlier > 0)
+
     def repetitions(self, shards: Shards) -> int:
         """How many times the whole data set is repeated."""
         local = int(np.gcd.reduce(self.multiplicity.unique().cpu().numpy(), initial=0))
@@ -64,11 +69,11 @@ class Copies(NamedTuple):
 def are_true_copies(setup: Setup, columns: list[Column], copies: Copies) -> bool:
     """Whether equal rows are copies, as in a bootstrap, rather than ties from rounding."""
     shards, n = setup.data.shards, setup.data.count
-    redundant = _count(shards, copies.earlier > 0)
+    redundant = copies.redundant(shards)
     if redundant < NOTICEABLE_COPIES * n:
         return False
     # Off a grid and with few copies of each row, merging them cannot flatten the density.
-    if redundant < 0.7 * n and not all(column.on_grid for column in columns):
+    if redundant < MOSTLY_COPIES * n and not all(column.on_grid for column in columns):
         return True
     factor = n ** (-1 / (len(columns) + 4))
     scale = setup.data.samples.new_tensor([column.spread * factor for column in columns])

@@ -16,8 +16,11 @@ from torchparzen._learning.single import Request, learn_one
 
 
 def _constant_columns(data: Data) -> Tensor:
+    """A categorical column never counts, as even one category tells how to smooth."""
     low, high = data.samples.aminmax(dim=0)
-    return high - low <= 8 * NOISE[high.dtype] * high.abs()
+    constant = high - low <= 8 * NOISE[high.dtype] * high.abs()
+    constant[data.categorical] = False
+    return constant
 
 
 def _with_lengths(bandwidth: Bandwidth, columns: Tensor, lengths: Tensor) -> Bandwidth:
@@ -36,13 +39,15 @@ def bandwidth_of_each(
     structure = "diagonal" if request.structure == "auto" else request.structure
     fallback = apply_rule(pooled.data, kernel, "scott", structure)
     # Rounding is judged from all rows: one class may show a single value of a column.
-    varying, steps = (~constant).nonzero()[:, 0].tolist(), [0.0] * len(constant)
+    varying, steps = [k for k in pooled.data.continuous if not constant[k]], [0.0] * len(constant)
     for k, column in zip(varying, describe_columns(pooled.data.select(varying)), strict=True):
         steps[k] = column.step
     request = replace(request, least_steps=steps)
 
     def choose(data: Data, groups: Tensor) -> Bandwidth | None:
-        if _constant_columns(data).all():
+        # Without numbers that vary, a class has no scale of its own for them.
+        is_flat = bool(varying) and _constant_columns(data)[data.continuous].all()
+        if is_flat or data.count < 2:
             return None
         if name != "learn":
             return apply_rule(data, kernel, name, structure)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.categories import in_feature_order
+from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.shards import Shards
 from torchparzen._kernels import GAUSSIAN, Kernel, log_ball_volume
@@ -30,8 +32,21 @@ class Scored(NamedTuple):
     gaps: Tensor | None = None  # to the nearest sample that each may see, in starting bandwidths
 
     def take(self, index: Tensor) -> "Scored":
-        fields: list[Any] = [None if field is None else field[index] for field in self]
+        fields: list[Any] = [None if part is None else part[index] for part in self]
         return Scored(*fields)
+
+
+def with_smoothing(data: Data, numbers: Bandwidth, lengths: Tensor) -> Bandwidth:
+    """The bandwidth of all features, from that of the continuous and the categorical ones."""
+    if not data.categorical:
+        return numbers
+    order = in_feature_order(data)
+    factor, lengths = numbers.factor, lengths.to(numbers.factor)
+    if numbers.is_matrix:
+        factor = torch.block_diag(factor, lengths.diag())[order][:, order]
+    else:
+        factor = torch.cat([factor, lengths])[order]
+    return Bandwidth.unchecked(factor, numbers.is_matrix, numbers.per_sample)
 
 
 def _less_own_terms(estimate: Estimate, points: Tensor) -> Tensor:
@@ -65,6 +80,8 @@ class Likelihood:
     scored: Scored
     labels: Tensor | None  # the samples' groups
     on_evaluation: Callable[[], object]
+    # If these are given, `scores` takes the bandwidth of only the continuous features.
+    category_lengths: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def shards(self) -> Shards:
@@ -84,7 +101,8 @@ class Likelihood:
         """Whether the engine can score all the rows in linear time, with a Gaussian kernel."""
         data = self.setup.data
         is_plain = self.scored.rows is None or self.scores_the_samples or data.domain is None
-        return data.samples.shape[1] <= 3 and self.labels is None and is_plain
+        is_small = data.samples.shape[1] <= 3 and not data.categorical
+        return is_small and self.labels is None and is_plain
 
     def _may_subtract(self) -> bool:
         scores_all = self.count == self.setup.data.count > SUBTRACTED_FROM
@@ -92,6 +110,8 @@ class Likelihood:
 
     def scores(self, bandwidth: Bandwidth) -> Tensor:
         points, _, rows, floors, _ = self.scored
+        if self.category_lengths is not None:
+            bandwidth = with_smoothing(self.setup.data, bandwidth, self.category_lengths)
         estimate = self.setup.estimate(bandwidth.to(points.dtype))
         if rows is None:
             scores = estimate.log_density(points)
@@ -165,6 +185,8 @@ def forgiving(likelihood: Likelihood, gaps: Tensor, start: Tensor) -> Likelihood
 def _spatial_order(points: Tensor, pieces: int) -> Tensor:
     """An order in which each of `pieces` equal runs is compact along the first three features."""
     (m, d), order = points.shape, torch.arange(len(points), device=points.device)
+    if d == 0:  # a shuffle, which falls in with no period of the rows
+        return torch.randperm(m, generator=torch.Generator().manual_seed(0), device="cpu").to(order)
     places, slab, cuts = order, torch.zeros_like(order), round(pieces ** (1 / min(d, 3)))
     for axis in range(min(d, 3)):
         by_value = interruptibly(torch.argsort, points[order, axis], stable=True)
@@ -186,7 +208,8 @@ def thinned(likelihood: Likelihood, most: int) -> Likelihood:
     lonely, rest = is_lonely.nonzero()[:, 0], (~is_lonely).nonzero()[:, 0]
     shares = scored.shares[lonely]
     if draws := math.ceil(0.75 * most * len(rest) / m):
-        rest = rest[_spatial_order(scored.points[rest], draws)]
+        numbers = scored.points[rest][:, likelihood.setup.data.continuous]
+        rest = rest[_spatial_order(numbers, draws)]
         before = scored.shares[rest].cumsum(0)
         middles = torch.arange(draws, dtype=before.dtype, device=before.device) + 0.5
         marks = middles / draws * before[-1]

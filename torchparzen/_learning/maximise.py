@@ -51,7 +51,7 @@ def ascend(objective: Objective, enough: float = 0.0) -> bool:
     # The more rows, the flatter the optimum, and the less its last digits are worth.
     small_step = min(1e-8 * data.count, 3e-3) + 1e-4 * single
     small_gain = 1e-6 * (len(low) > MAX_SEARCHED)
-    features_each = data.samples.shape[-1] / objective.family.lengths().sum()
+    features_each = max(len(data.continuous), 1) / max(objective.family.lengths().sum(), 1)
 
     point, memory, stride = objective.best, Memory(maxlen=20), 2 / features_each
     (value, gradient), last_gain = objective.value_and_gradient(point), math.inf
@@ -117,9 +117,8 @@ def search(objective: Objective, each_parameter: bool) -> bool:
             if value < objective.best_value - 0.2:
                 break
 
-    moves = [lengths]
-    if each_parameter and 1 < lengths.sum() <= MAX_SEARCHED:
-        free = objective.family.searched()
+    moves, free = [lengths], objective.family.searched()
+    if each_parameter and free.sum() > 1 and lengths.sum() <= MAX_SEARCHED:
         moves += list(np.diag(free)[free > 0])
     for step in (1 / 8, 1 / 16, 1 / 32, 1 / 128, 1 / 512):
         for _ in range(int(LOG_RANGE * 8)):

@@ -62,7 +62,7 @@ class Structured:
         room = (self.ceiling / scale).log().cpu().numpy().clip(-LOG_RANGE, LOG_RANGE)
         is_length = self.lengths() > 0
         low, high = np.where(is_length, -LOG_RANGE, -np.inf), np.full(len(is_length), np.inf)
-        high[is_length] = room if is_length.sum() > 1 else room.max()
+        high[is_length] = room.max() if is_length.sum() == 1 else room
         return low, high
 
     def bandwidth(self, parameters: Tensor) -> Bandwidth:

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchparzen._estimate.categories import are_known
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import group_weights
 from torchparzen._estimate.rounding import Column, describe_column, without_noise
 from torchparzen._estimate.selection import measure_spread
 from torchparzen._estimate.shards import Shards
-from torchparzen._learning.copies import Copies, are_true_copies, fingerprints
+from torchparzen._learning.copies import MOSTLY_COPIES, Copies, are_true_copies, fingerprints
 from torchparzen._tensors import widest_float
+
+FEW_CELLS = 20  # of a table of categories, whose counts may share a divisor by chance or by design
 
 
 class Rows(NamedTuple):
@@ -45,8 +48,13 @@ class Rows(NamedTuple):
 
 class Screened(NamedTuple):
     rows: Rows
-    varying: list[int]  # the columns that there is something to learn from
+    varying: list[int]  # the continuous columns that there is something to learn from
     columns: list[Column] | None  # what they are like; None for the plain likelihood
+
+    @property
+    def used(self) -> list[int]:
+        """The columns of the fit, in its order."""
+        return self.varying + self.rows.points.categorical
 
 
 def listed(columns: list[int]) -> str:
@@ -59,16 +67,22 @@ def varying_columns(data: Data) -> list[int]:
 
 
 def _denoised(data: Data) -> Data:
-    columns = [without_noise(values, data.shards) for values in data.samples.T.contiguous()]
+    coded = data.categorical
+    columns = [
+        values if k in coded else without_noise(values, data.shards)
+        for k, values in enumerate(data.samples.T.contiguous())
+    ]
     return replace(data, samples=torch.stack(columns, 1))
 
 
 def describe_columns(data: Data) -> list[Column]:
-    """Of data whose columns all vary."""
-    return _described(_denoised(data))
+    """Of data whose columns are all continuous and vary."""
+    return _described(_denoised(data)) if data.continuous else []
 
 
 def _described(data: Data) -> list[Column]:
+    if not data.continuous:
+        return []
     deviations = measure_spread(data, correlated=False).deviation.tolist()
     columns = zip(data.samples.T.contiguous(), deviations, strict=True)
     return [describe_column(values, deviation, data.shards) for values, deviation in columns]
@@ -106,18 +120,58 @@ def _with_shared_weights(rows: Rows) -> Rows:
     return rows._replace(log_weights=mean.where((sums[1] > 1) & (counted > 0), logs))
 
 
+def _copies_in(rows: Rows, columns: list[int]) -> Copies:
+    return Copies.of(rows.points.samples[:, columns], rows.is_held_out, rows.points.shards)
+
+
+def _are_cells(rows: Rows, copies: Copies) -> bool:
+    """Whether equal rows are the cells of a table, in which unseen rows will fall too.
+
+    They are if they recur often, and the categories nearly decide the numbers.
+    """
+    data = rows.points
+    if (
+        not data.categorical
+        or (redundant := copies.redundant(data.shards)) < MOSTLY_COPIES * data.count
+    ):
+        return False
+    combinations = data.count - _copies_in(rows, data.categorical).redundant(data.shards)
+    return data.count - redundant <= 2 * combinations
+
+
 def _merge_copies(rows: Rows, varying: list[int], template: Setup) -> tuple[Rows, list[Column]]:
     shards = rows.points.shards
     copies = Copies.of(rows.points.samples, rows.is_held_out, shards)
-    if (repetitions := copies.repetitions(shards)) > 1:
+    is_small_table = _are_cells(rows, copies) and rows.total(copies.earlier == 0) <= FEW_CELLS
+    if not is_small_table and (repetitions := copies.repetitions(shards)) > 1:
         keep = copies.earlier % repetitions == 0
         rows = _with_shared_weights(rows).where(keep)
         copies = Copies._make(x[keep] // repetitions for x in copies)
     columns = _described(rows.bare(varying))
-    if are_true_copies(replace(template, data=rows.bare(varying)), columns, copies):
+    numbers = replace(template, data=rows.bare(varying))
+    if varying and not _are_cells(rows, copies) and are_true_copies(numbers, columns, copies):
         rows = _with_shared_weights(rows).where(copies.earlier == 0)
         columns = _described(rows.bare(varying))
     return rows, columns
+
+
+def _groups_of_copies(
+    rows: Rows, varying: list[int], columns: list[Column], template: Setup
+) -> Tensor | None:
+    """Labels that join the rows whose numbers are copies, though their categories differ."""
+    data = rows.points
+    if (
+        not (varying and data.categorical)
+        or rows.labels is not None
+        or rows.total(rows.is_held_out)
+    ):
+        return None
+    copies, numbers = _copies_in(rows, varying), replace(template, data=rows.bare(varying))
+    # Numbers that recur more often may belong to a category, which must not be left out whole.
+    are_few = copies.redundant(data.shards) < MOSTLY_COPIES * data.count
+    if are_few and are_true_copies(numbers, columns, copies):
+        return fingerprints(data.samples[:, varying]) >> 2
+    return None
 
 
 def _is_one_group(labels: Tensor, shards: Shards) -> bool:
@@ -138,16 +192,50 @@ def _guard(rows: Rows, varying: list[int], template: Setup, notes: list[str]) ->
         if rows.labels is not None and _is_one_group(rows.labels, rows.points.shards):
             notes.append("groups: only one was left, so rows were left out singly")
             rows = rows._replace(labels=None)
+    if (labels := _groups_of_copies(rows, varying, columns, template)) is not None:
+        notes.append("copies: rows with equal numbers were left out together")
+        rows = rows._replace(labels=labels)
     return Screened(rows, varying, columns)
+
+
+def _without_unseen(data: Data, held_out: Tensor, notes: list[str]) -> Tensor:
+    """A row of a category that the samples lack has no density, whatever the bandwidth."""
+    known = are_known(data, held_out)
+    if unseen := int(data.shards.total((~known).sum())):
+        if not data.shards.total(known.sum()):
+            raise ValueError(
+                "Every row of held_out has a category that samples lacks; declare the categories "
+                "in the column's dtype, or pass other rows."
+            )
+        notes.append(f"unseen categories: {unseen} rows of held_out took no part in the fit")
+    return held_out[known]
+
+
+def varying_numbers(data: Data) -> list[int]:
+    """The continuous columns that are not constant. Without categories there must be one."""
+    numbers = data.continuous
+    if data.categorical:
+        # Beside a column that surely varies, the others may all be constant.
+        first = data.shards.count(len(data.samples), data.samples.device)[0]
+        ramp = torch.arange(first, first + len(data.samples), device=data.samples.device)
+        samples = torch.cat([data.unwrapped()[:, numbers], ramp[:, None].to(data.samples)], 1)
+        data = Data(samples, data.weights, divided=data.divided)
+    constant = measure_spread(data, False).constant
+    return (
+        numbers
+        if constant is None
+        else [k for k, x in zip(numbers, constant.tolist(), strict=False) if not x]
+    )
 
 
 def screen(
     whole: Setup, held_out: Tensor | None, labels: Tensor | None, robust: bool, notes: list[str]
 ) -> Screened:
+    if held_out is not None and whole.data.categorical:
+        held_out = _without_unseen(whole.data, held_out, notes)
     rows = _pool(whole.data, held_out, labels)
-    d, constant = whole.data.samples.shape[1], measure_spread(rows.weighted(), False).constant
-    varying = list(range(d)) if constant is None else (~constant).nonzero()[:, 0].tolist()
+    varying = varying_numbers(rows.weighted())
     found = _guard(rows, varying, whole, notes) if robust else Screened(rows, varying, None)
-    if left_out := sorted(set(range(d)) - set(found.varying)):
+    if left_out := sorted(set(whole.data.continuous) - set(varying)):
         notes.append(f"constant: {listed(left_out)} took no part in the fit")
     return found

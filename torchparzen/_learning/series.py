@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchparzen._engine import kth_nearest
 from torchparzen._estimate.shards import Shards
+from torchparzen._process import interruptibly
 
 BLOCKS = 10
 LEAST_ROWS = 60
@@ -64,3 +65,22 @@ def series_blocks(samples: Tensor, points: Tensor, shards: Shards) -> Tensor | N
         travelled += int((reached - block).abs().sum())
         expected += len(inside) * sum(abs(other - block) for other in range(BLOCKS)) / (BLOCKS - 1)
     return blocks if travelled > MIXED * expected else None
+
+
+def within_categories(blocks: Tensor, codes: Tensor, shards: Shards) -> Tensor:
+    """If the series come category by category, cut each of them in blocks instead.
+
+    A block of all the rows could hold a whole category, which would then seem never to recur.
+    """
+    if not codes.shape[1]:
+        return blocks
+    first, n = shards.count(len(codes), codes.device)
+    starts = torch.zeros(n - 1, dtype=torch.bool, device=codes.device)
+    for column in torch.cat(list(shards.each(codes))).T:
+        changes = column.diff() != 0
+        if changes.sum() < min(len(interruptibly(torch.unique, column)), n // BLOCKS):
+            starts |= changes
+    runs = torch.nn.functional.pad(starts.cumsum(0), (1, 0))
+    sizes = runs.bincount()
+    places = torch.arange(n, device=codes.device) - (sizes.cumsum(0) - sizes)[runs]
+    return (places * BLOCKS // sizes[runs])[first : first + len(codes)]

@@ -9,17 +9,19 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.categories import continuous_part
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._learning.blend import BlendFit
 from torchparzen._learning.likelihood import Likelihood, thinned
+from torchparzen._learning.objective import Objective
 from torchparzen._learning.problem import Problem, pose
 from torchparzen._learning.screening import Screened, listed, screen
 from torchparzen._learning.structured import adapt, fit_structure
 
 ALL_SCORED = 2**14  # rows, beyond which a fit that the lattice cannot serve scores only some
 LEAST_ROWS = 8  # for a blend, whose neighbours come from four folds
-MOST_IMAGES = 256  # of a query under bounds, beyond which wide windows take too long to fold
+MOST_IMAGES = 256  # of a query under bounds, beyond which listing them takes too long
 
 
 @dataclass(frozen=True)
@@ -52,37 +54,49 @@ def _affordable(problem: Problem, is_auto: bool) -> Likelihood:
 
 
 def _enrich(
-    problem: Problem, plain: Outcome, adaptive: bool | None, points: Tensor, kept: Tensor
+    problem: Problem,
+    lengths: Objective,
+    plain: Outcome,
+    adaptive: bool | None,
+    points: Tensor,
+    kept: Tensor,
 ) -> Outcome:
     """The blend's fit if it is significantly better than `plain`, or if factors were asked for."""
     data, d = problem.likelihood.setup.data, len(problem.ceiling)
-    if not adaptive and _images(data) > MOST_IMAGES:
-        return plain._replace(notes=["auto: with so many bounds, only lengths were learned"])
-    if d == 1 and adaptive is False:
+    # Only a product kernel with no matrix can do without a list of the images.
+    may_list = _images(data) <= MOST_IMAGES
+    correlated = d > 1 and may_list
+    has_factors = adaptive or (
+        adaptive is None and (may_list or problem.likelihood.setup.kernel.separable)
+    )
+    if not may_list:
+        spared = "correlations" if has_factors or adaptive is False else "correlations or factors"
+        plain = plain._replace(notes=[f"auto: with so many bounds, no {spared} were tried"])
+    if not (correlated or has_factors):
         return plain
     most = max(2048 if d <= 3 else 4096, 12 * math.isqrt(data.count))
-    assert problem.spread is not None
-    fit = BlendFit(
-        thinned(problem.likelihood, most), problem.unrounded, problem.spread, adaptive is not False
-    )
-    objective, converged = fit.run(problem.ceiling)
+    fit = BlendFit(problem, thinned(problem.likelihood, most), correlated, has_factors)
+    objective, converged = fit.run(problem.ceiling, lengths)
     if not adaptive and not (converged and fit.gains_on(plain.bandwidth, objective)):
         return plain
-    parts = ["correlations"] * (d > 1) + ["per-sample factors"] * (adaptive is not False)
+    parts = ["correlations"] * correlated + ["per-sample factors"] * has_factors
     notes = [] if adaptive else [f"auto: {' and '.join(parts)} gained significantly"]
 
     final = _affordable(problem, is_auto=True)
     shift = final.mean(final.scores(objective.result())).item() - objective.history[-1]
     *steps, last = (value + shift for value in objective.history)
     history = [*plain.history, *(x for x in steps if plain.history[-1] < x < last), last]
-    return Outcome(fit.bandwidth_at(points, kept, objective), history, converged, notes)
+    return Outcome(
+        fit.bandwidth_at(points, kept, objective), history, converged, plain.notes + notes
+    )
 
 
 def _safeguard_notes(problem: Problem, bandwidth: Bandwidth, varying: list[int]) -> list[str]:
     """Of the ties and the outliers that made a difference to this bandwidth of the samples."""
     notes, likelihood = [], problem.likelihood
-    columns = zip(varying, problem.steps, bandwidth.scale.tolist(), strict=True)
-    unit = math.sqrt(likelihood.setup.kernel.variance(len(varying)))
+    scale = continuous_part(likelihood.setup.data, bandwidth).scale
+    columns = zip(varying, problem.steps, scale.tolist(), strict=True)
+    unit = math.sqrt(likelihood.setup.kernel.variance(len(varying) or 1))
     if coarse := [k for k, step, length in columns if step > length * unit]:
         notes.append(f"ties: {listed(coarse)} were scored across their rounding cells")
     if (floors := likelihood.scored.floors) is not None:
@@ -93,12 +107,14 @@ def _safeguard_notes(problem: Problem, bandwidth: Bandwidth, varying: list[int])
     return notes
 
 
-def _with_constant_columns(bandwidth: Bandwidth, varying: list[int], d: int) -> Bandwidth:
-    """A column with nothing to learn from takes the others' geometric mean."""
-    if len(varying) == d:
+def _in_given_columns(bandwidth: Bandwidth, screened: Screened) -> Bandwidth:
+    """A column with nothing to learn from takes the geometric mean of the continuous others."""
+    d, used = screened.rows.points.samples.shape[1], screened.used
+    if used == list(range(d)):
         return bandwidth
-    scale, rows = bandwidth.scale, torch.tensor(varying, device=bandwidth.factor.device)
-    factor = (scale[0] * (scale / scale[0]).log().mean().exp()).repeat(d)
+    scale, rows = bandwidth.scale, torch.tensor(used, device=bandwidth.factor.device)
+    others = scale[: len(screened.varying)] if screened.varying else scale.new_ones(1)
+    factor = (others[0] * (others / others[0]).log().mean().exp()).repeat(d)
     if bandwidth.is_matrix:
         factor = factor.diag().index_put((rows[:, None], rows), bandwidth.factor)
     else:
@@ -111,7 +127,7 @@ def _with_all_columns(likelihood: Likelihood, screened: Screened, bandwidth: Ban
     rows, scored = screened.rows, likelihood.scored
     data = rows.where(~rows.is_held_out).weighted()
     points = rows.points.samples[:1].repeat(len(scored.points), 1)
-    points[:, screened.varying] = scored.points
+    points[:, screened.used] = scored.points
     setup = replace(likelihood.setup, data=data)
     wide = replace(likelihood, setup=setup, scored=scored._replace(points=points))
     return wide.mean(wide.scores(bandwidth)).item()
@@ -121,11 +137,16 @@ def learn_one(
     whole: Setup, held_out: Tensor | None, labels: Tensor | None, request: Request
 ) -> Outcome:
     """`whole` has no batch."""
+    if request.adaptive and not whole.data.continuous:
+        raise ValueError(
+            "adaptive=True needs a continuous feature, as per-sample factors do not stretch "
+            "categorical ones."
+        )
     notes: list[str] = []
     screened = screen(whole, held_out, labels, request.robust, notes)
     problem = pose(screened, whole, request.least_steps, request.on_evaluation, notes)
     rows, varying = screened.rows, screened.varying
-    given, kept = whole.data.samples[:, varying], rows.places[~rows.is_held_out]
+    given, kept = whole.data.samples[:, screened.used], rows.places[~rows.is_held_out]
 
     is_auto = request.structure == "auto" and request.robust
     likelihood = _affordable(problem, is_auto)
@@ -136,16 +157,16 @@ def learn_one(
             f"No bandwidth gives every scored row a positive density with the {whole.kernel.name} "
             "kernel; check held_out for rows far from the samples."
         )
-    if is_auto and likelihood.setup.data.count >= LEAST_ROWS:
-        found = _enrich(problem, found, request.adaptive, given, kept)
-    elif request.adaptive:
-        bandwidth, history, settled = adapt(objective, problem.ceiling, given, kept)
+    if varying and is_auto and likelihood.setup.data.count >= LEAST_ROWS:
+        found = _enrich(problem, objective, found, request.adaptive, given, kept)
+    elif varying and request.adaptive:
+        bandwidth, history, settled = adapt(objective, problem, given, kept)
         found = Outcome(bandwidth, found.history + history, converged and settled, [])
     notes += found.notes + _safeguard_notes(problem, found.bandwidth.of_rows(kept), varying)
 
     d, history = whole.data.samples.shape[1], found.history
-    bandwidth = _with_constant_columns(found.bandwidth, varying, d).to(whole.data.samples.dtype)
-    if len(varying) < d:
+    bandwidth = _in_given_columns(found.bandwidth, screened).to(whole.data.samples.dtype)
+    if len(screened.used) < d:
         gain = _with_all_columns(likelihood, screened, bandwidth.of_rows(kept)) - history[-1]
         history = [value + gain for value in history]
     return Outcome(bandwidth, history, found.converged, notes)

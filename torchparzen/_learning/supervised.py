@@ -5,18 +5,21 @@ What is predicted is up to the `Likelihood`, whose scores must not exceed zero.
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.categories import category_counts
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.selection import measure_spread
 from torchparzen._kernels import GAUSSIAN
-from torchparzen._learning.likelihood import Likelihood
+from torchparzen._learning.likelihood import Likelihood, with_smoothing
 from torchparzen._learning.maximise import ascend
 from torchparzen._learning.objective import LOG_RANGE, Objective
+from torchparzen._learning.screening import varying_numbers
 from torchparzen._learning.single import MOST_IMAGES, Outcome
 from torchparzen._process import interruptibly
 
@@ -26,6 +29,7 @@ PRICE, FREEDOM = 2.0, 0.35
 ENOUGH = 0.1  # nats over all scored rows; steps that gain less end the fit
 SCAN_STEPS = 10  # each way from the starting size
 BULK = 6.0  # robust deviations beyond which a value does not add to its feature's spread
+FLAT = 2.0  # intervals, at which width a window is flat between its bounds
 
 
 def effective_size(shares: Tensor) -> float:
@@ -52,37 +56,60 @@ def gains_clearly(gains: Tensor, shares: Tensor, groups: Tensor) -> bool:
     return float(gains @ shares) > math.sqrt(_variances(gains, shares, groups)[1])
 
 
-def _ceiling(likelihood: Likelihood) -> Tensor:
+def _deviation(likelihood: Likelihood) -> float:
+    """Of the kernel at a length of one."""
+    return math.sqrt(likelihood.setup.kernel.variance(len(likelihood.setup.data.continuous) or 1))
+
+
+def _ceiling(likelihood: Likelihood, is_matrix: bool) -> Tensor:
     """The greatest length along each feature. Between two bounds a useless feature would grow
-    without end, and with it the number of a window's reflections."""
+    without end, and with it the number of images, where those have to be listed."""
     data, kernel = likelihood.setup.data, likelihood.setup.kernel
     d = data.samples.shape[1]
     spans = [math.inf] * d if data.domain is None else [axis.length for axis in data.domain.axes]
     along_each = MOST_IMAGES ** (1 / max(sum(span < math.inf for span in spans), 1))
     share = min(max((along_each - 1) / 14, 0.1), 1)  # a window reaches seven deviations each way
-    return likelihood.scored.shares.new_tensor(spans) * share / math.sqrt(kernel.variance(d))
+    share = FLAT if kernel.separable and not is_matrix else share
+    return likelihood.scored.shares.new_tensor(spans) * share / _deviation(likelihood)
 
 
-def scaled(bandwidth: Bandwidth, factor: float) -> Bandwidth:
+def scaled(bandwidth: Bandwidth, factor: Tensor | float, data: Data) -> Bandwidth:
+    """Along the continuous features."""
+    if data.categorical:
+        is_coded = [k in data.categorical for k in range(len(bandwidth.factor))]
+        factor = bandwidth.factor.new_ones(1).where(
+            torch.tensor(is_coded, device=bandwidth.factor.device), factor
+        )
     return Bandwidth.unchecked(bandwidth.factor * factor, bandwidth.is_matrix, bandwidth.per_sample)
 
 
 @dataclass(frozen=True)
 class _Family:
-    """The parameters are a log size, then log lengths and shears if the structure has them."""
+    """The parameters are a log size, then log lengths and shears if the structure has them.
+
+    The size and the shears are those of the continuous features. Every structure but "size" has a
+    length for each categorical one.
+    """
 
     start: Bandwidth
     structure: str
     rows: float  # how many independent rows the penalty is weighed against
     ceiling: Tensor  # (d,)
+    data: Data
+
+    @cached_property
+    def _free(self) -> list[int]:
+        """The features that have a length of their own."""
+        numbers = self.data.continuous
+        has_lengths = self.structure in ("auto", "diagonal", "full") and len(numbers) > 1
+        return numbers * has_lengths + self.data.categorical * (self.structure != "size")
 
     def searched(self) -> np.ndarray:
-        d = len(self.start.factor)
-        extra = {"auto": d, "diagonal": d, "full": d * (d + 1) // 2}.get(self.structure, 0)
-        return np.ones(1 + extra * (d > 1))
+        shears = math.comb(len(self.data.continuous), 2) * (self.structure == "full")
+        return np.ones(1 + len(self._free) + shears)
 
     def lengths(self) -> np.ndarray:
-        return 1.0 * (self.searched().cumsum() <= 1 + len(self.start.factor))
+        return 1.0 * (self.searched().cumsum() <= 1 + len(self._free))
 
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         return -LOG_RANGE * self.searched(), LOG_RANGE * self.searched()
@@ -91,13 +118,18 @@ class _Family:
         return likelihood.scores(self.bandwidth(parameters))
 
     def bandwidth(self, parameters: Tensor) -> Bandwidth:
-        factor, is_matrix = self.start.factor * parameters[0].exp(), self.start.is_matrix
-        d = len(factor)
-        lengths, shears = parameters[1 : d + 1].exp(), parameters[d + 1 :]
+        factor = scaled(self.start, parameters[0].exp(), self.data).factor
+        is_matrix, device, count = self.start.is_matrix, factor.device, len(self._free)
+        lengths, shears = parameters[1 : count + 1].exp(), parameters[count + 1 :]
         if len(shears):
-            below = tuple(torch.tril_indices(d, d, -1, device=factor.device))
+            numbers = torch.tensor(self.data.continuous, device=device)
+            below = tuple(
+                numbers[torch.tril_indices(len(numbers), len(numbers), -1, device=device)]
+            )
             factor = factor + factor @ torch.zeros_like(factor).index_put(below, shears)
-        if len(lengths):
+        if count:
+            free = torch.tensor(self._free, device=device)
+            lengths = factor.new_ones(len(factor)).index_put((free,), lengths)
             factor = factor * (lengths[:, None] if is_matrix else lengths)
         excess = (Bandwidth.unchecked(factor, is_matrix).scale / self.ceiling).clamp_min(1)
         return Bandwidth.unchecked(factor / (excess[:, None] if is_matrix else excess), is_matrix)
@@ -110,15 +142,20 @@ class _Family:
 
 def _best_size(likelihood: Likelihood, start: Bandwidth, step: float, halvings: int) -> Objective:
     """Scan the overall size, which may have flat stretches and several maxima, then refine it."""
-    rows = effective_size(likelihood.scored.shares)
-    family = _Family(start, "scalar", rows, _ceiling(likelihood))
+    rows, data = effective_size(likelihood.scored.shares), likelihood.setup.data
+    family = _Family(start, "size", rows, _ceiling(likelihood, start.is_matrix), data)
     objective = Objective(likelihood, family)
     objective.value(np.zeros(1))
+    if not data.continuous:
+        return objective
     for sign in (-1, 1):
         for count in range(1, SCAN_STEPS + 1):
             if objective.value(np.full(1, sign * count * step)) < 1.2 * objective.best_value:
                 break
-            if sign > 0 and (start.scale * math.exp(count * step) > family.ceiling).all():
+            if (
+                sign > 0
+                and (start.scale * math.exp(count * step) > family.ceiling)[data.continuous].all()
+            ):
                 break
     for _ in range(halvings):
         step, best, value = step / 2, objective.best, objective.best_value
@@ -137,7 +174,10 @@ def _bulk(data: Data) -> Data:
 
 
 def _shapes(data: Data, structure: str, residuals: Data) -> tuple[list[Bandwidth], list[Bandwidth]]:
-    """The shapes to start from: the usual ones, and those that must gain clearly on them."""
+    """The shapes to start from: the usual ones, and those that must gain clearly on them.
+
+    The `data` and the `residuals` have only continuous features.
+    """
     spread = measure_spread(_bulk(data), correlated=False)
     deviation, d = spread.deviation, len(spread.deviation)
     points = data.unwrapped().to(deviation)
@@ -170,17 +210,34 @@ def _residual_shape(residuals: Data, deviation: Tensor) -> Bandwidth:
     return Bandwidth.unchecked(deviation[:, None] * torch.linalg.cholesky(covariance), True)
 
 
+def _category_starts(data: Data, like: Tensor) -> list[Tensor]:
+    """Lengths at which a sample's category outweighs all others together, or barely counts.
+
+    The score still has a slope at both, which it loses at shorter and at longer ones.
+    """
+    nats = 1 + like.new_tensor(category_counts(data)).log()
+    return [(2 * nats).rsqrt(), torch.ones_like(nats)][: 1 + len(data.categorical)]
+
+
 def _best_start(
     likelihood: Likelihood, structure: str, residuals: Data, groups: Tensor
 ) -> Objective:
     data, shares = likelihood.setup.data, likelihood.scored.shares
-    size = data.count ** (-1 / (data.samples.shape[1] + 4))
-    usual, rivals = (
-        [_best_size(likelihood, scaled(shape, size), 0.5, 1) for shape in shapes]
-        for shapes in _shapes(data, structure, residuals)
-    )
-    best = max(usual, key=lambda objective: objective.best_value)
-    for rival in rivals:
+    numbers = data.select(data.continuous)
+    size = data.count ** (-1 / (len(data.continuous) + 4))
+    if data.categorical and not varying_numbers(data):
+        usual, rivals = [Bandwidth.unchecked(shares.new_ones(len(data.continuous)))], []
+    else:
+        usual, rivals = _shapes(numbers, structure, residuals)
+
+    def scanned(shape: Bandwidth, lengths: Tensor) -> tuple[Objective, Tensor]:
+        start = scaled(with_smoothing(data, shape, lengths), size, data)
+        return _best_size(likelihood, start, 0.5, 1), lengths
+
+    tried = [scanned(shape, x) for shape in usual for x in _category_starts(data, shares)]
+    best, lengths = max(tried, key=lambda pair: pair[0].best_value)
+    for shape in rivals:
+        rival = scanned(shape, lengths)[0]
         if rival.best_value > best.best_value:
             gains = likelihood.scores(rival.result()) - likelihood.scores(best.result())
             best = rival if gains_clearly(gains, shares, groups) else best
@@ -188,9 +245,9 @@ def _best_start(
 
 
 def fit_shared(likelihood: Likelihood, structure: str, residuals: Data, groups: Tensor) -> Outcome:
-    """`residuals` are the samples less what the predicted quantity explains of them, and
-    `groups` are those of the scored rows."""
-    kernel, d = likelihood.setup.kernel, residuals.samples.shape[1]
+    """`residuals` are the samples' continuous features less what the predicted quantity explains
+    of them, and `groups` are those of the scored rows."""
+    kernel, data = likelihood.setup.kernel, likelihood.setup.data
     # The Gaussian's score is smooth at every size, so it finds the shape for all kernels.
     gaussian = likelihood.with_kernel(GAUSSIAN)
     first = _best_start(gaussian, structure, residuals, groups)
@@ -199,11 +256,13 @@ def fit_shared(likelihood: Likelihood, structure: str, residuals: Data, groups: 
         start = Bandwidth.unchecked(start.scale_tril, True)
     shares = likelihood.scored.shares
     rows = effective_size(shares) / dependence(gaussian.scores(start), shares, groups)
-    objective = Objective(gaussian, _Family(start, structure, rows, _ceiling(gaussian)))
+    # Within the limits of the kernel that the shape is for.
+    ceiling = _ceiling(likelihood, start.is_matrix) * _deviation(likelihood)
+    objective = Objective(gaussian, _Family(start, structure, rows, ceiling, data))
     converged = ascend(objective, ENOUGH / rows)
     history = first.history + objective.history[1:]
     if kernel is not GAUSSIAN:
-        start = scaled(objective.result(), 1 / math.sqrt(kernel.variance(d)))
+        start = scaled(objective.result(), 1 / _deviation(likelihood), data)
         objective = _best_size(likelihood, start, 0.25, 4)
         history = objective.history
     return Outcome(objective.result(), history, converged, [])
