@@ -14,6 +14,7 @@ from benchmarks import (
     learning,
     processes,
     real,
+    tables,
 )
 
 SECTIONS = {
@@ -27,6 +28,7 @@ SECTIONS = {
     "auto": evaluation.auto_against_direct,
     "learning": learning.learning_time,
     "real": real.main,
+    "tables": tables.main,
     "information": information.main,
     "classes": classification.accuracy,
     "features": interfaces.features,

@@ -4,7 +4,6 @@ import math
 from numbers import Integral
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, labelled
@@ -16,11 +15,10 @@ from torchparzen._estimate.reading import Options, read_data, read_estimate, rea
 from torchparzen._estimate.selection import apply_rule
 from torchparzen._information.entropy import entropy_at, entropy_by_rule
 from torchparzen._information.mutual import learned_information
+from torchparzen._information.pairing import read_pair
 from torchparzen._information.ratio import fixed_information
-from torchparzen._inputs import ArrayLike, align, as_rows
+from torchparzen._inputs import ArrayLike
 from torchparzen._kernels import get_kernel, log_ball_volume
-from torchparzen._matching import Table, pair_up
-from torchparzen._tensors import broadcast_batches
 
 
 def log_density(
@@ -245,6 +243,9 @@ def entropy(
 ) -> Tensor:
     """The differential entropy in nats: minus the mean of `loo_log_density`.
 
+    With categorical features it is the entropy of the categories plus the differential entropy of
+    the continuous features given them.
+
     An isolated row cannot dominate. With a compact kernel, none scores less than its own window
     would give it. Under a rule, none scores over 5 + d nats below a normal fitted to each column.
 
@@ -300,6 +301,7 @@ def mutual_information(
     Parameters
     ----------
     a, b : arrays of shape (*batch, n, d_a) and (*batch, n, d_b), or (n,)
+        Either may hold labels, whose names and order make no difference.
     bandwidth : str, float, array of shape (d_a + d_b,) or Bandwidth, optional
         A rule's name fixes the window's size. Lengths are in the data's own units: no ranks are
         taken, the gradient is exact, and the result may be negative.
@@ -316,21 +318,13 @@ def mutual_information(
     >>> round(tp.mutual_information(coin, 5 - coin).item(), 1)  # log 2
     0.7
     """
-    b, columns, index = pair_up(a, b)
-    first, second = (as_rows(x, name) for x, name in zip(align(a=a, b=b), "ab", strict=True))
-    if first.shape[-2] != second.shape[-2]:
-        raise ValueError(
-            f"a has {first.shape[-2]} rows and b {second.shape[-2]}, but they must be paired."
-        )
-    batch = broadcast_batches(a=first.shape[:-2], b=second.shape[:-2])
-    joined = torch.cat([x.expand(*batch, *x.shape[-2:]) for x in (first, second)], -1)
-    paired = Table(joined, columns, index)
+    paired, split, categorical = read_pair(a, b, categorical)
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
     if bandwidth is None or isinstance(bandwidth, str):
-        return learned_information(read_setup(paired, options), first.shape[-1], bandwidth)
-    return fixed_information(read_estimate(paired, bandwidth, options), first.shape[-1])
+        return learned_information(read_setup(paired, options), split, bandwidth)
+    return fixed_information(read_estimate(paired, bandwidth, options), split)
 
 
 def knn_log_density(x: ArrayLike, samples: ArrayLike, k: int) -> Tensor:

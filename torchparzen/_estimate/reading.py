@@ -82,6 +82,7 @@ def read_inputs(
     if samples is None:
         raise TypeError("samples is None; give an array of shape (n,) or (*batch, n, d).")
     columns = index = codings = None
+    is_read = isinstance(samples, Table)  # as is a joined pair, which may hold labels and codes
     if not isinstance(samples, Tensor):
         samples, columns, index, codings = table = read_table(
             samples, "samples", options.categorical
@@ -110,9 +111,9 @@ def read_inputs(
     require_finite_rows(rows, "samples")
     listed = coded = []
     if options.categorical is not None or codings is not None:
-        if codings is None:
+        if codings is None or is_read:
             listed = listed_features(options.categorical, columns, rows.shape[-1])
-        coded = listed or categorical_features(codings)
+        coded = sorted({*listed, *categorical_features(codings)})
     bounds, periodic = options.bounds, options.periodic
     if bounds is not None or periodic is not False:
         bounds, periodic = domain_by_column(bounds, periodic, columns)

@@ -15,6 +15,7 @@ from torchparzen._bandwidth.rules import (
 )
 from torchparzen._bandwidth.spread import Spread, spread_of
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.categories import in_feature_order
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.rounding import describe_column, spread_over_cells, without_noise
 from torchparzen._estimate.scatter import heaviest_row, scatter
@@ -84,8 +85,7 @@ def with_category_lengths(
     """The bandwidth of all features, from that of any continuous ones and the others' lengths."""
     if continuous is None:
         return Bandwidth.unchecked(lengths.diag_embed() if as_matrix else lengths, as_matrix)
-    features = data.continuous + data.categorical
-    order = [features.index(k) for k in range(len(features))]
+    order = in_feature_order(data)
     factor, c, f = continuous.factor, len(data.continuous), lengths.shape[-1]
     if continuous.is_matrix:
         joined = pad(factor, (0, f, 0, f)) + pad(lengths, (c, 0)).diag_embed()

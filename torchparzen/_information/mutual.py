@@ -144,7 +144,7 @@ def _tilted(
     covariance = squares * (between + within + ridge) + HALF_STEP * within
     chance = _chance_tilt(squares * between, covariance, split, rows.size)
     # With so many features that they need the ridge, distances show only what chance fitted.
-    chance = chance.masked_fill(ridge[..., 0, 0] > 0, math.inf)
+    chance = chance.masked_fill((ridge > 0).flatten(-2).any(-1), math.inf)
     return _Windows(scores, covariance, chance, log_prior_share(rows.size, features))
 
 

@@ -11,11 +11,13 @@ fresh ones. So each fold of the rows is scored with those measured on the other 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.shards import Shards
@@ -32,6 +34,7 @@ FOLDED_WIDEST = 100  # or than this many intervals, between bounds that fold at 
 LARGEST_LOGIT, LARGEST_POWER = 7.0, 1.5
 BULK = 10  # spreads from the centre, beyond which a value counts no more toward correlations
 FEW_ROWS = 40
+BATCHED_ROWS = 1000  # up to which a call for each fold costs more than its sums do
 MANY_ROWS = 20_000  # beyond this, and 50 d², having seen the scored rows gains nothing
 LEAST_GAIN = 0.005  # nats a row, under which factors and a matrix are not worth their trouble
 
@@ -72,17 +75,22 @@ class Blend:
             power, room = self.shards.spread(torch.stack([parameters[-1], room]))
             per_sample = (power * isolation).minimum(room).exp()
         if correlations is not None:
-            blended = (parameters[-4:-1].softmax(0)[:, None, None] * correlations).sum(0)
+            blended = (parameters[-4:-1].softmax(0)[:, None, None] * correlations).sum(-3)
             factor = factor[:, None] * torch.linalg.cholesky(blended)
-        return Bandwidth.unchecked(factor, factor.ndim == 2, per_sample)
+        return Bandwidth.unchecked(factor, correlations is not None, per_sample)
 
     def scores(self, likelihood: Likelihood, parameters: Tensor) -> Tensor:
         if not self.folds:
             return likelihood.scores(self.bandwidth(parameters))
         parts = [likelihood.of(x).scores(self.bandwidth(parameters, y)) for x, y in self.folds]
-        return torch.cat(parts)[
-            interruptibly(torch.argsort, torch.cat([rows for rows, _ in self.folds]))
-        ]
+        return torch.cat([part.flatten() for part in parts])[self._places]
+
+    @cached_property
+    def _places(self) -> Tensor:
+        """Where each scored row first is among those of all the folds."""
+        listed = torch.cat([rows.flatten() for rows, _ in self.folds])
+        ordered, places = interruptibly(torch.sort, listed, stable=True)
+        return places[ordered.diff(prepend=ordered[:1] - 1) > 0]
 
     def penalty(self, parameters: Tensor) -> Tensor:
         lengths, logits = parameters[:-4], parameters[-4:-1]
@@ -100,6 +108,14 @@ def _correlation(offsets: Iterable[Tensor], shares: Tensor, shards: Shards) -> T
     # Rounding must not leave a singular matrix with an eigenvalue below zero.
     shrunk = moments / deviation / deviation[:, None] * (1 - 100 * torch.finfo(moments.dtype).eps)
     return shrunk.fill_diagonal_(1)
+
+
+def _batched(folds: list[tuple[Tensor, Measures]]) -> tuple[Tensor, Measures]:
+    """The folds along a first axis, the smaller ones filled up with their first row."""
+    rows, measures = zip(*folds, strict=True)
+    padded = pad_sequence(list(rows), True, -1)
+    fields = (None if x[0] is None else torch.stack(x) for x in zip(*measures, strict=True))
+    return padded.where(padded >= 0, padded[:, :1]), Measures(*fields)
 
 
 class BlendFit:
@@ -153,6 +169,9 @@ class BlendFit:
                 ((candidates.folds[rows] == k).nonzero()[:, 0], self._measures(neighbours, k))
                 for k in range(FOLDS)
             ]
+            data = likelihood.setup.data
+            if data.count <= BATCHED_ROWS and shards.size == 1 and data.domain is None:
+                folds = [_batched([fold for fold in folds if len(fold[0])])]
         points = self._unrounded.to(shares)
         variance = shards.total(shares @ (points - shards.total(shares @ points)).square())
         # A window that is flat along a useless feature must not hold the factors down.

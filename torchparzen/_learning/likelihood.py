@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
-from torchparzen._estimate.categories import in_feature_order
-from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
+from torchparzen._estimate.selection import with_category_lengths
 from torchparzen._estimate.shards import Shards
 from torchparzen._kernels import GAUSSIAN, Kernel, log_ball_volume
 from torchparzen._process import interruptibly
@@ -34,19 +33,6 @@ class Scored(NamedTuple):
     def take(self, index: Tensor) -> "Scored":
         fields: list[Any] = [None if part is None else part[index] for part in self]
         return Scored(*fields)
-
-
-def with_smoothing(data: Data, numbers: Bandwidth, lengths: Tensor) -> Bandwidth:
-    """The bandwidth of all features, from that of the continuous and the categorical ones."""
-    if not data.categorical:
-        return numbers
-    order = in_feature_order(data)
-    factor, lengths = numbers.factor, lengths.to(numbers.factor)
-    if numbers.is_matrix:
-        factor = torch.block_diag(factor, lengths.diag())[order][:, order]
-    else:
-        factor = torch.cat([factor, lengths])[order]
-    return Bandwidth.unchecked(factor, numbers.is_matrix, numbers.per_sample)
 
 
 def _less_own_terms(estimate: Estimate, points: Tensor) -> Tensor:
@@ -111,7 +97,7 @@ class Likelihood:
     def scores(self, bandwidth: Bandwidth) -> Tensor:
         points, _, rows, floors, _ = self.scored
         if self.category_lengths is not None:
-            bandwidth = with_smoothing(self.setup.data, bandwidth, self.category_lengths)
+            bandwidth = with_category_lengths(self.setup.data, bandwidth, self.category_lengths)
         estimate = self.setup.estimate(bandwidth.to(points.dtype))
         if rows is None:
             scores = estimate.log_density(points)

@@ -17,7 +17,8 @@ from torch.nn.functional import logsigmoid
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.categories import category_counts
 from torchparzen._estimate.data import Data
-from torchparzen._learning.likelihood import Likelihood, with_smoothing
+from torchparzen._estimate.selection import with_category_lengths
+from torchparzen._learning.likelihood import Likelihood
 from torchparzen._learning.objective import Family
 
 START, LARGEST = -1.5, 20.0  # log odds
@@ -73,7 +74,9 @@ class _Mixed:
 
     def bandwidth(self, parameters: Tensor) -> Bandwidth:
         numbers = self.numbers.bandwidth(parameters[: -self._count])
-        return with_smoothing(self.smoothing.data, numbers, self._category_lengths(parameters))
+        return with_category_lengths(
+            self.smoothing.data, numbers, self._category_lengths(parameters)
+        )
 
     def scores(self, likelihood: Likelihood, parameters: Tensor) -> Tensor:
         smoothed = replace(likelihood, category_lengths=self._category_lengths(parameters))

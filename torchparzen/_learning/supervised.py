@@ -14,9 +14,9 @@ from torch import Tensor
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.categories import category_counts
 from torchparzen._estimate.data import Data
-from torchparzen._estimate.selection import measure_spread
+from torchparzen._estimate.selection import measure_spread, with_category_lengths
 from torchparzen._kernels import GAUSSIAN
-from torchparzen._learning.likelihood import Likelihood, with_smoothing
+from torchparzen._learning.likelihood import Likelihood
 from torchparzen._learning.maximise import ascend
 from torchparzen._learning.objective import LOG_RANGE, Objective
 from torchparzen._learning.screening import varying_numbers
@@ -231,7 +231,7 @@ def _best_start(
         usual, rivals = _shapes(numbers, structure, residuals)
 
     def scanned(shape: Bandwidth, lengths: Tensor) -> tuple[Objective, Tensor]:
-        start = scaled(with_smoothing(data, shape, lengths), size, data)
+        start = scaled(with_category_lengths(data, shape, lengths), size, data)
         return _best_size(likelihood, start, 0.5, 1), lengths
 
     tried = [scanned(shape, x) for shape in usual for x in _category_starts(data, shares)]
