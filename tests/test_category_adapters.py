@@ -198,3 +198,8 @@ def test_decision_regions_give_each_category_a_strip(ax):
     colours = ax.images[0].get_array()
     assert len(colours) == 3
     assert (colours[:, 0] != colours[:, -1]).any(-1).all()
+
+
+def test_a_new_category_does_not_sink_the_bandwidth_curve(ax):
+    plot.bandwidth_curve(FRAME, WITH_A_COW, bandwidths=[0.4], ax=ax)
+    assert_allclose(ax.lines[0].get_ydata(), expected_scores([0, 1, 2], 0.4)[1:].mean())

@@ -21,8 +21,8 @@ from torchparzen._tensors import broadcast_batches, widest_float
 
 
 def coding_of(data: Data, feature: int) -> Coding:
-    coding = data.codings and data.codings[feature]
-    assert coding
+    coding = None if data.codings is None else data.codings[feature]
+    assert coding is not None
     return coding
 
 

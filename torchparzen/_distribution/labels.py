@@ -34,7 +34,8 @@ def for_limits(data: Data) -> Data:
     """The data, set to `accept` the limits of intervals."""
     if data.codings is None:
         return data
-    return replace(data, codings=tuple(x and _Limits(x.labels, x.is_ordered) for x in data.codings))
+    codings = (None if x is None else _Limits(x.labels, x.is_ordered) for x in data.codings)
+    return replace(data, codings=tuple(codings))
 
 
 def feature_keys(data: Data) -> tuple[Any, ...]:

@@ -101,7 +101,7 @@ class Data:
         domain = self.domain and self.domain.select(features)
         columns = self.columns and tuple(self.columns[k] for k in features)
         codings = self.codings and tuple(self.codings[k] for k in features)
-        codings = codings if any(codings or ()) else None
+        codings = codings if any(x is not None for x in codings or ()) else None
         samples = self.samples[..., features]
         return replace(self, samples=samples, domain=domain, columns=columns, codings=codings)
 

@@ -9,6 +9,7 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._estimate.categories import are_known
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.reading import Options, read_estimate
 from torchparzen._inputs import ArrayLike, as_tensor, require_positive
@@ -41,7 +42,8 @@ def bandwidth_curve(
 
     `bandwidths` are the lengths to try. By default they run from a twentieth of Scott's rule
     to four times it, or further to take in the learned lengths. With several features the axis
-    then shows that multiple; with one, the learned length is marked.
+    then shows that multiple; with one, the learned length is marked. Held-out rows with a category
+    that the samples lack are left out, since no bandwidth gives them a density.
     """
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
@@ -53,6 +55,10 @@ def bandwidth_curve(
         None if held_out is None else read_held_out(scott.data, held_out),
         scott.bandwidth.scale,
     )
+    if rows is not None and scott.data.categorical:
+        rows = rows[are_known(scott.data, rows)]
+        if not len(rows):
+            raise ValueError("Every row of held_out has a category that samples lacks.")
     relative = bandwidths is None and len(scale) > 1
     unit, rule = (
         (scale, 1.0) if relative else (torch.ones_like(scale), scale.square().mean().sqrt().item())

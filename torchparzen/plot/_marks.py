@@ -39,7 +39,7 @@ def _set_ticks(axis: Axis, places: Sequence[int], labels: Sequence[Any]) -> None
     """Along the bottom, labels are turned if they would run into each other."""
     texts = [shortened(label) for label in labels]
     axis.set_ticks(places, texts, **PLAIN)
-    dpi, box, size = axis.figure.dpi, axis.axes.bbox, axis.get_ticklabels()[0].get_fontsize()
+    dpi, box, size = axis.figure.dpi, axis.axes.bbox, float(axis.get_ticklabels()[0].get_fontsize())
     is_bottom = axis is axis.axes.xaxis
     room = (box.width if is_bottom else box.height) * 72 / dpi / (len(texts) + 1)  # in points
     if is_bottom and 0.6 * size * max(map(len, texts)) > room:
