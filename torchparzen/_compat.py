@@ -3,10 +3,11 @@
 Every use of a private torch name is here.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import count
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _detect_infra_mode, is_in_torch_dispatch_mode
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _MODE, _SUBCLASS = torch._C._TorchDispatchModeKey, torch._C.DispatchKey.Python
 # The marks of a tensor whose memory, if it has any, does not hold its values.
@@ -39,6 +43,27 @@ def is_traced() -> bool:
         _detect_infra_mode(_MODE.PROXY) is not None
         or torch._C._get_dispatch_mode(_MODE.FAKE) is not None
     )
+
+
+def uncompiled(
+    reason: str,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """`torch.compiler.disable`, which is slow to import, once a compiler calls the function.
+
+    Where the graph may not break, the error gives the `reason`.
+    """
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(function)
+        def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+            if not torch.compiler.is_dynamo_compiling():
+                return function(*arguments, **keywords)
+            torch._dynamo.graph_break(msg=reason)
+            return torch.compiler.disable(function)(*arguments, **keywords)
+
+        return call
+
+    return decorate
 
 
 def is_exporting() -> bool:

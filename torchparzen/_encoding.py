@@ -11,8 +11,16 @@ from torch import Tensor
 
 from torchparzen._codings import Coding, Codings, feature_name, united
 from torchparzen._columns import Factors, factorised, is_missing, may_hold_labels
-from torchparzen._frames import as_frame, column_names, has_only_numbers, read_column, row_index
-from torchparzen._inputs import ArrayLike, as_numpy
+from torchparzen._compat import uncompiled
+from torchparzen._frames import (
+    as_frame,
+    boxed,
+    column_names,
+    has_only_numbers,
+    read_column,
+    row_index,
+)
+from torchparzen._inputs import ArrayLike, as_numpy, as_tensor, is_plain
 from torchparzen._matching import (
     Names,
     Table,
@@ -24,6 +32,8 @@ from torchparzen._matching import (
     require_keys,
     stack_features,
 )
+
+_GIVE_CODES = "Labels cannot be read in a graph; give a tensor, with codes for the labels."
 
 Column = Any  # a Narwhals series, or an array with a value for each row
 
@@ -118,6 +128,10 @@ def _innermost(value: Any) -> Any:
     return value
 
 
+def _is_array_of_numbers(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
 def _holds_text(value: Any) -> bool:
     """Of lists only the first record is looked at: any other's text is refused as no number."""
     if isinstance(value, np.ndarray):
@@ -175,6 +189,18 @@ def read_table(samples: ArrayLike, name: str, categorical: Any = None) -> Table:
     """
     if isinstance(samples, Table | Tensor):
         return as_table(samples, name)
+    if isinstance(samples, np.ndarray) or is_plain(samples):
+        may_have_labels = _holds_text(samples)
+    else:
+        may_have_labels = categorical is not None or not has_only_numbers(samples)
+    return (
+        _read_labelled(samples, name, categorical) if may_have_labels else as_table(samples, name)
+    )
+
+
+@uncompiled(_GIVE_CODES)
+def _read_labelled(samples: ArrayLike, name: str, categorical: Any) -> Table:
+    samples = boxed(samples)
     is_list = isinstance(samples, list | tuple) and len(samples) > 0
     if is_list and column_names(samples[0], name) is not None:
         return _read_batch(samples, name, categorical)
@@ -186,8 +212,7 @@ def read_table(samples: ArrayLike, name: str, categorical: Any = None) -> Table:
         is_scalar, is_frame = array.ndim < 2, False
         columns = [array] if is_scalar else list(np.moveaxis(array, -1, 0))
     else:
-        is_plain = categorical is None and has_only_numbers(samples)
-        frame: Any = None if is_plain else as_frame(samples, name)
+        frame: Any = as_frame(samples, name)
         if frame is None:
             return as_table(samples, name)
         names = column_names(samples, name)
@@ -260,8 +285,7 @@ def _encoded_dict(points: Mapping[Any, Any], columns: Names, codings: Codings, n
             column = _as_objects(value, None, name) if column is None else column
             is_array = isinstance(value, np.ndarray)
             codes = np.asarray(_codes_of(column, coding, name, feature_name(k, columns), is_array))
-            values[k] = codes.astype(float if coding.needs_double else np.float32)
-            values[k] = values[k] if codes.ndim else codes.item()
+            values[k] = codes if coding.needs_double else codes.tolist()  # a list sets no dtype
     return stack_features(values, name)
 
 
@@ -270,11 +294,19 @@ def encoded(
 ) -> ArrayLike:
     """Points in any form as numbers (..., d), or (...) if `is_scalar`, in the samples' order."""
     first = _innermost(points)
-    if isinstance(first, Tensor) or (isinstance(first, np.ndarray) and first.dtype.kind in "biuf"):
+    if isinstance(first, Tensor) or _is_array_of_numbers(first):
         return points
+    return _encoded(boxed(points), columns, codings, is_scalar, name)
+
+
+@uncompiled(_GIVE_CODES)
+def _encoded(
+    points: ArrayLike, columns: Names | None, codings: Codings, is_scalar: bool, name: str
+) -> ArrayLike:
+    first = _innermost(points)
     if isinstance(points, Mapping) and columns is not None:
         stacked = _encoded_dict(points, columns, codings, name)
-        return np.asarray(stacked)[..., 0] if is_scalar else stacked
+        return as_tensor(stacked, name)[..., 0] if is_scalar else stacked
     found = column_names(first, name)
     if found is not None and first is not points:
         return np.stack([encoded(x, columns, codings, is_scalar, name) for x in points])
@@ -304,7 +336,8 @@ def encoded(
     values = _side_by_side(parts, codings, np.float32 if frame is not None else np.float64)
     values = values[..., 0] if is_scalar and found is None else values
     # Python's numbers have no dtype, and stay so.
-    return values.tolist() if frame is None and isinstance(first, _PYTHONS) else values
-
-
-_PYTHONS = (str, int, float, Mapping)
+    return (
+        values.tolist()
+        if frame is None and isinstance(first, str | int | float | Mapping)
+        else values
+    )

@@ -4,6 +4,7 @@ Narwhals is imported when a frame first needs it, so that tensors and arrays nev
 """
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -128,6 +129,14 @@ def read_column(column: "Series[Any]", name: str) -> np.ndarray:
         )
     _require_exact(floats, column.to_list, _owner(column, name))
     return floats
+
+
+def boxed(value: Any) -> Any:
+    """An array or an index of pandas as a Series, which Narwhals can read. Others stay."""
+    is_bare = hasattr(value, "factorize") and row_index(value) is None
+    return (
+        sys.modules["pandas"].Series(value) if is_bare and not hasattr(value, "levels") else value
+    )
 
 
 def has_only_numbers(value: Any) -> bool:

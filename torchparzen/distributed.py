@@ -6,12 +6,11 @@ Gradients are those of the sum of all processes' losses: a shard's go to its own
 bandwidth's is the same whole on every process.
 """
 
-import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,7 +18,7 @@ from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, given_bandwidth
 from torchparzen._codings import united
-from torchparzen._compat import is_eager, may_differentiate
+from torchparzen._compat import is_eager, may_differentiate, uncompiled
 from torchparzen._engine import Settings, check_device
 from torchparzen._estimate.cataloguing import recoded, weighed_codings
 from torchparzen._estimate.data import Data
@@ -40,21 +39,7 @@ __all__ = ["learn_bandwidth", "log_density", "loo_log_density"]
 
 _CALLS = itertools.count()
 _COLUMNS = "the columns and their order"  # on which a rank that has an array has no say
-
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-def _uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`torch.compiler.disable`, which is slow to import, once a compiler calls the function."""
-
-    @functools.wraps(function)
-    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        chosen = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
-        return chosen(*arguments, **keywords)
-
-    return call
+_WHY_EAGER = "torchparzen.distributed waits for other processes; call it outside the graph."
 
 
 def _role(tensor: Tensor | None) -> str:
@@ -204,7 +189,7 @@ def _scores(
         )
 
 
-@_uncompiled
+@uncompiled(_WHY_EAGER)
 def log_density(
     x: ArrayLike,
     samples: ArrayLike,
@@ -231,7 +216,7 @@ def log_density(
     return _scores(samples, bandwidth, options, group, leaves_out=False, x=x)
 
 
-@_uncompiled
+@uncompiled(_WHY_EAGER)
 def loo_log_density(
     samples: ArrayLike,
     bandwidth: BandwidthLike = "scott",
@@ -255,7 +240,7 @@ def loo_log_density(
     return _scores(samples, bandwidth, options, group, leaves_out=True, groups=groups)
 
 
-@_uncompiled
+@uncompiled(_WHY_EAGER)
 def learn_bandwidth(
     samples: ArrayLike,
     held_out: ArrayLike | None = None,

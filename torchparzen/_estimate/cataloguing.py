@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._codings import UNSEEN, Coding, Codings, feature_name
-from torchparzen._compat import is_traced, members_as_array, readable, unwrapped
+from torchparzen._compat import is_traced, members_as_array, readable, uncompiled, unwrapped
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.weights import GivenWeights
 from torchparzen._inputs import require
@@ -77,23 +77,18 @@ def weighed_codings(data: Data, weights: GivenWeights | None) -> Codings | None:
     return tuple(codings)
 
 
-def _catalogued(data: Data, listed: list[int], weights: GivenWeights | None) -> Data:
+@uncompiled(USE_A_MODULE)
+def catalogued(data: Data, listed: list[int], weights: GivenWeights | None) -> Data:
+    """With the categories that a dtype declares or that a row of positive weight holds.
+
+    The features that are `listed` hold codes, and have no coding yet.
+    """
     codings = list(data.codings or [None] * data.samples.shape[-1])
     for k in listed:
         _require_whole(_members(column := data.samples[..., k]), feature_name(k, data.columns))
         codings[k] = Coding(tuple(_codes_seen(column).astype(int).tolist()))
     data = replace(data, codings=tuple(codings))
     return recoded(data, weighed_codings(data, weights))
-
-
-def catalogued(data: Data, listed: list[int], weights: GivenWeights | None) -> Data:
-    """With the categories that a dtype declares or that a row of positive weight holds.
-
-    The features that are `listed` hold codes, and have no coding yet.
-    """
-    if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(_catalogued, reason=USE_A_MODULE)(data, listed, weights)
-    return _catalogued(data, listed, weights)
 
 
 def recoded(data: Data, codings: Codings | None) -> Data:
