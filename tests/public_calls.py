@@ -64,6 +64,9 @@ def information(put):
     yield tp.mutual_information(*samples.T)
     yield tp.mutual_information(samples[:, 0], CLASSES.astype("f"))
     yield tp.mutual_information(samples[:, 0], CLEAN[:, 1], 0.3, weights=WEIGHTS)
+    mixed = put(np.c_[CLASSES, CORRELATED])
+    yield tp.entropy(mixed, categorical=[0])
+    yield tp.mutual_information(mixed[:, :2], mixed[:, 2:], categorical=[0])
 
 
 def distribution(put):
@@ -93,6 +96,14 @@ def _fit(*arguments, **keywords):
 
 def learning(put):
     yield from _fit(put(CORRELATED))
+    mixed = put(np.c_[CLASSES, CORRELATED])
+    yield from _fit(mixed, categorical=[0])
+    yield from _fit(
+        mixed,
+        categorical=[0],
+        labels=CORRELATED[:, 0] > np.median(CORRELATED[:, 0]),
+        structure="full",
+    )
     copies = np.c_[CLEAN.round(1), np.ones(48)][np.arange(48) // 2]
     yield from _fit(put(copies), structure="full", weights=WEIGHTS, groups=GROUPS + 2**30)
     yield from _fit(put(CLEAN), X, structure="scalar", adaptive=True, bounds=(0, 1))

@@ -69,7 +69,9 @@ def bandwidth_of_each(
     if structure == "scalar":
         return bandwidths
     # A column that is constant in a class gets a length that all such classes share.
-    floor = fallback.scale.new_tensor(steps) / (2 * math.sqrt(kernel.variance(len(steps))))
+    floor = fallback.scale.new_tensor(steps) / (
+        2 * math.sqrt(kernel.variance(len(pooled.data.continuous) or 1))
+    )
     shared = floor.where(floor > 0, fallback.scale)
     return [
         _with_lengths(bandwidth, _constant_columns(member) if own else constant, shared)
