@@ -94,7 +94,7 @@ def _numbers_of(column: Column, name: str, feature: str) -> np.ndarray:
     return as_numpy(column, f"{name}, in {feature},")
 
 
-def _side_by_side(parts: list[np.ndarray], codings: Codings, otherwise: type) -> np.ndarray:
+def _side_by_side(parts: list[np.ndarray], codings: Codings, otherwise: Any) -> np.ndarray:
     """Codes take the dtype of the numbers beside them, unless it cannot hold them."""
     dtypes = [x.dtype for x, coding in zip(parts, codings, strict=True) if coding is None]
     least = np.float64 if any(x and x.needs_double for x in codings) else np.float32
@@ -281,7 +281,7 @@ def _encoded_dict(points: Mapping[Any, Any], columns: Names, codings: Codings, n
     for k, coding in enumerate(codings):
         value = values[k] = by_row(values[k], index, f"Feature {k} of {name}", "the first")
         if coding is not None and not isinstance(value, Tensor):
-            column = as_frame(value, name)
+            column: Column = as_frame(boxed(value), name)
             column = _as_objects(value, None, name) if column is None else column
             is_array = isinstance(value, np.ndarray)
             codes = np.asarray(_codes_of(column, coding, name, feature_name(k, columns), is_array))

@@ -297,8 +297,9 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         if prefix + "samples" in state:
             self._index = None
 
-    def _load_from_state_dict(self, state: Entries, prefix: str, *rest: Any, **named: Any) -> None:
-        super()._load_from_state_dict(state, prefix, *rest, **named)
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(*arguments, **keywords)
+        state, prefix, *_ = arguments
         if prefix + "samples" in state:
             self._keep_codes()
 
