@@ -55,7 +55,7 @@ def _labels_of(coding: Coding, values: np.ndarray, key: Any) -> np.ndarray:
 
 def decoded(data: Data, points: Tensor) -> dict[Any, np.ndarray]:
     """Points (..., d) as an array (...) for each feature."""
-    columns, keys = np.moveaxis(points.numpy(force=True), -1, 0), feature_keys(data)
+    columns, keys = np.moveaxis(points.detach().cpu().numpy(), -1, 0), feature_keys(data)
     return {
         key: np.array(values) if coding is None else _labels_of(coding, np.array(values), key)
         for key, values, coding in zip(
