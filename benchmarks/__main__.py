@@ -12,9 +12,11 @@ from benchmarks import (
     information,
     interfaces,
     kinds,
+    labels,
     learning,
     processes,
     real,
+    tables,
 )
 
 SECTIONS = {
@@ -30,6 +32,8 @@ SECTIONS = {
     "bounds": kinds.bounds,
     "learning": learning.learning_time,
     "real": real.main,
+    "labels": labels.main,
+    "tables": tables.main,
     "information": information.main,
     "classes": classification.accuracy,
     "features": interfaces.features,

@@ -21,6 +21,8 @@ CORRELATED = CLEAN @ [[1, 1], [0, 0.1]]
 WEIGHTS, GROUPS = RANDOM.uniform(0, 1, 48) * (np.arange(48) > 1), np.arange(48) % 3
 CLASSES = (CLEAN[:, 0] + RANDOM.normal(0, 0.1, 48) > 0.4).astype(int)
 MANY = RANDOM.normal(size=(300, 2))
+MIXED = np.c_[CLEAN[:, 0], GROUPS]
+TABLE = pandas.DataFrame({"a": CLEAN[:, 0], "kind": ["rare", *np.array(list("uvw"))[GROUPS[1:]]]})
 TRIL = [[0.3, 0], [0.1, 0.2]]
 
 
@@ -44,6 +46,9 @@ def densities(put):
     yield tp.log_density(x, samples, tp.Bandwidth.from_covariance(np.cov(CLEAN.T)))
     yield tp.log_density(x[:, None], samples, 0.2, log_weights=put(X @ CLEAN.T))
     yield tp.log_density(put(GROUPS).long(), put(CLASSES).long(), 1, weights=put(GROUPS).long())
+    mixed = put(MIXED).requires_grad_()
+    yield from with_gradients(tp.density(mixed, mixed, weights=WEIGHTS, categorical=[1]), mixed)
+    yield tp.density(mixed, TABLE, weights=WEIGHTS)
     yield tp.loo_log_density(samples, weights=GROUPS + 1, groups=GROUPS * 1.0, bounds=(0, 1))
     yield from with_gradients(tp.loo_log_density(many, 0.5), many)
     yield from with_gradients(tp.knn_log_density(x, samples, 3), x)
@@ -55,6 +60,7 @@ def rules(put):
     yield tp.select_bandwidth(samples, "silverman", structure="full", weights=WEIGHTS).covariance
     yield tp.select_bandwidth(samples, "root-n", h0=2, weights=WEIGHTS).scale
     yield tp.select_bandwidth(put(MANY[:, 0].round(1)), "sheather-jones").scale
+    yield tp.select_bandwidth(put(MIXED), structure="full", categorical=[1]).covariance
 
 
 def information(put):
@@ -64,6 +70,9 @@ def information(put):
     yield tp.mutual_information(*samples.T)
     yield tp.mutual_information(samples[:, 0], CLASSES.astype("f"))
     yield tp.mutual_information(samples[:, 0], CLEAN[:, 1], 0.3, weights=WEIGHTS)
+    mixed = put(np.c_[CLASSES, CORRELATED])
+    yield tp.entropy(mixed, categorical=[0])
+    yield tp.mutual_information(mixed[:, :2], mixed[:, 2:], categorical=[0])
 
 
 def distribution(put):
@@ -80,6 +89,11 @@ def distribution(put):
     heavy = tp.Parzen(samples[:, 0], 0.2, kernel="student", bounds=(0, 1))
     yield from (heavy.cdf(x), heavy.variance)
     yield tp.Parzen(samples, tp.Bandwidth(scale_tril=TRIL)).condition(0, 0.5).variance
+    mixed = tp.Parzen(put(np.c_[CLEAN, 2 * GROUPS]), 0.4, categorical=[2], weights=WEIGHTS)
+    yield from (mixed.category_probs(), mixed.condition(0, [0.25, 0.5]).category_probs())
+    yield from (mixed.condition(2, 4).mean, mixed.box_prob([0, 0, 2], [1, 1, 2]))
+    yield mixed.support.check(mixed.sample((3,)))
+    yield put(mixed.decode(mixed.samples)[2])
     for kernel in KERNELS:
         yield tp.Parzen(samples, 0.2, kernel=kernel).rsample((2,)).isfinite()
         yield tp.Parzen(samples[:, 0], 0.2, kernel=kernel).cdf(0.4)
@@ -93,6 +107,14 @@ def _fit(*arguments, **keywords):
 
 def learning(put):
     yield from _fit(put(CORRELATED))
+    mixed = put(np.c_[CLASSES, CORRELATED])
+    yield from _fit(mixed, categorical=[0])
+    yield from _fit(
+        mixed,
+        categorical=[0],
+        labels=CORRELATED[:, 0] > np.median(CORRELATED[:, 0]),
+        structure="full",
+    )
     copies = np.c_[CLEAN.round(1), np.ones(48)][np.arange(48) // 2]
     yield from _fit(put(copies), structure="full", weights=WEIGHTS, groups=GROUPS + 2**30)
     yield from _fit(put(CLEAN), X, structure="scalar", adaptive=True, bounds=(0, 1))
@@ -108,6 +130,8 @@ def modules(put):
     moved.load_state_dict(layer.state_dict())
     yield from (moved(X), moved.distribution().mean)
     yield tp.nn.ParzenClassifier(samples, CLASSES, "scott", priors=[0.4, 0.6])(x)
+    mixed = tp.nn.ParzenDensity(put(MIXED), structure="full", learn_samples=True, categorical=[1])
+    yield from with_gradients(mixed(MIXED), *mixed.parameters())
 
 
 def estimators(put):
@@ -119,18 +143,21 @@ def estimators(put):
     yield put(tp.sklearn.KNeighborsDensity(device=like.device).fit(CLEAN).score_samples(X))
     classifier = tp.sklearn.ParzenClassifier("scott", device=like.device).fit(CLEAN, CLASSES)
     yield put(classifier.predict_proba(X))
+    classifier.set_params(categorical=[2]).fit(np.c_[CLEAN, GROUPS], CLASSES)
+    yield put(classifier.predict_proba(np.c_[X, range(5)]))
 
 
 def plots(put):
     from matplotlib.figure import Figure
 
-    samples, axes = put(CLEAN[:12]), Figure().subplots(1, 5)
+    samples, axes = put(CLEAN[:12]), Figure().subplots(1, 6)
     fit = tp.learn_bandwidth(samples[:, 0], structure="scalar", robust=False)
     curve = tp.plot.density(samples[:, 0], fit, ax=axes[0]).lines[0].get_xydata()
     yield put(np.interp(0.4, *curve.T))
     yield put(tp.plot.history(fit, ax=axes[1]).lines[0].get_ydata()[-1])
     yield put(tp.plot.bandwidth_curve(samples, ax=axes[2]).lines[0].get_ydata().max())
     assert tp.plot.density(samples, 0.2, ax=axes[3]).collections
+    yield put(tp.plot.density(put(GROUPS), ax=axes[5], categorical=[0]).containers[0].datavalues)
     classifier = tp.nn.ParzenClassifier(samples, np.arange(12) % 2, 0.2)
     assert tp.plot.decision_regions(classifier, ax=axes[4]).collections
 

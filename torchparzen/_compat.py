@@ -3,11 +3,13 @@
 Every use of a private torch name is here.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import count
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _functorch
@@ -15,6 +17,9 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _detect_infra_mode, is_in_torch_dispatch_mode
 
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
 _MODE, _SUBCLASS = torch._C._TorchDispatchModeKey, torch._C.DispatchKey.Python
 # The marks of a tensor whose memory, if it has any, does not hold its values.
 _INDIRECT = sum(
@@ -39,6 +44,27 @@ def is_traced() -> bool:
         _detect_infra_mode(_MODE.PROXY) is not None
         or torch._C._get_dispatch_mode(_MODE.FAKE) is not None
     )
+
+
+def uncompiled(
+    reason: str,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """`torch.compiler.disable`, which is slow to import, once a compiler calls the function.
+
+    Where the graph may not break, the error gives the `reason`.
+    """
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(function)
+        def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+            if not torch.compiler.is_dynamo_compiling():
+                return function(*arguments, **keywords)
+            torch._dynamo.graph_break(msg=reason)
+            return torch.compiler.disable(function)(*arguments, **keywords)
+
+        return call
+
+    return decorate
 
 
 def is_exporting() -> bool:
@@ -100,6 +126,13 @@ def mapped_members(vector: Tensor) -> Tensor:
         vector = _functorch.get_unwrapped(vector)
     with outside_transforms():
         return vector.movedim(axis, -1)[None].flatten(0, -2)
+
+
+def members_as_array(tensor: Tensor) -> np.ndarray:
+    """A tensor's values for each member of the enclosing `vmap` calls, along a new first axis."""
+    rows = mapped_members(tensor.detach().flatten())
+    with outside_transforms():
+        return rows.cpu().numpy().reshape(len(rows), *tensor.shape)
 
 
 def transformed() -> bool:

@@ -4,10 +4,10 @@ import math
 from numbers import Integral
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, labelled
+from torchparzen._codings import feature_name
 from torchparzen._engine import Plan
 from torchparzen._estimate.nearest import log_radius
 from torchparzen._estimate.queries import at_any_value, over_any_shape
@@ -15,11 +15,10 @@ from torchparzen._estimate.reading import Options, read_data, read_estimate, rea
 from torchparzen._estimate.selection import apply_rule
 from torchparzen._information.entropy import entropy_at, entropy_by_rule
 from torchparzen._information.mutual import learned_information
+from torchparzen._information.pairing import read_pair
 from torchparzen._information.ratio import fixed_information
-from torchparzen._inputs import ArrayLike, align, as_rows
+from torchparzen._inputs import ArrayLike
 from torchparzen._kernels import get_kernel, log_ball_volume
-from torchparzen._matching import Table, pair_up
-from torchparzen._tensors import broadcast_batches
 
 
 def log_density(
@@ -64,6 +63,10 @@ def log_density(
         infinite where open. For a frame, also ``{name: (low, high)}``.
     periodic : bool or sequence of d bools
         Features that wrap around at their bounds instead.
+    categorical : sequence of indices or column names, optional
+        Features whose values are only equal or unequal. Text, bool and category columns of a
+        frame need no listing. Under a length h, each other category weighs ``exp(-1 / (2 h²))``
+        times a sample's own. A category that the samples lack has zero density.
     method : {"auto", "direct"}
         "auto" skips work within the accuracy promise; "direct" sums every pair.
     backend : {"auto", "torch", "numba", "triton"}
@@ -240,6 +243,9 @@ def entropy(
 ) -> Tensor:
     """The differential entropy in nats: minus the mean of `loo_log_density`.
 
+    With categorical features it is the entropy of the categories plus the differential entropy of
+    the continuous features given them.
+
     An isolated row cannot dominate. With a compact kernel, none scores less than its own window
     would give it. Under a rule, none scores over 5 + d nats below a normal fitted to each column.
 
@@ -295,6 +301,7 @@ def mutual_information(
     Parameters
     ----------
     a, b : arrays of shape (*batch, n, d_a) and (*batch, n, d_b), or (n,)
+        Either may hold labels, whose names and order make no difference.
     bandwidth : str, float, array of shape (d_a + d_b,) or Bandwidth, optional
         A rule's name fixes the window's size. Lengths are in the data's own units: no ranks are
         taken, the gradient is exact, and the result may be negative.
@@ -311,21 +318,13 @@ def mutual_information(
     >>> round(tp.mutual_information(coin, 5 - coin).item(), 1)  # log 2
     0.7
     """
-    b, columns, index = pair_up(a, b)
-    first, second = (as_rows(x, name) for x, name in zip(align(a=a, b=b), "ab", strict=True))
-    if first.shape[-2] != second.shape[-2]:
-        raise ValueError(
-            f"a has {first.shape[-2]} rows and b {second.shape[-2]}, but they must be paired."
-        )
-    batch = broadcast_batches(a=first.shape[:-2], b=second.shape[:-2])
-    joined = torch.cat([x.expand(*batch, *x.shape[-2:]) for x in (first, second)], -1)
-    paired = Table(joined, columns, index)
+    paired, split, categorical = read_pair(a, b, categorical)
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
     if bandwidth is None or isinstance(bandwidth, str):
-        return learned_information(read_setup(paired, options), first.shape[-1], bandwidth)
-    return fixed_information(read_estimate(paired, bandwidth, options), first.shape[-1])
+        return learned_information(read_setup(paired, options), split, bandwidth)
+    return fixed_information(read_estimate(paired, bandwidth, options), split)
 
 
 def knn_log_density(x: ArrayLike, samples: ArrayLike, k: int) -> Tensor:
@@ -348,6 +347,11 @@ def knn_log_density(x: ArrayLike, samples: ArrayLike, k: int) -> Tensor:
     tensor([0.2500], dtype=torch.float64)
     """
     data = read_data(samples, Options(), x)
+    if data.categorical:
+        raise ValueError(
+            "knn_log_density measures the volume of a ball, which categories lack, but samples "
+            f"has them in {feature_name(data.categorical[0], data.columns)}; use log_density."
+        )
     n, d = data.samples.shape[-2:]
     if isinstance(k, bool) or not isinstance(k, Integral) or not 1 <= k <= n:
         raise ValueError(f"k={k!r} must be an integer from 1 to the number of samples, {n}.")
