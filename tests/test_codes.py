@@ -114,3 +114,26 @@ def test_the_lattice_serves_codes_as_sums_over_matches(counts, numbers, leaves_o
     assert {sweep.pairs.samples.shape[2] for sweep in ran} == set(
         range(1, len(counts) + numbers + 1)
     )
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba", "triton"])
+def test_a_classifier_passes_over_a_category_that_it_never_saw(backend):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+    samples, labels, scale = table(12, 2, 2), torch.arange(12) % 2, [1e-9, 0.6, 0.3]
+    options = {"categorical": [0, 1], "backend": backend}
+    classifier = tp.nn.ParzenClassifier(samples.to(device), labels.to(device), scale, **options)
+    x = torch.cat([samples[:3], samples[:3]])
+    x[:3, 0] = 7
+
+    def expected(x, first):
+        columns, lengths = range(first, 3), torch.tensor(scale[first:], dtype=torch.float64)
+        rows, coded = (y[:, columns] for y in (x, samples)), list(range(2 - first))
+        weights = torch.stack([1 - labels, labels]).double()
+        return oracle.mixed_log_density(*rows, coded, weights, scale=lengths).T.log_softmax(1)
+
+    with conformance.watching(backend) as sweeps:
+        found = classifier(x.to(device)).cpu()
+    assert sweeps.called
+    assert_close(found, torch.cat([expected(x[:3], 1), expected(x[3:], 0)]))

@@ -83,6 +83,8 @@ def sum_by_matches(
     may_read = (settings.may_sync or pairs.samples.is_cpu) and readable(*pairs)
     if not may_read or size < LEAST_PAIRS or pairs.batch_shape or pairs.stretch is not None:
         return None
+    if pairs.query_codes is None or pairs.query_codes.isnan().any():
+        return None
     choices = list(product((False, True), repeat=len(penalties)))
     if not fits_a_lattice(_as_sweep(kernel, _part(pairs, choices[0]))):
         return None

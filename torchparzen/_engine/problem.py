@@ -41,6 +41,7 @@ class Pairs(NamedTuple):
     # Each feature's `Limits`, which hold all the points. Only for a product kernel.
     limits: Annotated[Tensor | None, "dl"] = None
     # Whole numbers that name categories, and the nats that a pair pays for each that differs.
+    # A query's NaN matches every category.
     query_codes: Annotated[Tensor | None, "mf"] = None
     sample_codes: Annotated[Tensor | None, "nf"] = None
     penalties: Annotated[Tensor | None, "f"] = None

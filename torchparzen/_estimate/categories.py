@@ -104,13 +104,28 @@ def are_known(data: Data, x: Tensor) -> Tensor:
     return first
 
 
+def unseen_codes(data: Data, x: Tensor) -> Tensor:
+    """Which values of the points (..., d) are those of a categorical feature, and no category."""
+    codings: Any = data.codings
+    coded, known = data.categorical, torch.ones_like(x[..., 0], dtype=torch.bool)
+    found = [
+        is_category(codings[k], x[..., k]) if k in coded else known for k in range(x.shape[-1])
+    ]
+    return ~torch.stack(found, -1)
+
+
+def log_masses_of_unseen(data: Data, bandwidth: Bandwidth, unseen: Tensor) -> Tensor:
+    """The sum of the `log_masses` of each point's `unseen_codes`, as (*batch, m)."""
+    return (log_masses(data, bandwidth)[..., None, :] * _taken(unseen, data.categorical)).sum(-1)
+
+
 def with_codes_apart(data: Data, bandwidth: Bandwidth, pairs: Pairs) -> Pairs:
     """The pairs' points hold all the features, and their width is that of the continuous ones."""
     kept, coded, width = data.continuous, data.categorical, pairs.width
 
     def parts(points: Tensor) -> tuple[Tensor, Tensor]:
         # The engine needs a feature. One that is zero everywhere changes no term.
-        numbers = _taken(points, kept) if kept else points[..., :1] * 0
+        numbers = _taken(points, kept) if kept else points[..., :1].nan_to_num() * 0
         return numbers.contiguous(), _taken(points.detach(), coded).contiguous()
 
     samples, sample_codes = both = parts(pairs.samples)

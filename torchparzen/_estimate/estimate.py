@@ -10,7 +10,14 @@ from torch import Tensor
 from torchparzen._bandwidth.value import Bandwidth, log_determinant
 from torchparzen._compat import readable
 from torchparzen._engine import Plan, Settings, Totals, log_density_at_once, plan
-from torchparzen._estimate.categories import are_known, continuous_part, log_masses, of_features
+from torchparzen._estimate.categories import (
+    are_known,
+    continuous_part,
+    log_masses,
+    log_masses_of_unseen,
+    of_features,
+    unseen_codes,
+)
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.folding import narrowest
 from torchparzen._estimate.groups import log_weight_outside, row_labels
@@ -42,6 +49,8 @@ class Estimate:
     bandwidth: Bandwidth
     kernel: Kernel
     settings: Settings
+    # Whether a query with a category that the data lack is scored by its other features.
+    ignores_unseen: bool = False
 
     def log_density(self, x: Tensor) -> Tensor:
         """The logarithm, at finite queries (*batch, m, d), of the Parzen estimate::
@@ -119,11 +128,19 @@ class Estimate:
             batch = broadcast_batches(samples=batch, x=x.shape[:-2], groups=groups)
             # A result, and the two sums it is made of.
             require_memory(3 * math.prod(batch) * x.shape[-2], x, "Broadcasting these batches")
-        data = self.data
-        totals = sum_kernels(data, self._window, self.kernel, self.settings, x, labels, values)
+        data, window = self.data, self._window
+
+        def summed(x: Tensor) -> Totals:
+            return sum_kernels(data, window, self.kernel, self.settings, x, labels, values)
+
         if data.codings is None or not data.categorical:
-            return totals
-        return totals._replace(log_sum=totals.log_sum.where(are_known(data, x), -math.inf))
+            return summed(x)
+        if not self.ignores_unseen:
+            log_sum, means = summed(x)
+            return Totals(log_sum.where(are_known(data, x), -math.inf), means)
+        unseen = unseen_codes(data, x)
+        log_sum, means = summed(x.masked_fill(unseen, math.nan))
+        return Totals(log_sum + log_masses_of_unseen(data, window, unseen), means)
 
     def _log_mass(self) -> tuple[Tensor | float, float]:
         """The log of a window's integral: the part that the bandwidth gives, and a constant."""

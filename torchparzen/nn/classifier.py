@@ -208,7 +208,7 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
             log_priors = log_priors.where(matches, math.nan)
         if record.codings is not None:
             x = encoded(x, record.columns, record.codings, record.scalar, "x")
-        scores = [density(x) for density in densities]
+        scores = [density(x, ignore_unseen=True) for density in densities]
         if any(score.shape != scores[0].shape for score in scores):
             shapes = [tuple(score.shape) for score in scores]
             raise ValueError(f"The classes give scores of shapes {shapes}; none may hold a batch.")

@@ -264,9 +264,14 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         self._watch(self._parts())  # the replicas share the plans, which are kept by device
         return super()._replicate_for_data_parallel()
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        """The log density at `x`, with the shapes of `log_density`."""
-        return self._estimate().evaluate(x)
+    def forward(self, x: ArrayLike, *, ignore_unseen: bool = False) -> Tensor:
+        """The log density at `x`, with the shapes of `log_density`.
+
+        A row with a category that the samples lack gets -inf or, with `ignore_unseen`, the density
+        of its other features.
+        """
+        estimate = self._estimate()
+        return (replace(estimate, ignores_unseen=True) if ignore_unseen else estimate).evaluate(x)
 
     def loo_log_density(self, groups: ArrayLike | None = None) -> Tensor:
         """Each sample's log density from the samples outside its group."""

@@ -97,10 +97,10 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         """Log posteriors, in the order of `classes_`."""
         queries = self._queries(X)
         found = self.classifier_(queries)
-        if self._codings is not None:
-            new = unseen(self._codings, queries)
-            if (rows := new.any(1)).any():
-                found[rows] = self._from_other_features(queries[rows], new[rows], found[rows])
+        # The module itself passes over an unseen category, but not over an ordered feature's.
+        if self._codings is not None and (rows := queries.isinf().any(1)).any():
+            x = queries[rows]
+            found[rows] = self._from_other_features(x, unseen(self._codings, x), found[rows])
         return found.cpu().numpy()
 
     def _from_other_features(self, x: Tensor, left_out: Tensor, log_priors: Tensor) -> Tensor:

@@ -98,7 +98,7 @@ def _folded(kernel: Kernel, pairs: Pairs, moments: bool, of_samples: bool = Fals
 def _unlike(pairs: Pairs) -> Tensor:
     """Which codes differ, as (..., f, m, n)."""
     assert pairs.query_codes is not None and pairs.sample_codes is not None
-    return _differences(pairs.query_codes, pairs.sample_codes) != 0
+    return _differences(pairs.query_codes, pairs.sample_codes).abs() > 0
 
 
 def _with_weights(log_terms: Tensor, pairs: Pairs) -> Tensor:

@@ -15,7 +15,7 @@ def charge(job: SweepJob, start: int, count: int, rows: Any, factor: float) -> N
         own, other = job.codes[k], at(job.other_codes, start * job.code_count + k)
         penalty = fill(rows, job.penalties[k] * factor)
         for j in range(count):
-            rows[j] = where(own == other[j * job.code_count], rows[j], rows[j] + penalty)
+            rows[j] = where(own != other[j * job.code_count], rows[j] + penalty, rows[j])
 
 
 @compiled
@@ -25,5 +25,5 @@ def add_unlike(job: SweepJob, start: int, count: int) -> None:
         own, other = job.codes[k], at(job.other_codes, start * job.code_count + k)
         total = fill(job.tile, 0.0)
         for j in range(count):
-            total = where(own == other[j * job.code_count], total, total + job.factors[j])
+            total = where(own != other[j * job.code_count], total + job.factors[j], total)
         job.recent[job.unlike_row + k] += total

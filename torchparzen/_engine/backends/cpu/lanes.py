@@ -143,6 +143,7 @@ define_binary(operator.lt, _compare("<"), is_test=True)
 define_binary(operator.le, _compare("<="), is_test=True)
 define_binary(operator.gt, _compare(">"), is_test=True)
 define_binary(operator.eq, _compare("=="), is_test=True)
+define_binary(operator.ne, _compare("!="), is_test=True)  # like the others, false for NaN
 define_binary(maximum, lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 for _lesser in (minimum, folds.lesser):
     define_binary(_lesser, lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))

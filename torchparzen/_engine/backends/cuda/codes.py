@@ -15,17 +15,18 @@ def _row(codes: Operand, span: Span, size: tl.tensor, k: tl.constexpr, form: For
 
 
 @triton.jit
-def _are_alike(span: Span, inputs: Inputs, at: Place, k: tl.constexpr, form: Form) -> tl.tensor:
+def _differ(span: Span, inputs: Inputs, at: Place, k: tl.constexpr, form: Form) -> tl.tensor:
     own = _row(inputs.own_codes, span, at.own.size.to(tl.int64), k, form) + point_indices(at.own)
     other = _row(inputs.other_codes, span, span.padded, k, form) + span.start + span.lanes
-    return tl.load(own) == tl.load(other)
+    ours, theirs = tl.load(own), tl.load(other)
+    return (ours < theirs) | (ours > theirs)  # unlike !=, false for NaN
 
 
 @triton.jit
 def charged(bias: tl.tensor, span: Span, inputs: Inputs, at: Place, form: Form) -> tl.tensor:
     for k in tl.static_range(form.codes):
         penalty = tl.load(start_of(inputs.penalties, span, form.codes) + k)
-        bias = tl.where(_are_alike(span, inputs, at, k, form), bias, bias - penalty)
+        bias = tl.where(_differ(span, inputs, at, k, form), bias - penalty, bias)
     return bias
 
 
@@ -41,6 +42,6 @@ def add_unlike(
 ) -> Any:
     added: tl.tuple = ()
     for k in tl.static_range(form.codes):
-        part = tl.where(_are_alike(span, inputs, at, k, form), 0.0, terms)
+        part = tl.where(_differ(span, inputs, at, k, form), terms, 0.0)
         added = added + (tl.fma(sums[k], decay, tl.sum(part, form.axis, keep_dims=True)),)
     return added
