@@ -17,7 +17,7 @@ import torchparzen as tp
 from benchmarks.real import of_statsmodels, rounding_step
 from benchmarks.timing import duration, ratio, row, table
 
-SPLITS, MOST_TRAINING_ROWS, MOST_TEST_ROWS = 5, 1500, 4000
+SPLITS, MOST_TRAINING_ROWS, MOST_TEST_ROWS = 3, 1500, 4000
 
 
 def unordered(frame, also=()):

@@ -208,6 +208,15 @@ def test_labels_are_learned_from_categories_alone():
     assert fit.log_likelihood > -0.05 and fit.bandwidth.scale.argmax() == 2
 
 
+@pytest.mark.parametrize("shared", [None, False])
+def test_a_classifier_of_categories_takes_classes_of_one_row_and_of_equal_rows(shared):
+    kinds = ["a"] * 30 + ["b"] * 30 + ["c", "d", "d"]
+    frame = pd.DataFrame({"kind": kinds, "flag": np.arange(63) // 3 % 2 == 0})
+    frame = frame if shared is False else frame.assign(constant=1.0)
+    classifier = tp.nn.ParzenClassifier(frame, kinds, shared=shared)
+    assert [classifier.classes[k] for k in classifier(frame).argmax(-1)][:60] == kinds[:60]
+
+
 def proportions(n, seed):
     """Five that share a heavy-tailed spread, and one that is uniform."""
     random = np.random.default_rng(seed)

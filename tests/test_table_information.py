@@ -41,6 +41,12 @@ def test_a_single_category_adds_no_entropy_and_no_information():
     assert tp.mutual_information(["a"] * 90, numbers) < 1e-9
 
 
+def test_an_identifier_adds_the_log_of_its_count():
+    numbers, weights = mixture(90)[1], np.stack([np.ones(90), 1 + np.arange(90) % 2])
+    both = tp.entropy(np.c_[np.arange(90), numbers], categorical=[0], weights=weights)
+    assert (both - tp.entropy(numbers, weights=weights) - math.log(90)).abs().max() < 0.01
+
+
 @pytest.mark.parametrize("kernel", ["gaussian", "student", "epanechnikov"])
 @pytest.mark.parametrize("bandwidth", [None, "scott", "given"])
 def test_information_between_labels_and_numbers(kernel, bandwidth):

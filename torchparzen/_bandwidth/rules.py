@@ -43,7 +43,11 @@ def category_length(count: int, size: Tensor, d: int) -> Tensor:
     The kernel is then a mixture of a row's own category and of all alike. The share of the latter
     falls with the rows as the square of a continuous length does, which balances their biases.
     """
-    share = EVEN_SHARE * size ** (-2 / (d + 4))
+    return length_at_share(count, EVEN_SHARE * size ** (-2 / (d + 4)))
+
+
+def length_at_share(count: Tensor | int, share: Tensor) -> Tensor:
+    """The length at which this share of a row's weight goes evenly to all `count` categories."""
     return (2 * (count * (1 - share) / share).log1p()).rsqrt()
 
 

@@ -6,9 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchparzen._bandwidth.rules import length_at_share
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._engine import detached
+from torchparzen._estimate.categories import category_counts
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
+from torchparzen._estimate.groups import group_weights
 from torchparzen._estimate.selection import NOISE, apply_rule
 from torchparzen._information.ratio import log_volume
 from torchparzen._tensors import constants
@@ -64,6 +68,21 @@ def _per_feature(data: Data, numbers: Tensor, categories: Tensor | float) -> Ten
     return numbers.where(constants(flags, data.samples) == 0, categories)
 
 
+def _wide_enough_for_rare_labels(data: Data, scale: Tensor) -> Tensor:
+    """A row whose label no other has is scored only by what is spread over all categories.
+
+    So that share must be at least the share of such rows, as Good and Turing found.
+    """
+    n, columns = data.samples.shape[-2], list(scale.unbind(-1))
+    present = data.samples.new_ones(n) if data.log_weights is None else data.log_weights > -math.inf
+    for k, count in zip(data.categorical, category_counts(data), strict=True):
+        codes, counted = torch.broadcast_tensors(data.samples.detach()[..., k], present.long())
+        is_alone = group_weights(codes, counted, codes) == 1
+        share = detached(data.average(is_alone.to(scale))).clamp_max(0.999)
+        columns[k] = columns[k].maximum(length_at_share(count, share)[..., None])
+    return torch.stack(torch.broadcast_tensors(*columns), -1)
+
+
 def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
     """A constant column of numbers counts as narrower than any that varies.
 
@@ -92,6 +111,7 @@ def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
         lengths = [min(axis.length / 100, 1.0) for axis in data.domain.axes]
         samples = data.domain.enter(samples)[0]
     scale = scale.where(~constant, constants(lengths, scale))
+    scale = _wide_enough_for_rare_labels(data, scale) if data.categorical else scale
     window = Bandwidth.unchecked(scale[..., 0, :])
     scores = _scores(replace(setup, data=replace(data, samples=samples)).estimate(window))
 

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth.rules import require_rule
+from torchparzen._bandwidth.rules import length_at_share, require_rule
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._compat import may_differentiate, readable
 from torchparzen._engine import detached
@@ -159,7 +159,7 @@ def _category_lengths(data: Data, like: Tensor) -> Tensor:
     """Those to try, as (k, f). Beside continuous features, whose windows are many, they are few."""
     spreads = constants(SPREADS[:2] if data.continuous else SPREADS, like)[:, None]
     counts = constants([float(count) for count in category_counts(data)], like)
-    return (2 * (counts * (1 - spreads) / spreads).log1p()).rsqrt()
+    return length_at_share(counts, spreads)
 
 
 def _with_categories(data: Data, windows: _Windows, variance: float) -> _Windows:

@@ -19,7 +19,7 @@ from torchparzen._inputs import ArrayLike
 from torchparzen._learning.each_class import bandwidth_of_each
 from torchparzen._learning.labels import read_held_out_labels, read_labels, rows_by_class
 from torchparzen._learning.posterior import Labelled, Posterior
-from torchparzen._learning.screening import screen
+from torchparzen._learning.screening import screen, varying_numbers
 from torchparzen._learning.series import BLOCKS, series_blocks
 from torchparzen._learning.single import Outcome, Request
 from torchparzen._learning.supervised import dependence, fit_shared, gains_clearly, scaled
@@ -167,6 +167,8 @@ def _better_own(
     count, data = int(task.places.max()) + 1, task.setup.data
     sizes = task.places.bincount()
     if sizes[task.places].median() < LEAST_CLASS_ROWS:
+        return None
+    if data.continuous and not varying_numbers(data):  # no rule has a length for them
         return None
     if data.count > MOST_SAMPLES or sizes.max() > MOST_CLASS_ROWS:
         request = replace(request, adaptive=False)  # rows that are not drawn would get no factors

@@ -191,7 +191,8 @@ def learn_bandwidth(
     structure : {"auto", "scalar", "diagonal", "full", "covariance"}
         "auto" learns a length for each feature, and adds correlations and per-sample factors
         if they gain significantly. The others are one length, one for each feature, any matrix,
-        and a multiple of the data's covariance.
+        and a multiple of the data's covariance. In all of them each categorical feature has a
+        length of its own.
     adaptive : bool, optional
         Whether windows are wider where samples are sparse. By default "auto" decides, and a
         named structure has no factors. With True a named structure gets Abramson's.

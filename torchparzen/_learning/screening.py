@@ -142,7 +142,8 @@ def _are_cells(rows: Rows, copies: Copies) -> bool:
 def _merge_copies(rows: Rows, varying: list[int], template: Setup) -> tuple[Rows, list[Column]]:
     shards = rows.points.shards
     copies = Copies.of(rows.points.samples, rows.is_held_out, shards)
-    is_small_table = _are_cells(rows, copies) and rows.total(copies.earlier == 0) <= FEW_CELLS
+    is_table = not varying or _are_cells(rows, copies)
+    is_small_table = is_table and rows.total(copies.earlier == 0) <= FEW_CELLS
     if not is_small_table and (repetitions := copies.repetitions(shards)) > 1:
         keep = copies.earlier % repetitions == 0
         rows = _with_shared_weights(rows).where(keep)
