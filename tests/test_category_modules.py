@@ -108,6 +108,14 @@ def test_ensembles_compile_and_export():
     assert_close(torch.export.export(classifier, (CODES,)).module()(CODES), expected)
 
 
+def test_a_classifier_encodes_a_record_once():
+    sizes = pd.Categorical(2 - CODES[:, 1].long().numpy(), [2, 1, 0], ordered=True)
+    frame = FRAME.assign(kind=sizes)
+    classifier, halves = Classifier(frame, [0, 0, 0, 1, 1, 1], H), CODES.view(2, 3, 3)
+    expected = by_the_book(CODES, halves, categorical=[2]).T.log_softmax(-1)
+    assert_close(classifier(frame.to_dict("records")), expected)
+
+
 def test_many_long_labels_are_stored_once():
     labels = [f"https://example.org/catalogue/of/products/{k}" for k in range(10_000)]
     frame = pd.DataFrame({"page": labels, "x": np.arange(10_000.0) % 7})

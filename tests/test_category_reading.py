@@ -278,12 +278,11 @@ def test_compiled_functions_find_the_categories_at_each_call():
     assert_close(compiled(CODES), EXPECTED)
     assert_close(compiled(fewer), by_the_book(CODES, fewer))
     torch.compiler.reset()
-    for whole in (
-        torch.compile(scores, backend="eager", fullgraph=True),
-        lambda x: scores(x.to("meta")),
-    ):
-        with pytest.raises(Exception, match=r"Build a torchparzen\.nn\.ParzenDensity"):
-            whole(CODES)
+    remedy = r"Build a torchparzen\.nn\.ParzenDensity"
+    with pytest.raises(RuntimeError, match=remedy):
+        torch.compile(scores, backend="eager", fullgraph=True)(CODES)
+    with pytest.raises(RuntimeError, match=remedy):
+        tp.loo_log_density(CODES.to("meta"), 1, categorical=1)
 
 
 @pytest.mark.parametrize("structure", ["scalar", "diagonal", "full", "covariance"])

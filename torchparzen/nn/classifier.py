@@ -16,19 +16,20 @@ from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.groups import row_labels
 from torchparzen._estimate.reading import Options, read_inputs
-from torchparzen._inputs import ArrayLike, as_tensor, require
+from torchparzen._inputs import ArrayLike, as_tensor, is_plain, require
 from torchparzen._kernels import get_kernel
 from torchparzen._learning.classes import Classes, class_bandwidths
 from torchparzen._learning.fit import learning
 from torchparzen._learning.labels import in_class_order, read_labels, rows_by_class
 from torchparzen._matching import by_row
+from torchparzen._tensors import converted
 from torchparzen.nn._module import RecordedModule
 from torchparzen.nn._parts import kept_logs, true_logs
 from torchparzen.nn._record import ClassifierRecord, listed
 from torchparzen.nn._state import Entries, Update, checked_priors, classifier_update
 from torchparzen.nn.density import ParzenDensity, structure_of
 
-MOST_REPEATED_TEXT = 4096  # characters of one feature's labels
+MOST_REPEATED_TEXT = 2**14  # characters of one feature's labels, in all the densities together
 
 
 def _log_priors(priors: ArrayLike | None, members: tuple[Tensor, ...], data: Data) -> Tensor:
@@ -162,7 +163,8 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
                     task, str(bandwidth), structure or "auto", shared, advance
                 )
         learns = not profile.flat if learn_bandwidth is None else learn_bandwidth
-        data = replace(data, codings=data.codings and tuple(map(_for_each_class, data.codings)))
+        codings = data.codings and tuple(_for_each_class(x, len(classes)) for x in data.codings)
+        data = replace(data, codings=codings)
         self.densities = nn.ModuleList(
             ParzenDensity._of(
                 Estimate(_rows_of(data, rows), start, profile, settings),
@@ -208,6 +210,8 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
             log_priors = log_priors.where(matches, math.nan)
         if record.codings is not None:
             x = encoded(x, record.columns, record.codings, record.scalar, "x")
+            if is_plain(x):  # in a list, the densities would take the codes for labels
+                x = converted(as_tensor(x, "x"), log_priors.dtype, log_priors.device)
         scores = [density(x) for density in densities]
         if any(score.shape != scores[0].shape for score in scores):
             shapes = [tuple(score.shape) for score in scores]
@@ -223,9 +227,13 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
         return f"classes={list(self._last_record().classes)}"
 
 
-def _for_each_class(coding: Coding | None) -> Coding | None:
+def _for_each_class(coding: Coding | None, classes: int) -> Coding | None:
     """Much text is kept once, by the classifier. Its densities then know only the codes."""
-    if coding is None or coding.has_numbers or len(str(coding.labels)) <= MOST_REPEATED_TEXT:
+    if (
+        coding is None
+        or coding.has_numbers
+        or classes * len(str(coding.labels)) <= MOST_REPEATED_TEXT
+    ):
         return coding
     return Coding(tuple(range(len(coding.labels))), coding.is_ordered)
 
