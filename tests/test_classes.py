@@ -244,9 +244,9 @@ def test_tiny_classes_and_many(sizes):
     assert accuracy(tp.nn.ParzenClassifier(rows, labels), fresh, labels) == 1
 
 
-def test_useless_features_between_bounds_stay_narrow_enough_to_fold():
-    rng = np.random.default_rng(0)
-    fit = tp.learn_bandwidth(rng.random((20, 4)), labels=np.arange(20) % 2, bounds=(0, 1))
+def test_a_matrix_between_bounds_stays_narrow_enough_to_list_its_images():
+    rows, labels = np.random.default_rng(0).random((20, 4)), np.arange(20) % 2
+    fit = tp.learn_bandwidth(rows, labels=labels, bounds=(0, 1), structure="full")
     assert fit.bandwidth.scale.max() < 0.25
 
 

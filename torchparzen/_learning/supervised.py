@@ -225,6 +225,7 @@ def _best_start(
     data, shares = likelihood.setup.data, likelihood.scored.shares
     numbers = data.select(data.continuous)
     size = data.count ** (-1 / (len(data.continuous) + 4))
+    rivals: list[Bandwidth]
     if data.categorical and not varying_numbers(data):
         usual, rivals = [Bandwidth.unchecked(shares.new_ones(len(data.continuous)))], []
     else:
