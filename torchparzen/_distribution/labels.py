@@ -34,7 +34,8 @@ def for_limits(data: Data) -> Data:
     """The data, set to `accept` the limits of intervals."""
     if data.codings is None:
         return data
-    return replace(data, codings=tuple(x and _Limits(x.labels, x.is_ordered) for x in data.codings))
+    codings = (None if x is None else _Limits(x.labels, x.is_ordered) for x in data.codings)
+    return replace(data, codings=tuple(codings))
 
 
 def feature_keys(data: Data) -> tuple[Any, ...]:
@@ -54,7 +55,7 @@ def _labels_of(coding: Coding, values: np.ndarray, key: Any) -> np.ndarray:
 
 def decoded(data: Data, points: Tensor) -> dict[Any, np.ndarray]:
     """Points (..., d) as an array (...) for each feature."""
-    columns, keys = np.moveaxis(points.numpy(force=True), -1, 0), feature_keys(data)
+    columns, keys = np.moveaxis(points.detach().cpu().numpy(), -1, 0), feature_keys(data)
     return {
         key: np.array(values) if coding is None else _labels_of(coding, np.array(values), key)
         for key, values, coding in zip(
