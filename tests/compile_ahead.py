@@ -15,6 +15,7 @@ from benchmarks.assembly import (
 )
 from tests.compile_jobs import JOBS
 from tests.oracle import FLAT, KERNELS
+from torchparzen._engine.backends.cuda.layout import PRODUCT_FROM
 
 # On an H100, tiles of products that spill a few registers beat smaller ones that spill none.
 PRODUCT_SPILL_BYTES = 192
@@ -134,9 +135,12 @@ def confusions(launches, capability):
 
 
 def faults(capability, exhaustive):
+    variants = all_variants() if exhaustive else usual_variants()
+    if capability != 90 and not exhaustive:  # only the tiles of products depend on the card
+        variants = [x for k, x in enumerate(variants) if x.d >= PRODUCT_FROM or k % 8 == 0]
     launches = [
         (f"{launch.kernel.__name__} {launch.options} of {x}", x.dtype, launch)
-        for x in (all_variants if exhaustive else usual_variants)()
+        for x in variants
         for launch in x.launches(card=capability)
     ]
     launches += [(job, job[2], job[0](*job[1:], 700)) for job in JOBS]
