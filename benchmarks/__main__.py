@@ -15,6 +15,7 @@ from benchmarks import (
     learning,
     processes,
     real,
+    tables,
 )
 
 SECTIONS = {
@@ -30,6 +31,7 @@ SECTIONS = {
     "bounds": kinds.bounds,
     "learning": learning.learning_time,
     "real": real.main,
+    "tables": tables.main,
     "information": information.main,
     "classes": classification.accuracy,
     "features": interfaces.features,
