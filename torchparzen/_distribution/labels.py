@@ -1,5 +1,9 @@
-"""From the numbers in a tensor back to the labels that they stand for."""
+"""Labels as the limits of intervals, and from a tensor's numbers back to their labels."""
 
+import math
+import reprlib
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,22 +13,43 @@ from torchparzen._codings import Coding
 from torchparzen._estimate.data import Data
 
 
+class _Limits(Coding):
+    """An infinite limit is no label, and an unknown label has no place in an order."""
+
+    def encode(self, labels: Iterable[Any]) -> np.ndarray:
+        labels = list(labels)
+        codes = super().encode(labels)
+        for k, label in enumerate(labels):
+            if label in (-math.inf, math.inf):
+                codes[k] = label
+            elif codes[k] == math.inf:
+                raise ValueError(
+                    f"{label!r} is none of the ordered labels {reprlib.repr(list(self.labels))}. "
+                    "To give a rank, pass a tensor."
+                )
+        return codes
+
+
+def for_limits(data: Data) -> Data:
+    """The data, set to `accept` the limits of intervals."""
+    if data.codings is None:
+        return data
+    return replace(data, codings=tuple(x and _Limits(x.labels, x.is_ordered) for x in data.codings))
+
+
 def feature_keys(data: Data) -> tuple[Any, ...]:
     return data.columns or tuple(range(data.samples.shape[-1]))
 
 
-def _as_array(labels: tuple[Any, ...]) -> np.ndarray:
-    """In an array of objects, unless NumPy holds them as they are."""
-    is_plain = {type(label) for label in labels} in ({bool}, {int}, {float})
-    return np.array(labels) if is_plain else np.fromiter(labels, object, len(labels))
-
-
 def _labels_of(coding: Coding, values: np.ndarray, key: Any) -> np.ndarray:
-    nearest = values.round().clip(0, len(coding.codes) - 1) if coding.is_ordered else values
-    places = np.searchsorted(coding.codes, nearest).clip(max=len(coding.codes) - 1)
-    if (wrong := coding.codes[places] != nearest).any():
+    """In an array of objects, unless all are Python's numbers of one type."""
+    found = np.asarray(coding.decode(values), object)
+    if (wrong := np.equal(found, None)).any():  # type: ignore[call-overload]
         raise ValueError(f"value holds {values[wrong][0]:g} for {key!r}, which is no label's code.")
-    return _as_array(coding.labels)[places, ...]
+    kinds = {type(label) for label in coding.labels}
+    return (
+        found.astype(np.array(coding.labels).dtype) if kinds in ({bool}, {int}, {float}) else found
+    )
 
 
 def decoded(data: Data, points: Tensor) -> dict[Any, np.ndarray]:

@@ -1,0 +1,68 @@
+"""Labels in the estimators: rows whose category is new, and draws as a frame."""
+
+import importlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchparzen._codings import Coding, Codings
+from torchparzen._estimate.categories import is_category
+from torchparzen._estimate.estimate import Estimate
+from torchparzen._frames import as_frame
+from torchparzen._inputs import ArrayLike
+
+
+def unseen(codings: Codings, x: Tensor) -> Tensor:
+    """Which values of the rows (m, d) stand for a label that the codings lack."""
+    found = x.isinf()  # the rank of an ordered feature's
+    for k, coding in enumerate(codings):
+        if coding is not None and not coding.is_ordered:
+            found[:, k] = ~is_category(coding, x[:, k])
+    return found
+
+
+def log_density_without(estimate: Estimate, x: Tensor, left_out: Tensor) -> Tensor:
+    """Of each row (m, d), under the estimate of only the features that are not `left_out`."""
+    scores = x.new_zeros(len(x))
+    patterns, groups = np.unique(left_out.cpu().numpy(), axis=0, return_inverse=True)
+    for group, pattern in enumerate(patterns):
+        if kept := np.flatnonzero(~pattern).tolist():
+            rows = torch.as_tensor(np.flatnonzero(groups == group), device=x.device)
+            scores[rows] = estimate.select(kept).at(x[rows][:, kept])
+    return scores
+
+
+class FrameKind(NamedTuple):
+    """What it takes to make a frame like another. A pickle of it needs no frame library."""
+
+    library: str
+    declared: dict[Any, tuple[list[Any], bool]]  # a dtype's categories, and if they are ordered
+
+    @classmethod
+    def of(cls, X: ArrayLike, codings: Codings) -> "FrameKind | None":
+        frame: Any = as_frame(X, "X")
+        if frame is None:
+            return None
+        import narwhals.stable.v2 as nw
+
+        declared = {}
+        for column, coding in zip(frame.iter_columns(), codings, strict=True):
+            if coding and coding.is_declared and column.dtype in (nw.Enum, nw.Categorical):
+                declared[column.name] = (list(coding.labels), coding.is_ordered)
+        library = frame.implementation
+        return cls("pandas" if library.is_pandas_like() else library.value, declared)
+
+    def holding(self, columns: dict[Any, np.ndarray]) -> Any:
+        library = importlib.import_module(self.library)
+        plain = {k: x.tolist() if x.dtype == object else x for k, x in columns.items()}
+        for key, (labels, is_ordered) in self.declared.items():
+            if self.library == "polars":
+                plain[key] = library.Series(plain[key], dtype=library.Enum(labels))
+            elif self.library == "pyarrow":
+                places = library.array(Coding(tuple(labels), True).encode(plain[key]), "int32")
+                plain[key] = library.DictionaryArray.from_arrays(places, labels, ordered=is_ordered)
+            else:
+                plain[key] = library.Categorical(plain[key], labels, is_ordered)
+        return library.table(plain) if self.library == "pyarrow" else library.DataFrame(plain)
