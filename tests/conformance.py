@@ -110,10 +110,12 @@ def evaluate(tensors, kernel, groups=None, axes=None, **options):
     return tp.loo_log_density(tensors["samples"], tp.Bandwidth(**form), groups=groups, **options)
 
 
-def reference(tensors, kernel, groups=None, axes=None, categorical=None, **_):
+def reference(tensors, kernel, groups=None, axes=None, categorical=None, spherical=False, **_):
     if "x" not in tensors:
         groups = torch.arange(tensors["samples"].shape[-2]) if groups is None else groups
     given = {"x": tensors["samples"], "kernel": kernel, "groups": groups} | tensors
+    if spherical:
+        return oracle.spherical_log_density(**given)
     if categorical:
         return oracle.mixed_log_density(**given, categorical=categorical)
     if axes is None:
@@ -204,6 +206,7 @@ class Case(NamedTuple):
     small: bool = False  # whether to run as a problem of this size would, not as a large one
     bounded: bool = False  # whether the features take the `AXES` in turn, summed inside each pair
     codes: int = 0  # how many of the first features are categorical
+    spherical: bool = False
 
     def __str__(self):
         return "-".join(str(field).removeprefix("torch.") for field in self).replace(" ", "")
@@ -238,6 +241,9 @@ class Case(NamedTuple):
             tensors["scale"] = size * (0.8 + 0.4 * uniform(d))
         if self.form == "full":
             tensors["scale_tril"][..., : self.codes] *= torch.eye(d)[:, : self.codes]
+        if self.spherical:  # rows of any norm in any direction, and one length for each problem
+            tensors = {name: x - 3.5 for name, x in tensors.items() if name != "scale"}
+            tensors["scale"] = size * (0.8 + 0.4 * uniform(1)) if self.batch else torch.tensor(size)
         if self.form == "per_sample":
             tensors["per_sample"] = 0.7 + 0.6 * uniform(self.n)
         if self.weighted:
@@ -267,6 +273,7 @@ class Case(NamedTuple):
                 centred=self.form == "full",
                 axes=axes,
                 categorical=list(range(self.codes)) or None,
+                spherical=self.spherical,
                 backend=backend,
             )
         ran = routed or [call.args[0] for call in sweeps.call_args_list]
@@ -328,6 +335,15 @@ def _coded_cases(backend):
         yield Case("gaussian", "scalar", torch.float32, 3, 70, 150, method="pruned", codes=1)
 
 
+def _spherical_cases(backend):
+    sizes = {"spherical": True} | ({"m": 9, "n": 20} if backend == "triton" else {})
+    yield Case("gaussian", "scalar", torch.float32, 3, **sizes, batch=(2,))
+    yield Case("gaussian", "per_sample", torch.float64, **sizes, weighted=True, scoring="groups")
+    yield Case("gaussian", "per_sample", torch.float32, 70, **sizes, weighted=True)
+    if backend != "torch":
+        yield Case("gaussian", "scalar", torch.float32, 2, 70, 150, method="pruned", spherical=True)
+
+
 def _routed_cases():
     sizes = {"d": 2, "m": 150, "n": 600}
     yield Case("student", "per_sample", torch.float32, 2, 70, 300, method="pruned")
@@ -375,7 +391,14 @@ def _small_cases():
 def cases(backend):
     routed = _routed_cases() if backend != "torch" else ()
     small = _small_cases() if backend == "triton" else ()
-    return [*_direct_cases(), *_bounded_cases(backend), *_coded_cases(backend), *routed, *small]
+    return [
+        *_direct_cases(),
+        *_bounded_cases(backend),
+        *_coded_cases(backend),
+        *_spherical_cases(backend),
+        *routed,
+        *small,
+    ]
 
 
 def hard_inputs():

@@ -91,6 +91,28 @@ def mixed_log_density(
     return _mixture(logs, weights, groups)
 
 
+def _log_sphere_mass(kappa, d):
+    """log ∫ exp(κ (cos θ - 1)) over the sphere, by quadrature in the angle about its mode."""
+    nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(200))
+    fixed, half = kappa.detach()[..., None], (d - 2) / 2
+    mode = torch.asin((2 * half / (half + (half**2 + fixed**2).sqrt())).sqrt().clamp_max(1))
+    reach = 16 / (fixed + d - 2).sqrt()
+    low, high = (mode - reach).clamp_min(0), (mode + reach).clamp_max(math.pi)
+    angles = low + (high - low) * (nodes + 1) / 2
+    logs = -2 * kappa[..., None] * (angles / 2).sin() ** 2 + (d - 2) * angles.sin().log()
+    ring = math.log(2) + (d - 1) / 2 * math.log(math.pi) - math.lgamma((d - 1) / 2)
+    return ring + (logs + ((high - low) / 2 * weights).log()).logsumexp(-1)
+
+
+def spherical_log_density(x, samples, scale, per_sample=None, weights=None, groups=None, **_):
+    """The mixture of von Mises-Fisher distributions about the samples' directions."""
+    x, samples = (rows / rows.norm(dim=-1, keepdim=True) for rows in (x, samples))
+    lengths = torch.atleast_1d(scale).mean(-1, keepdim=True)
+    kappa = (lengths if per_sample is None else lengths * per_sample)[..., None, :] ** -2
+    gaps = (x[..., :, None, :] - samples[..., None, :, :]).square().sum(-1) / 2  # 1 - cos θ
+    return _mixture(-kappa * gaps - _log_sphere_mass(kappa, x.shape[-1]), weights, groups)
+
+
 def _mixture(logs, weights, groups):
     shares = torch.ones(logs.shape[-1], dtype=logs.dtype) if weights is None else weights
     shares = shares[..., None, :]

@@ -89,6 +89,7 @@ def _facts(inputs: Inputs, groups: ArrayLike | None, queries: Tensor | None) -> 
         "the dtype": samples.dtype,
         "the type of device": samples.device.type,
         "bounds": data.domain,
+        "spherical": data.spherical,
         "bandwidth": window,
         "samples": _role(samples),
         "weights": (_role(values), may_be_dormant),

@@ -67,6 +67,9 @@ def log_density(
         Features whose values are only equal or unequal. Text, bool and category columns of a
         frame need no listing. Under a length h, each other category weighs ``exp(-1 / (2 h²))``
         times a sample's own. A category that the samples lack has zero density.
+    spherical : bool
+        Whether rows are directions. They are normalised, the kernel is von Mises-Fisher with
+        ``κ = 1 / h²`` for one length h, and the density is per unit of the sphere's area.
     method : {"auto", "direct"}
         "auto" skips work within the accuracy promise; "direct" sums every pair.
     backend : {"auto", "torch", "numba", "triton"}
@@ -247,7 +250,8 @@ def entropy(
     the continuous features given them.
 
     An isolated row cannot dominate. With a compact kernel, none scores less than its own window
-    would give it. Under a rule, none scores over 5 + d nats below a normal fitted to each column.
+    would give it. Under a rule, none scores over 5 + d nats below a normal fitted to each column,
+    or for directions below the uniform density.
 
     The entropy falls as a column shrinks. Under a rule, a constant column counts as the
     narrowest that the dtype can hold: it adds about -87 in float32 and -708 in float64, and
@@ -318,6 +322,11 @@ def mutual_information(
     >>> round(tp.mutual_information(coin, 5 - coin).item(), 1)  # log 2
     0.7
     """
+    if spherical:
+        raise ValueError(
+            "mutual_information does not take spherical=True, which would make a and b together "
+            "one direction. Pass unit vectors as plain features, or angles with periodic=True."
+        )
     paired, split, categorical = read_pair(a, b, categorical)
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend

@@ -333,6 +333,11 @@ def uniform_bandwidth(length: float, samples: Tensor) -> Bandwidth:
     return bandwidth
 
 
+def known_length(bandwidth: Bandwidth) -> float | None:
+    """What every length is, if the host knows it."""
+    return bandwidth._length
+
+
 def handed_out(bandwidth: Bandwidth) -> Bandwidth:
     """For a user to hold. A tensor whose length the host remembers must not change."""
     return bandwidth if bandwidth._length is None else Bandwidth.unchecked(bandwidth.factor.clone())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._distribution import directions
 from torchparzen._distribution.intervals import axes_of, rings_needed, sample_scales, series_for
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.scatter import scatter, weighted_sum
@@ -82,6 +83,8 @@ def _average(values: Tensor, shares: Tensor | None) -> Tensor:
 
 def moment(estimate: Estimate, which: Moment) -> Tensor:
     """A moment of the mixture from those of its kernels, in the widest dtype."""
+    if estimate.data.spherical:
+        return directions.moment(estimate, which)
     (means, variances), shares = kernel_moments(estimate), estimate.data.shares()
     if which == "mean":
         return _average(means, shares)

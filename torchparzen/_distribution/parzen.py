@@ -237,6 +237,13 @@ class Parzen(Distribution):
                 "feature."
             )
 
+    def _require_flat(self, what: str) -> None:
+        if self._form.data.spherical:
+            raise NotImplementedError(
+                f"{what} is not defined for directions, whose features have no density of their "
+                "own on the sphere; estimate it from the draws of sample."
+            )
+
     def _require_numbers(self, what: str) -> None:
         data = self._form.data
         if data.categorical:
@@ -261,7 +268,8 @@ class Parzen(Distribution):
 
     @property
     def mean(self) -> Tensor:
-        """For a periodic feature, the ordinary mean of values between its bounds."""
+        """For a periodic feature, the ordinary mean of values between its bounds. For directions,
+        the mean of the unit vectors, which lies inside the sphere."""
         return self._moment("mean", self.event_shape)
 
     @property
@@ -310,6 +318,7 @@ class Parzen(Distribution):
         return categories.rank_probabilities(self._form)
 
     def _require_one_feature(self, what: str) -> None:
+        self._require_flat(what)
         self._require_numbers(what)
         if (d := self._features) != 1:
             raise NotImplementedError(
@@ -343,6 +352,7 @@ class Parzen(Distribution):
         one category as both limits, or -inf and inf for all of them. A dict may leave out the
         features that have no limit.
         """
+        self._require_flat("box_prob")
         self._require_product("box_prob")
         d = self._features
         if self.event_shape:
@@ -391,6 +401,7 @@ class Parzen(Distribution):
 
     def marginal(self, features: Features) -> "Parzen":
         """The distribution of some features. A single index gives an empty event shape."""
+        self._require_flat("A marginal")
         kept, form = self._indices(features), self._form
         numbers = form.data.continuous
         # Categories multiply the kernel of the numbers, which may so stay or go as a whole.
@@ -413,6 +424,7 @@ class Parzen(Distribution):
         become batch axes. The result's `mean` is the Nadaraya-Watson regression. A category is
         given by its label.
         """
+        self._require_flat("A conditional")
         given = self._indices(features)
         rest = [k for k in range(self._features) if k not in given]
         if not rest:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._distribution.categories import redrawn
+from torchparzen._distribution.directions import draw_about
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._process import search_sorted
@@ -59,6 +60,8 @@ def _moved(
     estimate: Estimate, centres: Tensor, rows: Tensor, generator: torch.Generator | None
 ) -> Tensor:
     """The samples `rows`, which are `centres` (*batch, count, d), with their kernels' noise."""
+    if estimate.data.spherical:
+        return draw_about(estimate, centres, rows, generator)
     bandwidth, domain = estimate.bandwidth, estimate.data.domain
     scratch = centres.new_empty(rows.numel(), centres.shape[-1])
     noise = estimate.kernel.draw(scratch, generator).view(centres.shape)

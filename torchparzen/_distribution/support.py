@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.distributions import biject_to, constraints, transform_to
 
 from torchparzen._codings import Coding
+from torchparzen._distribution.directions import SPHERE
 from torchparzen._distribution.intervals import axes_of
 from torchparzen._estimate.categories import is_category
 from torchparzen._estimate.domain import Axis
@@ -47,6 +48,8 @@ def _of_feature(axis: Axis, coding: Coding | None) -> constraints.Constraint:
 
 
 def support_of(estimate: Estimate) -> constraints.Constraint:
+    if estimate.data.spherical:
+        return SPHERE
     data, axes = estimate.data, axes_of(estimate)
     parts = list(map(_of_feature, axes, data.codings or [None] * len(axes)))
     if data.is_scalar:

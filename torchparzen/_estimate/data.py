@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchparzen._codings import Codings, categorical_features
 from torchparzen._encoding import encoded
+from torchparzen._estimate.directions import unit_rows
 from torchparzen._estimate.domain import Domain
 from torchparzen._estimate.shards import WHOLE, Shards
 from torchparzen._estimate.weights import GivenWeights, Weights
@@ -98,12 +99,15 @@ class Data:
         return self.with_rows(pick(self.samples.detach()).clone(), logs)
 
     def select(self, features: list[int]) -> "Data":
+        """Some of the features. Those of directions become plain numbers."""
         domain = self.domain and self.domain.select(features)
         columns = self.columns and tuple(self.columns[k] for k in features)
         codings = self.codings and tuple(self.codings[k] for k in features)
         codings = codings if any(codings or ()) else None
         samples = self.samples[..., features]
-        return replace(self, samples=samples, domain=domain, columns=columns, codings=codings)
+        return replace(
+            self, samples=samples, domain=domain, columns=columns, codings=codings, spherical=False
+        )
 
     def unwrapped(self, points: Tensor | None = None) -> Tensor:
         """The samples, or other points, with each periodic feature cut open opposite the
@@ -124,10 +128,11 @@ class Data:
             columns.append(column)
         return torch.stack(torch.broadcast_tensors(*columns), -1)
 
-    def accept(self, x: ArrayLike, name: str = "x") -> Tensor:
+    def accept(self, x: ArrayLike, name: str = "x", may_sync: bool = True) -> Tensor:
         """Points (..., d) on the samples' device, in their dtype or, if `x` has it, a wider one.
 
         Labels become the samples' codes. A tensor or an array of numbers holds codes already.
+        Directions become unit vectors.
         """
         samples, is_scalar = self.samples, self.is_scalar
         if self.codings is not None:
@@ -146,7 +151,7 @@ class Data:
         if is_scalar:
             return points[..., None]
         if shape and shape[-1] == d:
-            return points
+            return unit_rows(points, name, may_sync) if self.spherical else points
         if shape == (0,):
             return points.reshape(0, d)
         raise ValueError(

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchparzen._bandwidth.value import Bandwidth, log_determinant
-from torchparzen._compat import readable
+from torchparzen._bandwidth.value import Bandwidth, known_length, log_determinant
+from torchparzen._compat import is_unwatched, readable
 from torchparzen._engine import Plan, Settings, Totals, log_density_at_once, plan
 from torchparzen._estimate.categories import are_known, continuous_part, log_masses, of_features
 from torchparzen._estimate.data import Data
@@ -16,6 +16,7 @@ from torchparzen._estimate.folding import narrowest
 from torchparzen._estimate.groups import log_weight_outside, row_labels
 from torchparzen._estimate.queries import at_any_value, made_finite, over_any_shape
 from torchparzen._estimate.summing import Labels, operands, sum_kernels
+from torchparzen._estimate.von_mises_fisher import log_window_mass
 from torchparzen._estimate.whitening import median_row, whiten
 from torchparzen._inputs import ArrayLike, all_finite
 from torchparzen._kernels import Kernel
@@ -50,6 +51,7 @@ class Estimate:
 
         for the kernel's profile k and the windows L_i = s_i L. Here x has only the continuous
         features; each categorical one multiplies a term by its factor from `categories`.
+        For directions, the integral in `von_mises_fisher` takes the place of s_i^d det L · ∫k.
         """
         return self._normalise(self._sum(x).log_sum, self._log_weight)
 
@@ -73,6 +75,13 @@ class Estimate:
             return None
         pairs, _ = operands(data, data.samples, data.log_weights, window, x, labels, labels)
         log_divisor = log_weight + self.kernel.log_mass(x.shape[-1])
+        if data.spherical:
+            if (length := known_length(window)) is None or not is_unwatched():
+                return None
+            # The launch divides by the lengths' product itself.
+            log_divisor = (
+                log_weight + float(log_window_mass(window)) - x.shape[-1] * math.log(length)
+            )
         return log_density_at_once(self.kernel, pairs, log_divisor, settings)
 
     def leave_out(self, groups: ArrayLike | None = None) -> Tensor:
@@ -128,6 +137,8 @@ class Estimate:
     def _log_mass(self) -> tuple[Tensor | float, float]:
         """The log of a window's integral: the part that the bandwidth gives, and a constant."""
         data, window = self.data, self._window
+        if data.spherical:
+            return log_window_mass(window), 0.0
         if data.codings is None or not data.categorical:
             return log_determinant(window), self.kernel.log_mass(data.samples.shape[-1])
         log_volume, d = log_determinant(continuous_part(data, window)), len(data.continuous)
@@ -191,7 +202,7 @@ class Estimate:
 
     def evaluate(self, x: ArrayLike) -> Tensor:
         """The log density at queries as users give them, by the shape rules of `log_density`."""
-        points = self.data.accept(x)
+        points = self.data.accept(x, "x", self.settings.may_sync)
         return over_any_shape(
             self.to(points.dtype).at, points, points.ndim > 2 and self.batch_shape != ()
         )

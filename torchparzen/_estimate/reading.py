@@ -13,11 +13,12 @@ from torchparzen._bandwidth.value import (
     matched,
     uniform_bandwidth,
 )
-from torchparzen._codings import categorical_features
+from torchparzen._codings import Codings, categorical_features
 from torchparzen._encoding import encoded, listed_features, read_table
 from torchparzen._engine import Settings
 from torchparzen._estimate.cataloguing import catalogued, require_exact_codes, uncorrelated
 from torchparzen._estimate.data import Data
+from torchparzen._estimate.directions import require_directions, unit_rows, with_one_length
 from torchparzen._estimate.domain import as_domain
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.selection import apply_rule
@@ -72,6 +73,16 @@ def _queries_with_a_say(x: ArrayLike, table: Table) -> ArrayLike | None:
     return None if is_wide else x
 
 
+def _are_directions(rows: Tensor, options: Options, codings: Codings | None) -> bool:
+    if not isinstance(options.spherical, bool | np.bool_):
+        raise TypeError(f"spherical={options.spherical!r} must be True or False, for whole rows.")
+    if options.spherical:
+        has_bounds = options.bounds is not None or options.periodic is not False
+        has_labels = codings is not None or options.categorical is not None
+        require_directions(rows, options.kernel, has_bounds, has_labels)
+    return bool(options.spherical)
+
+
 def read_inputs(
     samples: ArrayLike,
     options: Options,
@@ -112,7 +123,10 @@ def read_inputs(
     points = converted(tensors["samples"], *common_format(given, tensors))
 
     rows = as_rows(points, "samples")
-    require_finite_rows(rows, "samples")
+    if spherical := options.spherical is not False and _are_directions(rows, options, codings):
+        rows = unit_rows(rows, "samples", must_be_finite=True)
+    else:
+        require_finite_rows(rows, "samples")
     listed: list[int] = []
     coded = listed
     if options.categorical is not None or codings is not None:
@@ -127,11 +141,12 @@ def read_inputs(
     if values is not None:
         require_one_per_row(values, rows.shape[-2], name)
     if isinstance(window, Bandwidth):
-        window = matched(window, columns, index, options.kernel).fitted_to(rows)
+        window = matched(window, columns, index, options.kernel)
+        window = (with_one_length(window) if spherical else window).fitted_to(rows)
         window = uncorrelated(window, coded) if coded else window
     elif window is not None:
         window = uniform_bandwidth(window, rows)
-    data = Data(rows, None, domain, points.ndim == 1, columns, None, index, codings)
+    data = Data(rows, None, domain, points.ndim == 1, columns, None, index, codings, spherical)
     relative = None if values is None else GivenWeights(values, are_logs)
     if coded:
         require_exact_codes(data)

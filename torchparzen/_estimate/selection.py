@@ -17,6 +17,8 @@ from torchparzen._bandwidth.spread import Spread, spread_of
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.categories import in_feature_order
 from torchparzen._estimate.data import Data
+from torchparzen._estimate.directions import require_one_length, with_one_length
+from torchparzen._estimate.dispersion import rule_on_sphere
 from torchparzen._estimate.rounding import describe_column, spread_over_cells, without_noise
 from torchparzen._estimate.scatter import heaviest_row, scatter
 from torchparzen._estimate.shards import WHOLE
@@ -61,12 +63,34 @@ def apply_rule(
     require_structure(structure)
     if rule == "root-n":
         h0 = by_column(h0, data.columns, "h0")
+    if data.spherical:
+        return rule_for_directions(data, rule, structure, h0)
     if not data.categorical or (h0 is not None and as_tensor(h0, "h0").ndim):
         return _continuous_rule(data, kernel, rule, structure, h0)
     found = None
     if data.continuous:
         found = _continuous_rule(data.select(data.continuous), kernel, rule, structure, h0)
     return with_category_lengths(data, found, category_lengths(data), is_matrix(structure))
+
+
+def rule_for_directions(
+    data: Data,
+    rule: str,
+    structure: str = "scalar",
+    h0: ArrayLike | None = None,
+    allows_one_place: bool = False,
+) -> Bandwidth:
+    require_rule(rule, h0)
+    require_one_length(structure, also=("diagonal",))  # which is the rules' default
+    size = _effective_size(data, data.shares())
+    if rule == "root-n":
+        return with_one_length(root_n_bandwidth(h0, size, data.samples))
+    if rule == "sheather-jones":
+        raise ValueError(
+            "The rule 'sheather-jones' is for one feature on a line, not for directions; use "
+            "'scott' or learn_bandwidth."
+        )
+    return rule_on_sphere(data, size, rule, allows_one_place)
 
 
 def category_lengths(data: Data) -> Tensor:

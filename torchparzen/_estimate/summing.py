@@ -16,6 +16,7 @@ from torchparzen._engine import Pairs, Settings, Totals
 from torchparzen._estimate.categories import continuous_part, with_codes_apart
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.folding import folded_sum
+from torchparzen._estimate.von_mises_fisher import log_shrinkage
 from torchparzen._estimate.whitening import split_tril, whitened_sum
 from torchparzen._kernels import Kernel
 
@@ -107,7 +108,7 @@ def operands(
     if window.is_matrix:
         shear, width = split_tril(width)
     if stretch is not None:
-        shrink = -width.shape[-1] * stretch.log()
+        shrink = log_shrinkage(window) if data.spherical else -width.shape[-1] * stretch.log()
         log_weights = shrink if log_weights is None else log_weights + shrink
     pairs = Pairs(
         queries=x,

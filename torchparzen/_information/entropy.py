@@ -9,8 +9,9 @@ from torch import Tensor
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
-from torchparzen._estimate.selection import NOISE, apply_rule
+from torchparzen._estimate.selection import NOISE, apply_rule, rule_for_directions
 from torchparzen._information.ratio import log_volume
+from torchparzen._kernels import log_ball_volume
 from torchparzen._tensors import constants
 
 FINEST_SPAN = {torch.float32: 1e-30, torch.float64: 1e-290}  # a window can still be this narrow
@@ -64,6 +65,14 @@ def _per_feature(data: Data, numbers: Tensor, categories: Tensor | float) -> Ten
     return numbers.where(constants(flags, data.samples) == 0, categories)
 
 
+def _entropy_of_directions(setup: Setup, rule: str) -> Tensor:
+    """Equal directions count as the narrowest that the dtype can tell apart."""
+    data, d = setup.data, setup.data.samples.shape[-1]
+    scores = setup.estimate(rule_for_directions(data, rule, allows_one_place=True)).leave_out()
+    uniform = -math.log(d) - log_ball_volume(d)
+    return -data.average(scores.clamp_min(uniform - (BELOW_NORMAL + d)))
+
+
 def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
     """A constant column of numbers counts as narrower than any that varies.
 
@@ -73,6 +82,8 @@ def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
     n, d = values.shape[-2:]
     if n < 2:
         raise ValueError("samples has one row, but an entropy takes at least two.")
+    if data.spherical:
+        return _entropy_of_directions(setup, rule)
     low, high = _limits(data, values)
     noise = 6 * NOISE[values.dtype] * low.abs().maximum(high.abs())  # a span is six deviations
     constant = high - low <= noise.clamp_min(FINEST_SPAN[values.dtype])

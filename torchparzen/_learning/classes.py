@@ -62,9 +62,8 @@ def _less_class_means(points: Tensor, rows: Labelled) -> Tensor:
 
 def _with_groups_found(rows: Labelled, template: Setup, notes: list[str]) -> Labelled:
     """A copy, as oversampling makes, or the next row of a series would give a row's class away."""
-    kept, varying, columns = screen(
-        replace(template, data=rows.as_data(template.data)), None, None, True, []
-    )
+    plain = replace(rows.as_data(template.data), spherical=False)
+    kept, varying, columns = screen(replace(template, data=plain), None, None, True, [])
     assert columns is not None
     if not varying:
         return rows
@@ -106,6 +105,7 @@ def _posterior(
 
 
 def _fit_shared(posterior: Posterior, structure: str) -> Outcome:
+    structure = "scalar" if posterior.setup.data.spherical else structure
     data = posterior.setup.data.select(posterior.setup.data.continuous)
     offsets = _less_class_means(data.unwrapped(), posterior.samples)
     residuals = replace(data, samples=offsets, domain=None)
@@ -156,6 +156,8 @@ def _members(rows: Labelled, count: int) -> list[Labelled]:
 
 def _optimism(bandwidth: Bandwidth, members: Labelled, data: Data) -> float:
     """Akaike's estimate of what a fit adds to the mean log density of its own rows."""
+    if data.spherical:
+        return 1 / members.effective_size()
     shears = math.comb(len(data.continuous), 2) * bandwidth.is_matrix
     return (len(bandwidth.factor) + shears) / members.effective_size()
 

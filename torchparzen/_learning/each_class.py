@@ -37,6 +37,7 @@ def bandwidth_of_each(
     """By learning, or by the rule of this name."""
     kernel, constant = pooled.kernel, _constant_columns(pooled.data)
     structure = "diagonal" if request.structure == "auto" else request.structure
+    structure = "scalar" if pooled.data.spherical else structure
     fallback = apply_rule(pooled.data, kernel, "scott", structure)
     # Rounding is judged from all rows: one class may show a single value of a column.
     varying, steps = [k for k in pooled.data.continuous if not constant[k]], [0.0] * len(constant)

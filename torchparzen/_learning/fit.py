@@ -15,6 +15,7 @@ from torch import Tensor
 from torchparzen._bandwidth.rules import require_structure
 from torchparzen._bandwidth.value import Bandwidth, HoldsBandwidth, labelled
 from torchparzen._estimate.data import Data
+from torchparzen._estimate.directions import require_one_length
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import row_labels
 from torchparzen._estimate.reading import Options, read_setup
@@ -110,6 +111,8 @@ def learn(
 ) -> BandwidthFit:
     """Fit each problem of the batch."""
     require_structure(structure, also=("auto",))
+    if setup.data.spherical:
+        require_one_length(structure)
     if held_out is not None and groups is not None:
         raise ValueError("Give held_out or groups, not both.")
     samples, shapes = setup.data.samples, {"samples": setup.data.batch_shape}

@@ -13,6 +13,7 @@ from torchparzen._estimate.categories import continuous_part
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._learning.blend import BlendFit
+from torchparzen._learning.directions import learn_directions
 from torchparzen._learning.likelihood import Likelihood, thinned
 from torchparzen._learning.objective import Objective
 from torchparzen._learning.problem import Problem, pose
@@ -137,6 +138,11 @@ def learn_one(
     whole: Setup, held_out: Tensor | None, labels: Tensor | None, request: Request
 ) -> Outcome:
     """`whole` has no batch."""
+    if whole.data.spherical:
+        is_auto = request.structure == "auto" and request.robust
+        adaptive = request.adaptive if is_auto else bool(request.adaptive)
+        choices = (adaptive, request.robust, request.on_evaluation)
+        return Outcome(*learn_directions(whole, held_out, labels, *choices))
     if request.adaptive and not whole.data.continuous:
         raise ValueError(
             "adaptive=True needs a continuous feature, as per-sample factors do not stretch "

@@ -23,6 +23,7 @@ from torchparzen._estimate.cataloguing import (
 )
 from torchparzen._estimate.categories import is_category
 from torchparzen._estimate.data import Data
+from torchparzen._estimate.directions import unit_rows, with_one_length
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.weights import Weights
 from torchparzen._inputs import (
@@ -122,6 +123,9 @@ class Parts(NamedTuple):
         if looks:
             require_finite_rows(samples, "samples")
             _require_valid(bandwidth)
+        if record.spherical:  # learning carries samples off the sphere
+            samples = unit_rows(samples, "samples", looks)
+            bandwidth = with_one_length(bandwidth) if looks else bandwidth
         if record.domain is not None:
             samples = record.domain.fold(samples)  # learning may have carried one outside
         logs = None if self.log_weights is None else true_logs(self.log_weights)
@@ -129,7 +133,17 @@ class Parts(NamedTuple):
             logs = offsets if logs is None else logs + offsets
         weights = None if logs is None else Weights.from_logs(logs)
         columns, codings = record.columns, record.codings
-        data = Data(samples, weights, record.domain, record.scalar, columns, None, index, codings)
+        data = Data(
+            samples,
+            weights,
+            record.domain,
+            record.scalar,
+            columns,
+            None,
+            index,
+            codings,
+            record.spherical,
+        )
         if codings is not None and data.categorical:
             data = _with_exact_codes(data, looks)
         if looks and weights and readable(weights.logs) and math.isnan(weights.logs.detach().sum()):

@@ -19,6 +19,7 @@ from torch import Tensor
 from torchparzen._bandwidth.rules import require_structure
 from torchparzen._codings import Coding, Codings
 from torchparzen._compat import is_eager, is_traced, members_as_array, readable, unwrapped, version
+from torchparzen._estimate.directions import require_kernel, require_one_length
 from torchparzen._estimate.domain import Axis, Domain
 from torchparzen._kernels import get_kernel
 
@@ -89,12 +90,16 @@ class DensityRecord(TableRecord):
     structure: str
     optional: tuple[str, ...] = ()  # which of the tensors that may be None are not
     axes: tuple[tuple[float, float, bool], ...] | None = None
+    spherical: bool = False
     domain: Domain | None = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         get_kernel(self.kernel)
         require_structure(self.structure)
+        if self.spherical:
+            require_kernel(self.kernel)
+            require_one_length(self.structure)
         domain = Domain(tuple(Axis(*axis) for axis in self.axes)) if self.axes else None
         object.__setattr__(self, "domain", domain)
 

@@ -13,6 +13,7 @@ from torchparzen._compat import readable
 from torchparzen._encoding import encoded
 from torchparzen._engine import Settings
 from torchparzen._estimate.data import Data
+from torchparzen._estimate.directions import require_one_length
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.groups import row_labels
 from torchparzen._estimate.reading import Options, read_inputs
@@ -121,6 +122,10 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
         with torch.no_grad():
             rows, relative, given = read_inputs(samples, options, None, given_bandwidth(bandwidth))
             data = rows.weighted(relative)
+        chosen = structure or "auto"
+        if data.spherical:
+            require_one_length(structure)
+            structure = "scalar"
         if shared not in (None, True, False):
             raise ValueError(f"shared={shared!r} is unknown; give True, False or None.")
         if batch := data.batch_shape or (given and given.batch_shape):
@@ -158,9 +163,7 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
                     groups,
                     None if priors is None else log_priors,
                 )
-                starts = class_bandwidths(
-                    task, str(bandwidth), structure or "auto", shared, advance
-                )
+                starts = class_bandwidths(task, str(bandwidth), chosen, shared, advance)
         learns = not profile.flat if learn_bandwidth is None else learn_bandwidth
         data = replace(data, codings=data.codings and tuple(map(_for_each_class, data.codings)))
         self.densities = nn.ModuleList(

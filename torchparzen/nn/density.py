@@ -105,7 +105,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
             kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
         )
         with torch.no_grad():
-            structure = structure or structure_of(bandwidth)
+            structure = structure or ("scalar" if spherical else structure_of(bandwidth))
             estimate = read_estimate(samples, bandwidth, options, structure=structure)
         self._adopt(estimate, structure, learn_bandwidth, learn_samples, learn_weights)
 
@@ -167,6 +167,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
             scalar=data.is_scalar,
             columns=data.columns,
             categories=listed(data.codings),
+            spherical=data.spherical,
         )
         self._hold(record, like=self.samples)
         self._index = data.index
@@ -289,6 +290,8 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         ]
         if record.axes is not None:
             parts.append(f"bounds={[axis[:2] for axis in record.axes]}")
+        if record.spherical:
+            parts.append("spherical=True")
         learns = [label for name, label in LEARNABLE.items() if name in self._parameters]
         return ", ".join([*parts, f"structure={record.structure!r}", f"learns={learns}"])
 

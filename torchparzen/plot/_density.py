@@ -18,6 +18,7 @@ from torchparzen.plot._bandwidth import learned_estimate
 from torchparzen.plot._categories import bars, table
 from torchparzen.plot._curves import curve, curve_for_each_category
 from torchparzen.plot._marks import (
+    angle_names,
     as_legend_label,
     label_features,
     label_ranks,
@@ -29,7 +30,7 @@ from torchparzen.plot._view import Cloud, as_numpy, log_density_at, require_feat
 
 def _mesh(estimate: Estimate, cloud: Cloud, box: np.ndarray) -> np.ndarray:
     """Points (rows, columns, 2) that fill the box, in rows that run along a tilted window."""
-    (width, _), (rise, thickness) = as_numpy(estimate.bandwidth.scale_tril)
+    (width, _), (rise, thickness) = as_numpy(estimate.bandwidth.scale_tril[:2, :2])
     slope, (x, y), along = rise / width, cloud.points.T, cloud.deviations[:, 0]
     columns = ticks(box[:, 0], x, along, 160, 240)
     corners = box[:, 1, None] - slope * box[:, 0]
@@ -130,6 +131,8 @@ def density(
     number, and a table of colours if it is beside another. Of many categories, the most probable
     are shown.
 
+    Directions of two features are shown by their angle, and of three by longitude and latitude.
+
     Everything is shown but a few rows so far out that they would flatten the rest. A note beside
     the axes then says how much of the mass that is.
 
@@ -152,6 +155,7 @@ def density(
     estimate = _estimate_of(samples, bandwidth, options)
     ax, text = ax or pyplot.gca(), None if label is None else as_legend_label(label)
     numbers, coded = estimate.data.continuous, estimate.data.categorical
+    numbers = numbers[estimate.data.spherical :]  # directions are shown by their angles
     if numbers and coded:
         estimate = estimate.select(numbers + coded)
         curve_for_each_category(ax, estimate, color, text, show_samples)
@@ -164,5 +168,7 @@ def density(
         (bars if coded else curve)(ax, estimate, color, text, show_samples)
     name = getattr(samples, "name", None)
     label_features(ax, estimate.data.columns or (None if name is None else [name]))
+    if estimate.data.spherical:
+        label_features(ax, angle_names(len(numbers) + 1))
     label_ranks(ax, estimate.data.codings)
     return ax

@@ -53,14 +53,16 @@ def bandwidth_curve(
         None if held_out is None else read_held_out(scott.data, held_out),
         scott.bandwidth.scale,
     )
-    relative = bandwidths is None and len(scale) > 1
+    relative = bandwidths is None and len(scale) > 1 and not scott.data.spherical
     unit, rule = (
         (scale, 1.0) if relative else (torch.ones_like(scale), scale.square().mean().sqrt().item())
     )
     given, learned = bandwidths, None
     if given is None:
         setup = Setup(scott.data, scott.kernel, scott.settings)
-        learned = learn_quietly(setup, "diagonal", held_out, groups)
+        learned = learn_quietly(
+            setup, "scalar" if scott.data.spherical else "diagonal", held_out, groups
+        )
         marks = [rule] if learned is None else (learned.scale / unit).tolist()
         given = np.geomspace(min(rule / 20, min(marks) / 3), max(rule * 4, max(marks) * 2), 40)
     sizes = sorted(
@@ -80,7 +82,7 @@ def bandwidth_curve(
     ax.plot(sizes[values.argmax()], values.max(), "o", color=line.get_color(), label="highest")
     ax.axvline(rule, color="0.5", linestyle="--", label="Scott's rule")
     if learned is not None and not relative:
-        ax.axvline(learned.scale.item(), color="0.2", linestyle=":", label="learned")
+        ax.axvline(learned.scale[0].item(), color="0.2", linestyle=":", label="learned")
     if np.isfinite(values).all() and values.min() < (floor := 2 * values[-1] - values.max() - 0.1):
         ax.set_ylim(
             floor, values.max() + 0.05 * (values.max() - floor)

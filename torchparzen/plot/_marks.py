@@ -25,6 +25,11 @@ def as_legend_label(label: Any) -> str:
     return "\N{ZERO WIDTH SPACE}" + text if text.startswith("_") else text
 
 
+def angle_names(d: int) -> list[str]:
+    """Of the axes that show directions of d features."""
+    return ["angle (rad)"] if d == 2 else ["longitude (rad)", "latitude (rad)"]
+
+
 def label_features(ax: Axes, names: Sequence[Any] | None) -> None:
     for axis, name in zip((ax.xaxis, ax.yaxis), names or (), strict=False):
         axis.set_label_text(str(name), **PLAIN)

@@ -12,10 +12,12 @@ from matplotlib.image import PcolorImage
 
 from torchparzen import nn
 from torchparzen._distribution.categories import coding_of, places_of
+from torchparzen._estimate.directions import from_angles, to_angles
 from torchparzen._estimate.estimate import Estimate
 from torchparzen.plot._marks import (
     MOST_TICKS,
     PLAIN,
+    angle_names,
     label_features,
     label_ranks,
     note_outside,
@@ -41,10 +43,11 @@ def _cells_of_numbers(estimates: list[Estimate]) -> list[_Cells]:
     box = np.stack([corners.min(0), corners.max(0)])
     points = np.concatenate([cloud.points for cloud in clouds])
     deviations = np.concatenate([cloud.deviations for cloud in clouds])
+    rows = [to_angles(x.data.samples) if x.data.spherical else x.data.samples for x in estimates]
     cells = []
     for k in range(points.shape[1]):
         edges = ticks(box[:, k], points[:, k], deviations[:, k], 300, 150)
-        positions = [as_numpy(estimate.data.samples[:, k]) for estimate in estimates]
+        positions = [as_numpy(x[:, k]) for x in rows]
         cells.append(_Cells(edges, (edges[1:] + edges[:-1]) / 2, positions))
     return cells
 
@@ -81,13 +84,15 @@ def decision_regions(classifier: Any, *, ax: Axes | None = None) -> Axes:
     cells = {
         k: _cells_of_categories(estimates, k, (ax.xaxis, ax.yaxis)[k]) for k in data.categorical
     }
-    if numbers := data.continuous:
+    if numbers := [0, 1] if data.spherical else data.continuous:
         parts = [x.select(numbers) for x in estimates] if cells else estimates
         cells.update(zip(numbers, _cells_of_numbers(parts), strict=True))
     x, y = cells[0].edges, cells[1].edges
     box = np.stack([x[[0, -1]], y[[0, -1]]], 1)
     centres = (data.samples.new_tensor(cells[k].values) for k in range(2))
-    winners = module(torch.cartesian_prod(*centres)).argmax(-1).view(len(x) - 1, -1).T.cpu().numpy()
+    grid = torch.cartesian_prod(*centres)
+    grid = from_angles(grid) if data.spherical else grid
+    winners = module(grid).argmax(-1).view(len(x) - 1, -1).T.cpu().numpy()
     count = len(estimates)
     palette = (
         colors.to_rgba_array([f"C{k}" for k in range(count)])
@@ -108,5 +113,7 @@ def decision_regions(classifier: Any, *, ax: Axes | None = None) -> Axes:
     ax.set(xlim=box[:, 0], ylim=box[:, 1])
     note_outside(ax, 1 - sum(map(len, shown)) / sum(map(len, points)), "the data", "0.3")
     label_features(ax, list(getattr(classifier, "feature_names_in_", data.columns or ())))
+    if data.spherical:
+        label_features(ax, angle_names(3))
     label_ranks(ax, data.codings)
     return ax

@@ -11,6 +11,8 @@ from torchparzen._distribution.categories import observed_shares
 from torchparzen._distribution.intervals import axes_of, sample_scales
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._estimate.data import Data
+from torchparzen._estimate.directions import from_angles, to_angles
+from torchparzen._estimate.domain import Axis
 from torchparzen._estimate.estimate import Estimate
 
 DRAWS = 20_000
@@ -27,6 +29,7 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
 
 def log_density_at(estimate: Estimate, points: np.ndarray) -> np.ndarray:
     queries = estimate.data.samples.new_tensor(points.reshape(-1, points.shape[-1]))
+    queries = from_angles(queries) if estimate.data.spherical else queries
     return as_numpy(estimate.at(queries)).reshape(points.shape[:-1])
 
 
@@ -39,7 +42,12 @@ def commonest(estimates: Sequence[Estimate], feature: int, most: int) -> np.ndar
 
 
 def require_features(data: Data, batch: tuple[int, ...], allowed: tuple[int, ...]) -> None:
-    if batch or data.samples.shape[-1] not in allowed:
+    if data.spherical and (batch or data.samples.shape[-1] - 1 not in allowed):
+        raise ValueError(
+            f"This plot shows one problem of directions with {' or '.join(str(d + 1) for d in allowed)} "
+            f"features, but samples has shape {tuple(data.samples.shape)}."
+        )
+    if not data.spherical and (batch or data.samples.shape[-1] not in allowed):
         raise ValueError(
             f"This plot shows one problem with {' or '.join(map(str, allowed))} features, but "
             f"samples has shape {tuple(data.samples.shape)}; select columns, or take a marginal."
@@ -65,6 +73,9 @@ class Cloud(NamedTuple):
         deviations = sample_scales(estimate).expand(n, d) * estimate.kernel.variance(d) ** 0.5
         generator = torch.Generator(samples.device).manual_seed(0)
         draws = Parzen._of(estimate).sample((DRAWS,), generator=generator).reshape(DRAWS, d)
+        if estimate.data.spherical:  # a map of the bearing, or of longitude and latitude
+            samples, draws, deviations = to_angles(samples), to_angles(draws), deviations[:, 1:]
+            axes = [Axis(-np.pi, np.pi), Axis(-np.pi / 2, np.pi / 2)][: d - 1]
         present = shares > 0
         return cls(
             np.flatnonzero(present),

@@ -17,6 +17,7 @@ from torchparzen._frames import as_frame, column_names, has_only_numbers, read_f
 from torchparzen._inputs import ArrayLike, as_numpy, as_tensor
 from torchparzen._matching import Names, Table, column_order, require_same_order
 from torchparzen._tensors import widest_float
+from torchparzen.sklearn._places import as_directions
 
 
 def refuse_masked(**arrays: ArrayLike) -> None:
@@ -50,6 +51,7 @@ class Estimator(BaseEstimator):
     device: Any
     _columns: Names | None = None  # scikit-learn keeps the names only if all are strings
     _codings: Codings | None = None  # of the rows being fitted, and afterwards of the estimate
+    _has_places = False  # whether the rows are latitudes and longitudes
 
     def _validated(self, X: ArrayLike, y: Any = "no_validation", reset: bool = True) -> Any:
         """The rows as float64, with codes in place of labels; and `y`, if one is given."""
@@ -93,7 +95,13 @@ class Estimator(BaseEstimator):
         that held it would need pandas."""
         needs_index = isinstance(bandwidth, Bandwidth) and bandwidth.index is not None
         index = row_index(X) if needs_index else None
-        return Table(self._tensor(rows), self._columns, index, self._codings)
+        columns = None if self._has_places else self._columns
+        return Table(self._points(rows), columns, index, self._codings)
+
+    def _points(self, rows: ArrayLike) -> Tensor:
+        """Validated rows as the estimate takes them: places become unit vectors."""
+        points = self._tensor(rows)
+        return as_directions(points, self._columns) if self._has_places else points
 
     def _tensor(self, array: ArrayLike, name: str = "X") -> Tensor:
         device = torch.device(self.device or "cpu")
@@ -103,7 +111,7 @@ class Estimator(BaseEstimator):
         if not self._needs_no_validation(X):
             check_is_fitted(self)
             X = self._validated(X, reset=False)
-        return self._tensor(X)
+        return self._points(X)
 
     def _needs_no_validation(self, X: ArrayLike) -> bool:
         """Whether scikit-learn would pass `X` as it is. It takes longer than a small call."""

@@ -14,12 +14,14 @@ from torchparzen._inputs import ArrayLike
 from torchparzen._learning.labels import in_class_order
 from torchparzen.sklearn._base import Estimator, as_sklearn_array, refuse_masked, refuse_reordered
 from torchparzen.sklearn._labels import log_density_without, unseen
+from torchparzen.sklearn._places import is_haversine
 
 
 class ParzenClassifier(ClassifierMixin, Estimator):
     """The Bayes classifier; see `torchparzen.nn.ParzenClassifier` for the parameters.
 
     A row with a category that `fit` did not see is classified by its other features.
+    With ``metric="haversine"``, rows are (latitude, longitude) in radians.
 
     Attributes
     ----------
@@ -46,6 +48,7 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         structure: str | None = None,
         priors: ArrayLike | None = None,
         categorical: Any = None,
+        metric: str = "euclidean",
         device: Any = None,
     ) -> None:
         self.bandwidth = bandwidth
@@ -54,6 +57,7 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         self.structure = structure
         self.priors = priors
         self.categorical = categorical
+        self.metric = metric
         self.device = device
 
     def fit(
@@ -64,6 +68,7 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         groups: ArrayLike | None = None,
     ) -> Self:
         """Fit a density to each class. Rows with equal `groups` are left out together."""
+        self._has_places = is_haversine(self.metric)
         refuse_reordered(X, y=y, sample_weight=sample_weight, groups=groups)
         rows, y = self._validated(X, y)
         check_classification_targets(y)
@@ -83,6 +88,7 @@ class ParzenClassifier(ClassifierMixin, Estimator):
             learn_bandwidth=False,
             kernel=self.kernel,
             categorical=self.categorical,
+            spherical=self._has_places,
             weights=self._weights(sample_weight, rows),
         )
         self.classes_ = classes[self.classifier_.classes]
@@ -91,6 +97,7 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         densities: Any = self.classifier_.densities
         self._codings = self.classifier_._record().codings
         self.bandwidth_ = torch.stack([x.bandwidth.scale for x in densities]).cpu().numpy()
+        self.bandwidth_ = self.bandwidth_[:, : self.n_features_in_]  # a place has three, all equal
         return self
 
     def predict_log_proba(self, X: ArrayLike) -> np.ndarray:

@@ -16,6 +16,7 @@ from torchparzen._inputs import ArrayLike
 from torchparzen._learning.fit import learn_bandwidth
 from torchparzen.sklearn._base import Density, refuse_reordered
 from torchparzen.sklearn._labels import FrameKind, log_density_without, unseen
+from torchparzen.sklearn._places import as_places, is_haversine
 
 
 class KernelDensity(Density):
@@ -32,7 +33,8 @@ class KernelDensity(Density):
     kernel : str
         Any of torchparzen's.
     metric, metric_params
-        Only the Euclidean metric is available.
+        "euclidean", or "haversine" for (latitude, longitude) in radians. The density is then
+        per steradian, with the von Mises-Fisher kernel and a bandwidth in radians.
     algorithm, atol, rtol, breadth_first, leaf_size
         Accepted and unused: the result is always within the accuracy promise.
     categorical : list of int or str, optional
@@ -43,7 +45,7 @@ class KernelDensity(Density):
     Attributes
     ----------
     bandwidth_ : float or ndarray of shape (d,)
-        The length along each feature; a float for a number, or for a rule on one feature.
+        The length along each feature; a float for a number, for places, or for a rule on one feature.
         `density_.bandwidth` is the whole of it, which "learn" may make a matrix with a
         factor for each sample.
     density_ : torchparzen.nn.ParzenDensity
@@ -85,18 +87,13 @@ class KernelDensity(Density):
 
     def fit(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
         """Keep a copy of the rows, and settle the bandwidth."""
-        params = self.metric_params or {}
-        minkowski = self.metric in ("minkowski", "p") and params in ({}, {"p": 2})
-        if not minkowski and (self.metric not in ("euclidean", "l2") or params):
-            raise ValueError(
-                f"metric={self.metric!r} with metric_params={self.metric_params!r} is not "
-                "available; use 'euclidean', with a bandwidth for each feature to weight them."
-            )
+        self._has_places = is_haversine(self.metric, self.metric_params)
         refuse_reordered(X, sample_weight=sample_weight)
         rows = self._validated(X)
         bandwidth, structure = self._on_device(self.bandwidth, rows), None
         samples, weights = self._samples(rows, X, bandwidth), self._weights(sample_weight, rows)
         options: Any = {"kernel": self.kernel, "weights": weights, "categorical": self.categorical}
+        options["spherical"] = self._has_places
         if isinstance(bandwidth, str) and bandwidth == "learn":
             bandwidth = learn_bandwidth(samples, **options).bandwidth
         elif isinstance(bandwidth, Real) or (isinstance(bandwidth, str) and rows.shape[1] == 1):
@@ -107,7 +104,10 @@ class KernelDensity(Density):
         self._frame_kind = None if self._codings is None else FrameKind.of(X, self._codings)
         self._codings = self.density_._estimate().data.codings
         scale = self.density_.bandwidth.scale.cpu().numpy()
-        self.bandwidth_ = float(scale[0]) if structure else scale
+        self.bandwidth_ = float(scale[0]) if structure or self._has_places else scale
+        self._starts_at_zero = self._has_places and bool(
+            rows[:, 1].min() >= 0 and rows[:, 1].max() > np.pi
+        )
         return self
 
     def _log_density(self, x: Tensor) -> Tensor:
@@ -136,6 +136,8 @@ class KernelDensity(Density):
         generator = torch.Generator(self.density_.samples.device).manual_seed(seed)
         parzen = self.density_.distribution()
         draws = parzen.sample((n_samples,), generator=generator)
+        if self._has_places:
+            return as_places(draws, self._starts_at_zero).cpu().numpy()
         if self._frame_kind is not None:
             return self._frame_kind.holding(parzen.decode(draws))
         has_labels = not all(x is None or x.has_numbers > x.has_text for x in self._codings or ())

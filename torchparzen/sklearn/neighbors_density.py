@@ -7,9 +7,11 @@ from typing import Any, Self
 from torch import Tensor
 
 from torchparzen._codings import categorical_features, feature_name
+from torchparzen._estimate.nearest import log_radius
 from torchparzen._inputs import ArrayLike
 from torchparzen.functional import knn_log_density
 from torchparzen.sklearn._base import Density
+from torchparzen.sklearn._places import is_haversine
 
 
 class KNeighborsDensity(Density):
@@ -19,6 +21,8 @@ class KNeighborsDensity(Density):
     ----------
     n_neighbors : int, optional
         By default the root of the number of rows, rounded up.
+    metric : {"euclidean", "haversine"}
+        The second takes (latitude, longitude) in radians, and gives a density per steradian.
     device : str or torch.device, optional
 
     Examples
@@ -27,12 +31,16 @@ class KNeighborsDensity(Density):
     array([-1.3863])
     """
 
-    def __init__(self, n_neighbors: int | None = None, *, device: Any = None) -> None:
+    def __init__(
+        self, n_neighbors: int | None = None, *, metric: str = "euclidean", device: Any = None
+    ) -> None:
         self.n_neighbors = n_neighbors
+        self.metric = metric
         self.device = device
 
     def fit(self, X: ArrayLike, y: Any = None) -> Self:
         """Keep a copy of the rows."""
+        self._has_places = is_haversine(self.metric)
         X = self._validated(X)
         if coded := categorical_features(self._codings):
             raise ValueError(
@@ -44,8 +52,11 @@ class KNeighborsDensity(Density):
         if not isinstance(k, Integral) or not 1 <= k <= len(X):
             raise ValueError(f"n_neighbors={k!r} must be an integer from 1 to n_samples={len(X)}.")
         self.n_neighbors_: int = int(k)
-        self.samples_: Tensor = self._tensor(X).clone()
+        self.samples_: Tensor = self._points(X).clone()
         return self
 
     def _log_density(self, x: Tensor) -> Tensor:
+        if self._has_places:  # a cap of the sphere has the area of a disc whose radius is its chord
+            log_area = math.log(math.pi) + 2 * log_radius(x, self.samples_, self.n_neighbors_)
+            return math.log(self.n_neighbors_ / len(self.samples_)) - log_area
         return knn_log_density(x, self.samples_, self.n_neighbors_)
