@@ -7,6 +7,7 @@ import torch
 from benchmarks import (
     assembly,
     classification,
+    directions,
     engine,
     evaluation,
     information,
@@ -32,6 +33,7 @@ SECTIONS = {
     "learning": learning.learning_time,
     "real": real.main,
     "tables": tables.main,
+    "directions": directions.main,
     "information": information.main,
     "classes": classification.accuracy,
     "features": interfaces.features,

@@ -101,7 +101,8 @@ def _log_sphere_mass(kappa, d):
     angles = low + (high - low) * (nodes + 1) / 2
     logs = -2 * kappa[..., None] * (angles / 2).sin() ** 2 + (d - 2) * angles.sin().log()
     ring = math.log(2) + (d - 1) / 2 * math.log(math.pi) - math.lgamma((d - 1) / 2)
-    return ring + (logs + ((high - low) / 2 * weights).log()).logsumexp(-1)
+    top = logs.detach().amax(-1, keepdim=True)  # logsumexp's second derivative would lose digits
+    return ring + top[..., 0] + ((logs - top).exp() * (high - low) / 2 * weights).sum(-1).log()
 
 
 def spherical_log_density(x, samples, scale, per_sample=None, weights=None, groups=None, **_):

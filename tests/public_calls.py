@@ -108,6 +108,7 @@ def learning(put):
     yield from _fit(put(copies), structure="full", weights=WEIGHTS, groups=GROUPS + 2**30)
     yield from _fit(put(CLEAN), X, structure="scalar", adaptive=True, bounds=(0, 1))
     yield tp.nn.ParzenClassifier(put(CLEAN), CLASSES)(X).exp()
+    yield from _fit(put(np.c_[CLEAN, np.ones(48)]), adaptive=True, spherical=True)
 
 
 def modules(put):
@@ -136,6 +137,21 @@ def estimators(put):
     yield put(classifier.predict_proba(np.c_[X, range(5)]))
 
 
+def directions(put):
+    x, samples = put(X - 0.5).requires_grad_(), put(np.c_[CLEAN - 0.4, WEIGHTS + 0.1])
+    flat, length = samples[:, :2], put(0.2).requires_grad_()
+    window = tp.Bandwidth(scale=length, per_sample=put(0.5 + WEIGHTS))
+    yield from with_gradients(tp.log_density(x, flat, window, spherical=True), x, length)
+    yield tp.loo_log_density(samples, weights=WEIGHTS, spherical=True)
+    yield tp.entropy(samples, spherical=True)
+    parzen = tp.Parzen(samples, window, spherical=True)
+    yield from (parzen.mean, parzen.covariance_matrix, parzen.support.check(parzen.rsample((3,))))
+    yield tp.nn.ParzenDensity(flat, 0.3, learn_samples=True, spherical=True)(x)
+    yield tp.nn.ParzenClassifier(flat, CLASSES, "scott", spherical=True)(x)
+    places = tp.sklearn.KernelDensity(bandwidth=0.2, metric="haversine", device=x.device)
+    yield put(places.fit(CLEAN).score_samples(X))
+
+
 def plots(put):
     from matplotlib.figure import Figure
 
@@ -151,7 +167,17 @@ def plots(put):
     assert tp.plot.decision_regions(classifier, ax=axes[4]).collections
 
 
-CALLS = [densities, rules, information, distribution, learning, modules, estimators, plots]
+CALLS = [
+    directions,
+    densities,
+    rules,
+    information,
+    distribution,
+    learning,
+    modules,
+    estimators,
+    plots,
+]
 
 
 def results(call, dtype, device="cpu"):

@@ -58,7 +58,7 @@ def require_directions(rows: Tensor, kernel: str, has_bounds: bool, has_labels: 
     if has_bounds or has_labels:
         raise ValueError(
             f"{'Bounds and periodic features' if has_bounds else 'Categories'} do not go with "
-            "directions: a row's features are together one direction, and none means anything alone."
+            "directions: a row's features are one direction, and none means anything alone."
         )
 
 

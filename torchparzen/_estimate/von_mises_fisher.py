@@ -23,7 +23,7 @@ from torchparzen._tensors import constants, widest_float
 SWITCH = 25.0  # from this √(ν² + κ²), Debye's expansion errs by under 1e-11
 SERIES_TERMS, DEBYE_ORDERS = 36, 8
 FLAT = 40.0  # the log of a κ beyond which the sphere is flat under the window
-FEW = 64  # values, up to which a table of their powers beats Horner's many steps
+FEW = 512  # values, up to which a table of their powers beats Horner's many steps
 LOG_TURN = math.log(2 * math.pi)
 
 
@@ -139,5 +139,5 @@ def sample_lengths(bandwidth: Bandwidth) -> Tensor:
 def log_shrinkage(bandwidth: Bandwidth) -> Tensor:
     """By how much (*batch, n) each sample's factor lowers its window's peak."""
     lengths = bandwidth.factor
-    d = lengths.shape[-1]
-    return (log_mass(lengths[..., :1], d) - log_mass(sample_lengths(bandwidth), d)).to(lengths)
+    own = log_mass(sample_lengths(bandwidth), lengths.shape[-1])
+    return (log_window_mass(bandwidth) - own).to(lengths.dtype)

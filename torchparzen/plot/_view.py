@@ -43,9 +43,10 @@ def commonest(estimates: Sequence[Estimate], feature: int, most: int) -> np.ndar
 
 def require_features(data: Data, batch: tuple[int, ...], allowed: tuple[int, ...]) -> None:
     if data.spherical and (batch or data.samples.shape[-1] - 1 not in allowed):
+        counts = " or ".join(str(d + 1) for d in allowed)
         raise ValueError(
-            f"This plot shows one problem of directions with {' or '.join(str(d + 1) for d in allowed)} "
-            f"features, but samples has shape {tuple(data.samples.shape)}."
+            f"This plot shows one problem of directions with {counts} features, but samples has "
+            f"shape {tuple(data.samples.shape)}."
         )
     if not data.spherical and (batch or data.samples.shape[-1] not in allowed):
         raise ValueError(

@@ -45,7 +45,7 @@ class KernelDensity(Density):
     Attributes
     ----------
     bandwidth_ : float or ndarray of shape (d,)
-        The length along each feature; a float for a number, for places, or for a rule on one feature.
+        The length along each feature; a float for a number, places, or a rule on one feature.
         `density_.bandwidth` is the whole of it, which "learn" may make a matrix with a
         factor for each sample.
     density_ : torchparzen.nn.ParzenDensity
