@@ -80,7 +80,9 @@ def _fit_length(likelihood: Likelihood, start: Tensor) -> tuple[Objective, bool]
     for log_size in range(0, -int(LOG_RANGE) // 2, -1):
         if objective.value(np.full(1, 1.0 * log_size)) < objective.best_value - 0.02:
             break
-    return objective, ascend(objective)
+    converged = ascend(objective)
+    objective.value(objective.family.limits()[1])  # chance clumps can give a lower maximum
+    return objective, converged
 
 
 def _with_factors(posed: Posed, plain: Objective, is_wanted: bool) -> Found | None:

@@ -97,7 +97,7 @@ def _with_own_places_unseen(likelihood: Likelihood, pooled: Tensor, notes: list[
             "Nearly every row of held_out is a copy of the samples' one direction; pass other rows."
         )
     notes.append("copies: the samples at each place were left out together")
-    (most,) = shards.quantiles(own.multiplicity[is_first], [CROWDED])
+    (most,) = shards.quantiles(own.multiplicity[is_first].to(pooled), [CROWDED])
     scored = Scored(data.samples, shares_of(data.log_weights, rows[:n], shards), rows[:n])
     by_place = replace(likelihood, scored=scored, labels=fingerprints(cells[:n]))
     return _scoring(by_place, is_first * own.multiplicity.clamp_max(most))
