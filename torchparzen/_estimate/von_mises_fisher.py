@@ -99,6 +99,8 @@ def log_mass(length: Tensor, d: int) -> Tensor:
     edge = math.log(SWITCH) if order < SWITCH else -math.inf
     if length.is_cpu and readable(length) and length.numel():
         least, greatest = (x.item() for x in log_kappa.detach().aminmax())
+        if d == 3 and least > 0 and greatest < FLAT:  # a closed form, which cancels at a small κ
+            return (-2 * log_kappa.exp()).expm1().mul(-2 * math.pi).log() - log_kappa
         if greatest < edge:
             return _by_series(log_kappa, order)
         if edge <= least and greatest < FLAT:

@@ -55,15 +55,11 @@ def bandwidth_curve(
         None if held_out is None else read_held_out(scott.data, held_out),
         scott.bandwidth.scale,
     )
-<<<<<<< HEAD
-    relative = bandwidths is None and len(scale) > 1 and not scott.data.spherical
-=======
     if rows is not None and scott.data.categorical:
         rows = rows[are_known(scott.data, rows)]
         if not len(rows):
             raise ValueError("Every row of held_out has a category that samples lacks.")
-    relative = bandwidths is None and len(scale) > 1
->>>>>>> uses
+    relative = bandwidths is None and len(scale) > 1 and not scott.data.spherical
     unit, rule = (
         (scale, 1.0) if relative else (torch.ones_like(scale), scale.square().mean().sqrt().item())
     )
