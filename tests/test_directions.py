@@ -12,7 +12,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import torchparzen as tp
-from tests import oracle
+from tests import conformance, oracle
 from torchparzen._estimate.von_mises_fisher import log_mass
 from torchparzen.sklearn import KernelDensity, KNeighborsDensity, ParzenClassifier
 
@@ -253,6 +253,24 @@ def test_compass_points_and_uniform_directions():
     h, notes = length_of(torch.cat([bearings.cos(), bearings.sin()], 1))
     assert "ties" in notes and step / 3 < h < 2 * step
     assert "uniform" in length_of(torch.cat([torch.eye(6), -torch.eye(6)]))[1]
+
+
+def test_a_track_is_left_out_in_blocks():
+    time = torch.arange(130, **WIDE) / 8
+    track = torch.stack([time.sin(), (2.7 * time).sin(), torch.full_like(time, 5)], 1)
+    track = torch.cat([track, track + 0.001 * normal(130, 3)], 1).view(-1, 3)
+    h, notes = length_of(track)
+    assert "series" in notes and h > 10 * length_of(track, robust=False)[0]
+
+
+def test_one_launch_takes_a_small_problem():
+    pytest.importorskip("triton")
+    x, samples = normal(3, 3), normal(5, 3, seed=1)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with conformance.launches() as names:
+        found = tp.log_density(x.to(device), samples.to(device), 0.7, backend="triton", **ON)
+    assert names == ["evaluate"]
+    assert_close(found.cpu(), oracle.spherical_log_density(x, samples, torch.tensor(0.7, **WIDE)))
 
 
 def test_factors_are_learned_where_they_gain():

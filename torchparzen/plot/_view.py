@@ -76,7 +76,7 @@ class Cloud(NamedTuple):
         draws = Parzen._of(estimate).sample((DRAWS,), generator=generator).reshape(DRAWS, d)
         if estimate.data.spherical:  # a map of the bearing, or of longitude and latitude
             samples, draws, deviations = to_angles(samples), to_angles(draws), deviations[:, 1:]
-            axes = [Axis(-np.pi, np.pi), Axis(-np.pi / 2, np.pi / 2)][: d - 1]
+            axes = (Axis(-np.pi, np.pi), Axis(-np.pi / 2, np.pi / 2))[: d - 1]
         present = shares > 0
         return cls(
             np.flatnonzero(present),
