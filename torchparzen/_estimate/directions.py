@@ -23,7 +23,7 @@ def unit_rows(
     looks = (may_sync or rows.is_cpu) and readable(rows) and rows.numel() > 0
     if looks:
         norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-        least, greatest = (norms.detach() if norms.requires_grad else norms).aminmax()
+        least, greatest = norms.detach().aminmax()
         if least.item() > 1 / PLAIN_NORM and greatest.item() < PLAIN_NORM:
             return rows / norms
     if looks and must_be_finite:
