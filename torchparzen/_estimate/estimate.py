@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, known_length, log_determinant
-from torchparzen._compat import is_unwatched, readable
+from torchparzen._compat import readable
 from torchparzen._engine import Plan, Settings, Totals, log_density_at_once, plan
 from torchparzen._estimate.categories import are_known, continuous_part, log_masses, of_features
 from torchparzen._estimate.data import Data
@@ -76,12 +76,12 @@ class Estimate:
         pairs, _ = operands(data, data.samples, data.log_weights, window, x, labels, labels)
         log_divisor = log_weight + self.kernel.log_mass(x.shape[-1])
         if data.spherical:
-            if (length := known_length(window)) is None or not is_unwatched():
+            if (length := known_length(window)) is None:
+                return None
+            if isinstance(log_mass := log_window_mass(window), Tensor):
                 return None
             # The launch divides by the lengths' product itself.
-            log_divisor = (
-                log_weight + float(log_window_mass(window)) - x.shape[-1] * math.log(length)
-            )
+            log_divisor = log_weight + log_mass - x.shape[-1] * math.log(length)
         return log_density_at_once(self.kernel, pairs, log_divisor, settings)
 
     def leave_out(self, groups: ArrayLike | None = None) -> Tensor:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth, known_length
-from torchparzen._compat import is_unwatched, may_differentiate, readable
+from torchparzen._compat import has_memory, is_eager, may_differentiate, readable
 from torchparzen._tensors import constants, widest_float
 
 SWITCH = 25.0  # from this √(ν² + κ²), Debye's expansion errs by under 1e-11
@@ -56,6 +56,11 @@ def _coefficients(order: float, is_series: bool) -> list[float]:
     return terms
 
 
+def _may_cache() -> bool:
+    """Whether a tensor that is made now is a plain one, which no tracer or mode must see again."""
+    return is_eager() and has_memory()
+
+
 @functools.lru_cache(64)
 def _table(
     order: float, is_series: bool, dtype: torch.dtype, device: torch.device
@@ -67,7 +72,7 @@ def _table(
 
 
 def _log_polynomial(order: float, is_series: bool, log_x: Tensor) -> Tensor:
-    if is_unwatched() and readable(log_x) and log_x.numel() <= FEW:
+    if _may_cache() and readable(log_x) and log_x.numel() <= FEW:
         powers, terms = _table(order, is_series, log_x.dtype, log_x.device)
         return ((log_x[..., None] * powers).exp() * terms).sum(-1).log()
     *lower, highest = _coefficients(order, is_series)
@@ -123,7 +128,7 @@ def log_window_mass(bandwidth: Bandwidth) -> Tensor | float:
     """log M without per-sample factors, as (*batch, 1) or a number."""
     lengths, length = bandwidth.factor, known_length(bandwidth)
     d = lengths.shape[-1]
-    if is_unwatched():
+    if _may_cache():
         is_one = lengths.ndim == 1 and lengths.is_cpu
         if length is None and is_one and readable(lengths) and not may_differentiate(lengths):
             length = lengths[0].item()
