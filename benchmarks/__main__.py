@@ -7,6 +7,7 @@ import torch
 from benchmarks import (
     assembly,
     classification,
+    directions,
     engine,
     evaluation,
     information,
@@ -34,6 +35,7 @@ SECTIONS = {
     "real": real.main,
     "labels": labels.main,
     "tables": tables.main,
+    "directions": directions.main,
     "information": information.main,
     "classes": classification.accuracy,
     "features": interfaces.features,

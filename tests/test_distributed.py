@@ -46,6 +46,9 @@ def compare_gradients(cuts, rank):
             True,
         )
         yield api.loo_log_density(samples, shaped, groups=labels), True
+        yield api.log_density(x, samples, weights=weights, spherical=True), False
+        window = tp.Bandwidth(scale=matrix[0, 0], per_sample=factors)
+        yield api.loo_log_density(samples, window, spherical=True), True
 
     parts = [asked, mine, mine, mine, slice(None)]
     whole = [x.clone().requires_grad_() for x in tensors]
@@ -73,6 +76,7 @@ def compare_learning(cuts, rank):
         (rounded, {"structure": "diagonal", "adaptive": True}),
         ((3 * clean).round() + clean - clean, {"structure": "scalar"}),
         (series, {"structure": "scalar"}),
+        (bootstrap.abs(), {"adaptive": True, "spherical": True}),
         (bootstrap, {"kernel": "hypercube", "structure": "diagonal"}),
         (clean[: N // 2].repeat(2, 1), {"held_out": bootstrap}),
         (

@@ -61,6 +61,7 @@ def kinds():
             asked,
         ),
         "mixed classes": (classifier(mixed, [0, 0, 1, 1] * 2, 0.5, categorical="code"), asked),
+        "directions": (density(rows - 0.5, 0.4, learn_samples=True, spherical=True), x),
     }
 
 
