@@ -47,7 +47,7 @@ def categories():
 
 def bounds():
     table("Every feature between two bounds", "Rows", "Features", "Time", "Over no bounds")
-    for n, d in [(300, 25), (3000, 25), (3000, 50), (3000, 4), (20_000, 2)]:
+    for n, d in [(300, 25), (3000, 25), (3000, 50), (3000, 4)]:
         free = partial(tp.log_density, *torch.rand(2, n, d))
         ours, plain = seconds_each(partial(free, bounds=(0, 1)), free)
         row(f"{n:,}", d, duration(ours), ratio(ours / plain))
