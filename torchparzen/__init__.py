@@ -8,6 +8,7 @@ from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._engine import Plan
 from torchparzen._learning.fit import BandwidthFit, learn_bandwidth
+from torchparzen._regress import regress
 from torchparzen.functional import (
     density,
     entropy,
@@ -33,6 +34,7 @@ __all__ = [
     "mutual_information",
     "nn",
     "plan",
+    "regress",
     "select_bandwidth",
 ]
 

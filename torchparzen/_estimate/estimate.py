@@ -115,19 +115,30 @@ class Estimate:
         """The log of what the samples outside each finite query's group add to its density."""
         return self._normalise(self._sum(x, labels).log_sum, self._log_weight)
 
-    def local_mean(self, values: Tensor, x: Tensor) -> Tensor:
+    def local_mean(
+        self,
+        values: Tensor,
+        x: Tensor,
+        labels: Labels | None = None,
+        elsewhere: Tensor | float = math.nan,
+    ) -> Tensor:
         """The kernel-weighted mean of finite values (*batch, n, c) at queries (*batch, m, d)::
 
             Σ_i w_i K_i(x) v_i  /  Σ_i w_i K_i(x)
 
-        It has shape (*batch, m, c), and is NaN where the density is zero or NaN.
+        It has shape (*batch, m, c), and is `elsewhere` where the density is zero and NaN where that
+        is NaN. With `labels`, each query skips its own group.
         """
         # The engine's error is relative to the size of the values.
         centre = median_row(values, self.data.log_weights)
-        x, finite, _ = made_finite(x, self.data.samples)
-        log_sum, means = self._sum(x, values=values - centre)
+        x, finite, size = made_finite(x, self.data.samples)
+        log_sum, means = self._sum(x, labels, values - centre)
         assert means is not None
-        return (means + centre).where((finite & (log_sum > -math.inf))[..., None], math.nan)
+        log_sum = log_sum.detach().where(finite, -size)
+        if not ((self.settings.may_sync or x.is_cpu) and readable(values, *self.tensors)):
+            log_sum = log_sum + self._nan_if_invalid()
+        means = (means + centre).where(log_sum[..., None] > -math.inf, elsewhere)
+        return means.masked_fill(log_sum.isnan()[..., None], math.nan)
 
     def _sum(self, x: Tensor, labels: Labels | None = None, values: Tensor | None = None) -> Totals:
         """The numerator of the formula. With `labels`, each query skips its own group."""

@@ -50,6 +50,7 @@ class Options(NamedTuple):
     spherical: bool = False
     method: str = "auto"
     backend: str = "auto"
+    targets: ArrayLike | None = None  # of a regression; like the queries, they can widen the dtype
 
 
 class Inputs(NamedTuple):
@@ -113,6 +114,8 @@ def read_inputs(
         given[name] = weights if index is None else by_row(weights, index, name)
     if isinstance(x, Tensor) or not (x is None or is_plain(x)):
         given["x"] = x
+    if options.targets is not None:
+        given["targets"] = options.targets
     if isinstance(window, Bandwidth) and not window.is_plain and window.factor.ndim:
         given["bandwidth"] = window.factor if window.is_placed else window.factor.detach().numpy()
 
