@@ -51,7 +51,8 @@ def test_changing_the_import_keeps_the_results(kernel):
     assert_allclose(ours.score_samples(queries), theirs.score_samples(queries), atol=1e-9)
     assert ours.score(queries) == pytest.approx(theirs.score(queries))
     assert ours.bandwidth_ == theirs.bandwidth_
-    added = {"categorical": None, "device": None}
+    added = dict.fromkeys(["structure", "adaptive", "bounds", "categorical", "device"])
+    added["periodic"] = False
     assert KernelDensity().get_params() == neighbors.KernelDensity().get_params() | added
 
 

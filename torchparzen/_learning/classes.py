@@ -202,11 +202,13 @@ def class_bandwidths(
     structure: str,
     shared: bool | None,
     on_evaluation: Callable[[], object],
+    adaptive: bool | None = None,
 ) -> list[Bandwidth]:
     """By learning, or by the rule of this name. Every sample has weight."""
     require_structure(structure, also=("auto",))
     count, setup = int(task.places.max()) + 1, task.setup
-    request = Request(structure, None, True, on_evaluation)
+    request = Request(structure, adaptive, True, on_evaluation)
+    shared = False if adaptive else shared  # a shared bandwidth has no factors
     learns = name == "learn"
     posterior = _posterior(task, None, request, []) if learns and shared is not False else None
     if posterior is not None:

@@ -73,6 +73,8 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
         Relative, by label or in the order of `classes`. By default, shares of the weight.
     structure : {"auto", "scalar", "diagonal", "full", "covariance"}, optional
         As in `learn_bandwidth` for "learn", and otherwise as in `ParzenDensity`.
+    adaptive : bool, optional
+        As in `learn_bandwidth`. True gives each class a bandwidth of its own, with factors.
     learn_bandwidth : bool, optional
         Whether the bandwidths are parameters. By default, if the kernel has a gradient.
     kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
@@ -104,6 +106,7 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
         groups: ArrayLike | None = None,
         priors: ArrayLike | None = None,
         structure: str | None = None,
+        adaptive: bool | None = None,
         learn_bandwidth: bool | None = None,
         kernel: str = "gaussian",
         weights: ArrayLike | None = None,
@@ -129,6 +132,8 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
             structure = "scalar"
         if shared not in (None, True, False):
             raise ValueError(f"shared={shared!r} is unknown; give True, False or None.")
+        if adaptive and (shared or given is not None or str(bandwidth) != "learn"):
+            raise ValueError("adaptive=True needs bandwidth='learn', and excludes shared=True.")
         if batch := data.batch_shape or (given and given.batch_shape):
             raise ValueError(f"A classifier takes samples of shape (n, d), not a batch {batch}.")
         classes, places = read_labels(by_row(labels, data.index, "labels"), data.samples)
@@ -164,7 +169,7 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
                     groups,
                     None if priors is None else log_priors,
                 )
-                starts = class_bandwidths(task, str(bandwidth), chosen, shared, advance)
+                starts = class_bandwidths(task, str(bandwidth), chosen, shared, advance, adaptive)
         learns = not profile.flat if learn_bandwidth is None else learn_bandwidth
         codings = data.codings and tuple(_for_each_class(x, len(classes)) for x in data.codings)
         data = replace(data, codings=codings)

@@ -15,7 +15,7 @@ from torchparzen._codings import Codings
 from torchparzen._encoding import encoded, read_table
 from torchparzen._frames import as_frame, column_names, has_only_numbers, read_frame, row_index
 from torchparzen._inputs import ArrayLike, as_numpy, as_tensor
-from torchparzen._matching import Names, Table, column_order, require_same_order
+from torchparzen._matching import Names, column_order, require_same_order
 from torchparzen._tensors import widest_float
 from torchparzen.sklearn._places import as_directions
 
@@ -41,9 +41,12 @@ def as_sklearn_array(values: ArrayLike, name: str) -> ArrayLike:
     return series.to_list() if hasattr(series, "to_list") else values
 
 
-def _checked_weights(sample_weight: ArrayLike, X: np.ndarray) -> np.ndarray:
+def checked_weights(sample_weight: ArrayLike, X: np.ndarray, may_be_zero: bool) -> np.ndarray:
+    """A fold of a search, or a batch, may have no weight at all, which scikit-learn refuses."""
     refuse_masked(sample_weight=sample_weight)
     sample_weight = as_sklearn_array(sample_weight, "sample_weight")
+    if may_be_zero and np.shape(sample_weight) == (len(X),) and not np.any(sample_weight):
+        return np.zeros(len(X))
     return _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
 
 
@@ -90,14 +93,6 @@ class Estimator(BaseEstimator):
         has_y = not (isinstance(y, str) and y == "no_validation")
         return check_X_y(rows, y, **options) if has_y else check_array(rows, **options)
 
-    def _samples(self, rows: np.ndarray, X: ArrayLike, bandwidth: Any) -> Table:
-        """The validated `rows` of `X`. Only per-sample factors need the index, and a pickle
-        that held it would need pandas."""
-        needs_index = isinstance(bandwidth, Bandwidth) and bandwidth.index is not None
-        index = row_index(X) if needs_index else None
-        columns = None if self._has_places else self._columns
-        return Table(self._points(rows), columns, index, self._codings)
-
     def _points(self, rows: ArrayLike) -> Tensor:
         """Validated rows as the estimate takes them: places become unit vectors."""
         points = self._tensor(rows)
@@ -124,11 +119,6 @@ class Estimator(BaseEstimator):
             and not hasattr(self, "feature_names_in_")
             and bool(np.isfinite(X).all())
         )
-
-    def _weights(self, sample_weight: ArrayLike | None, X: np.ndarray) -> Tensor | None:
-        if sample_weight is None:
-            return None
-        return self._tensor(_checked_weights(sample_weight, X), "sample_weight")
 
     def _on_device(self, bandwidth: Any, X: np.ndarray) -> Any:
         if isinstance(bandwidth, str) and len(X) == 1:
@@ -158,11 +148,6 @@ class Density(DensityMixin, Estimator):
         scores = self._scores_to_total(self._queries(X)).cpu().numpy()
         if sample_weight is None:
             return scores.sum()
-        refuse_masked(sample_weight=sample_weight)
         refuse_reordered(X, sample_weight=sample_weight)
-        sample_weight = as_sklearn_array(sample_weight, "sample_weight")
-        # A fold of a search may have no weight at all, which scikit-learn's check refuses.
-        if np.shape(sample_weight) == scores.shape and not np.any(sample_weight):
-            return 0.0
-        counts = _checked_weights(sample_weight, scores)
+        counts = checked_weights(sample_weight, scores, may_be_zero=True)
         return scores[counts > 0] @ counts[counts > 0]

@@ -12,6 +12,7 @@ from torchparzen._estimate.categories import is_category
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._frames import as_frame
 from torchparzen._inputs import ArrayLike
+from torchparzen._matching import Names
 
 
 def unseen(codings: Codings, x: Tensor) -> Tensor:
@@ -41,16 +42,16 @@ class FrameKind(NamedTuple):
     declared: dict[Any, tuple[list[Any], bool]]  # a dtype's categories, and if they are ordered
 
     @classmethod
-    def of(cls, X: ArrayLike, codings: Codings) -> "FrameKind | None":
+    def of(cls, X: ArrayLike, codings: Codings, columns: Names | None) -> "FrameKind | None":
         frame: Any = as_frame(X, "X")
         if frame is None:
             return None
         import narwhals.stable.v2 as nw
 
         declared = {}
-        for column, coding in zip(frame.iter_columns(), codings, strict=True):
-            if coding and coding.is_declared and column.dtype in (nw.Enum, nw.Categorical):
-                declared[column.name] = (list(coding.labels), coding.is_ordered)
+        for name, coding in zip(columns or frame.columns, codings, strict=True):
+            if coding and coding.is_declared and frame.schema[name] in (nw.Enum, nw.Categorical):
+                declared[name] = (list(coding.labels), coding.is_ordered)
         library = frame.implementation
         return cls("pandas" if library.is_pandas_like() else library.value, declared)
 

@@ -6,18 +6,19 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from torch import Tensor
 
 from torchparzen import nn
-from torchparzen._inputs import ArrayLike
+from torchparzen._inputs import ArrayLike, as_numpy
 from torchparzen._learning.labels import in_class_order
-from torchparzen.sklearn._base import Estimator, as_sklearn_array, refuse_masked, refuse_reordered
+from torchparzen.sklearn._base import as_sklearn_array, refuse_masked, refuse_reordered
 from torchparzen.sklearn._labels import log_density_without, unseen
-from torchparzen.sklearn._places import is_haversine
+from torchparzen.sklearn._rows import Rows
+from torchparzen.sklearn._windowed import Windowed
 
 
-class ParzenClassifier(ClassifierMixin, Estimator):
+class ParzenClassifier(ClassifierMixin, Windowed):
     """The Bayes classifier; see `torchparzen.nn.ParzenClassifier` for the parameters.
 
     A row with a category that `fit` did not see is classified by its other features.
@@ -39,6 +40,8 @@ class ParzenClassifier(ClassifierMixin, Estimator):
     ['b']
     """
 
+    _declared: np.ndarray | None = None  # the classes that `partial_fit` was told of
+
     def __init__(
         self,
         bandwidth: Any = "learn",
@@ -46,6 +49,9 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         shared: bool | None = None,
         kernel: str = "gaussian",
         structure: str | None = None,
+        adaptive: bool | None = None,
+        bounds: Any = None,
+        periodic: Any = False,
         priors: ArrayLike | None = None,
         categorical: Any = None,
         metric: str = "euclidean",
@@ -55,6 +61,9 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         self.shared = shared
         self.kernel = kernel
         self.structure = structure
+        self.adaptive = adaptive
+        self.bounds = bounds
+        self.periodic = periodic
         self.priors = priors
         self.categorical = categorical
         self.metric = metric
@@ -68,37 +77,71 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         groups: ArrayLike | None = None,
     ) -> Self:
         """Fit a density to each class. Rows with equal `groups` are left out together."""
-        self._has_places = is_haversine(self.metric)
-        refuse_reordered(X, y=y, sample_weight=sample_weight, groups=groups)
-        rows, y = self._validated(X, y)
-        check_classification_targets(y)
-        classes, places = np.unique(y, return_inverse=True)
-        if groups is not None:
-            refuse_masked(groups=groups)
-            groups = np.unique(as_sklearn_array(groups, "groups"), return_inverse=True)[1]
-        bandwidth = self._on_device(self.bandwidth, rows)
+        return self._fit_anew(X, y, sample_weight, groups)
+
+    def partial_fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> Self:
+        """Add rows. The results are those of one `fit` on all rows so far, made when first used.
+
+        New classes may come at any time. Those listed in `classes` have a column in
+        `predict_proba` from now on, which is zero until they have rows.
+        """
+        declared = self._declared
+        if classes is not None:
+            declared = unique_labels(
+                as_sklearn_array(classes, "classes"),
+                as_sklearn_array(y, "y"),
+                *([] if declared is None else [declared]),
+            )
+        self._add(X, y, sample_weight, groups)._declared = declared
+        return self
+
+    def _read(self, X: ArrayLike, y: Any, weights: Any, groups: Any, is_part: bool) -> Rows:
+        rows = super()._read(X, y, weights, groups, is_part)
+        check_classification_targets(rows.y)
+        self._declared = None
+        return rows
+
+    def _fit(self, rows: Rows) -> None:
+        classes = np.unique(rows.y if self._declared is None else np.r_[rows.y, self._declared])
+        places = np.searchsorted(classes, rows.y)
+        priors = in_class_order(self.priors, classes.tolist())
+        if self._declared is not None and np.shape(priors) == classes.shape:
+            priors = as_numpy(priors, "priors")[np.unique(places)]
         self.classifier_ = nn.ParzenClassifier(
-            self._samples(rows, X, bandwidth),
+            self._table(rows),
             places,
-            bandwidth,
+            self._on_device(self.bandwidth, rows.values),
             shared=self.shared,
-            groups=groups,
-            priors=in_class_order(self.priors, classes.tolist()),
+            groups=self._group_numbers(rows),
+            priors=priors,
             structure=self.structure,
+            adaptive=self.adaptive,
             learn_bandwidth=False,
-            kernel=self.kernel,
-            categorical=self.categorical,
-            spherical=self._has_places,
-            weights=self._weights(sample_weight, rows),
+            **self._options(rows.weights),
         )
-        self.classes_ = classes[self.classifier_.classes]
-        self.class_prior_ = self.classifier_.log_priors.exp().cpu().numpy()
+        self.classes_ = classes[self.classifier_.classes] if self._declared is None else classes
+        self.class_prior_ = self._for_all_classes(self.classifier_.log_priors.exp(), 0.0)
         self.shared_ = self.classifier_.shared
         densities: Any = self.classifier_.densities
         self._codings = self.classifier_._record().codings
-        self.bandwidth_ = torch.stack([x.bandwidth.scale for x in densities]).cpu().numpy()
-        self.bandwidth_ = self.bandwidth_[:, : self.n_features_in_]  # a place has three, all equal
-        return self
+        lengths = torch.stack([x.bandwidth.scale for x in densities], 1)
+        # A place has three lengths, all equal.
+        self.bandwidth_ = self._for_all_classes(lengths[: self.n_features_in_], math.nan).T
+
+    def _for_all_classes(self, values: Tensor, otherwise: float) -> np.ndarray:
+        """The last axis is of the classes with rows, and becomes that of `classes_`."""
+        if values.shape[-1] == len(self.classes_):
+            return values.cpu().numpy()
+        result = np.full((*values.shape[:-1], len(self.classes_)), otherwise)
+        result[..., self.classifier_.classes] = values.cpu().numpy()
+        return result
 
     def predict_log_proba(self, X: ArrayLike) -> np.ndarray:
         """Log posteriors, in the order of `classes_`."""
@@ -108,7 +151,7 @@ class ParzenClassifier(ClassifierMixin, Estimator):
         if self._codings is not None and (rows := queries.isinf().any(1)).any():
             x = queries[rows]
             found[rows] = self._from_other_features(x, unseen(self._codings, x), found[rows])
-        return found.cpu().numpy()
+        return self._for_all_classes(found, -math.inf)
 
     def _from_other_features(self, x: Tensor, left_out: Tensor, log_priors: Tensor) -> Tensor:
         """Log posteriors of rows that no class reaches as they are, and that so got the priors."""

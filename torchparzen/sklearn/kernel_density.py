@@ -13,13 +13,14 @@ from torch import Tensor
 from torchparzen import nn
 from torchparzen._codings import decoded, feature_name
 from torchparzen._inputs import ArrayLike
-from torchparzen._learning.fit import learn_bandwidth
-from torchparzen.sklearn._base import Density, refuse_reordered
+from torchparzen.sklearn._base import Density
 from torchparzen.sklearn._labels import FrameKind, log_density_without, unseen
-from torchparzen.sklearn._places import as_places, is_haversine
+from torchparzen.sklearn._places import as_places
+from torchparzen.sklearn._rows import Rows
+from torchparzen.sklearn._windowed import Windowed
 
 
-class KernelDensity(Density):
+class KernelDensity(Windowed, Density):
     """A replacement for `sklearn.neighbors.KernelDensity`.
 
     A category that `fit` did not see has no density, so `score_samples` gives its row -inf.
@@ -37,6 +38,10 @@ class KernelDensity(Density):
         per steradian, with the von Mises-Fisher kernel and a bandwidth in radians.
     algorithm, atol, rtol, breadth_first, leaf_size
         Accepted and unused: the result is always within the accuracy promise.
+    structure, adaptive
+        As in `learn_bandwidth`. A rule takes a `structure` too, as in `select_bandwidth`.
+    bounds, periodic
+        As in `log_density`.
     categorical : list of int or str, optional
         Columns of numbers to treat as categories. Text, bool and category columns need no listing.
     device : str or torch.device, optional
@@ -70,6 +75,10 @@ class KernelDensity(Density):
         breadth_first: bool = True,
         leaf_size: int = 40,
         metric_params: dict[str, Any] | None = None,
+        structure: str | None = None,
+        adaptive: bool | None = None,
+        bounds: Any = None,
+        periodic: Any = False,
         categorical: Any = None,
         device: Any = None,
     ) -> None:
@@ -82,33 +91,49 @@ class KernelDensity(Density):
         self.breadth_first = breadth_first
         self.leaf_size = leaf_size
         self.metric_params = metric_params
+        self.structure = structure
+        self.adaptive = adaptive
+        self.bounds = bounds
+        self.periodic = periodic
         self.categorical = categorical
         self.device = device
 
     def fit(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
         """Keep a copy of the rows, and settle the bandwidth."""
-        self._has_places = is_haversine(self.metric, self.metric_params)
-        refuse_reordered(X, sample_weight=sample_weight)
-        rows = self._validated(X)
-        bandwidth, structure = self._on_device(self.bandwidth, rows), None
-        samples, weights = self._samples(rows, X, bandwidth), self._weights(sample_weight, rows)
-        options: Any = {"kernel": self.kernel, "weights": weights, "categorical": self.categorical}
-        options["spherical"] = self._has_places
-        if isinstance(bandwidth, str) and bandwidth == "learn":
-            bandwidth = learn_bandwidth(samples, **options).bandwidth
-        elif isinstance(bandwidth, Real) or (isinstance(bandwidth, str) and rows.shape[1] == 1):
-            structure = "scalar"
-        self.density_ = nn.ParzenDensity(
-            samples, bandwidth, structure=structure, learn_bandwidth=False, **options
+        return self._fit_anew(X, sample_weight=sample_weight)._note_frame(X)
+
+    def partial_fit(
+        self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Add rows. The results are those of one `fit` on all rows so far, made when first used."""
+        return self._add(X, sample_weight=sample_weight)._note_frame(X)
+
+    def _note_frame(self, X: ArrayLike) -> Self:
+        codings = self._batch_codings
+        self._frame_kind = None if codings is None else FrameKind.of(X, codings, self._columns)
+        return self
+
+    def _fit(self, rows: Rows) -> None:
+        bandwidth, values = self._learned_or_given(rows), rows.values
+        structure = None
+        if isinstance(bandwidth, str) and self.structure != "auto":
+            structure = self.structure
+        is_one_length = isinstance(bandwidth, Real) or (
+            isinstance(bandwidth, str) and values.shape[1] == 1
         )
-        self._frame_kind = None if self._codings is None else FrameKind.of(X, self._codings)
+        self.density_ = nn.ParzenDensity(
+            self._table(rows),
+            bandwidth,
+            structure="scalar" if is_one_length else structure,
+            learn_bandwidth=False,
+            **self._options(rows.weights),
+        )
         self._codings = self.density_._estimate().data.codings
         scale = self.density_.bandwidth.scale.cpu().numpy()
-        self.bandwidth_ = float(scale[0]) if structure or self._has_places else scale
+        self.bandwidth_ = float(scale[0]) if is_one_length or self._has_places else scale
         self._starts_at_zero = self._has_places and bool(
-            rows[:, 1].min() >= 0 and rows[:, 1].max() > np.pi
+            values[:, 1].min() >= 0 and values[:, 1].max() > np.pi
         )
-        return self
 
     def _log_density(self, x: Tensor) -> Tensor:
         return self.density_(x)
