@@ -261,7 +261,7 @@ def test_a_periodic_feature():
 def test_many_rows_are_thinned(make, least, monkeypatch):
     for name, most in ("MOST_SAMPLES", 400), ("MOST_CLASS_ROWS", 150):
         monkeypatch.setattr(classes, name, most)
-    monkeypatch.setattr(posterior, "MOST_SCORED", 250)
+    monkeypatch.setattr(thinning, "MOST_SCORED", 250)
     seen, call = set(), posterior.Posterior.scores
 
     def spy(self, *arguments):

@@ -68,7 +68,9 @@ def _unknown(labels: Names, known: Names) -> list[Any]:
     return [label for label in labels if label not in lookup]
 
 
-def column_order(found: Names | None, columns: Names | None, name: str) -> list[int] | None:
+def column_order(
+    found: Names | None, columns: Names | None, name: str, owner: str = "samples"
+) -> list[int] | None:
     """The place of each of the samples' columns among those `found`; None to leave them be."""
     if found is None or columns is None or found == columns:
         return None
@@ -81,7 +83,7 @@ def column_order(found: Names | None, columns: Names | None, name: str) -> list[
     extra = _unknown(found, columns)
     causes = [f"lacks {_shown(missing)}"] * bool(missing) + [f"adds {_shown(extra)}"] * bool(extra)
     raise ValueError(
-        f"{name} has columns {_shown(found)}, but samples has {_shown(columns)}: it "
+        f"{name} has columns {_shown(found)}, but {owner} has {_shown(columns)}: it "
         f"{' and '.join(causes) or 'repeats a name'}. Give each name once, or give one of the "
         "two as an array to go by position."
     )

@@ -16,20 +16,20 @@ from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.rounding import spread_over_cells
 from torchparzen._estimate.selection import apply_rule
 from torchparzen._inputs import ArrayLike
+from torchparzen._learning.copies import FEW_LEVELS
 from torchparzen._learning.each_class import bandwidth_of_each
 from torchparzen._learning.labels import read_held_out_labels, read_labels, rows_by_class
 from torchparzen._learning.posterior import Labelled, Posterior
 from torchparzen._learning.screening import screen, varying_numbers
 from torchparzen._learning.series import BLOCKS, series_blocks
 from torchparzen._learning.single import Outcome, Request
-from torchparzen._learning.supervised import dependence, fit_shared, gains_clearly, scaled
+from torchparzen._learning.supervised import dependence, fit_shared, gains_clearly, rescaled
+from torchparzen._learning.thinning import MOST_SAMPLES
 from torchparzen._process import interruptibly
 
 LEAST_CLASS_ROWS = 20  # in the typical row's class, for a bandwidth for each class to be tried
-MOST_SAMPLES = 20_000  # from which a shared bandwidth is learned; more are thinned at random
 MOST_CLASS_ROWS = 2000  # of one class, from which its own bandwidth is learned
 HOPELESS = 2.0  # times the shared loss: if Scott's rule loses more, learning will not catch up
-FEW_LEVELS = 20  # with no more values in any column, equal rows are the cells of a table
 
 
 class Classes(NamedTuple):
@@ -114,10 +114,7 @@ def _fit_shared(posterior: Posterior, structure: str) -> Outcome:
 
 def _rescaled(bandwidth: Bandwidth, fitted: Labelled, wanted: Labelled, data: Data) -> Bandwidth:
     """For another number of rows, at the rate of Scott's rule."""
-    ratio = len(fitted.points) / max(len(wanted.points), 1)
-    return scaled(bandwidth, ratio ** (1 / (len(data.continuous) + 4)), data).to(
-        fitted.points.dtype
-    )
+    return rescaled(bandwidth, len(fitted.points) / max(len(wanted.points), 1), data)
 
 
 def learn_shared(

@@ -22,6 +22,7 @@ from torchparzen._process import interruptibly, search_sorted
 NOTICEABLE_COPIES = 0.1  # below this share of the rows, copies move the optimum little
 UNEXPLAINED_COPIES = 10  # times the number of tied pairs that rounding explains
 MOSTLY_COPIES = 0.7  # a share of the rows that is far beyond a bootstrap's
+FEW_LEVELS = 20  # with no more values in any column, equal rows are the cells of a table
 
 
 def _count(shards: Shards, values: Tensor) -> int:

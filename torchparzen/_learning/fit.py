@@ -19,11 +19,13 @@ from torchparzen._estimate.directions import require_one_length
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import row_labels
 from torchparzen._estimate.reading import Options, read_setup
-from torchparzen._frames import row_index
+from torchparzen._estimate.targets import read_targets
+from torchparzen._frames import column_names, row_index
 from torchparzen._inputs import ArrayLike, require_finite_rows
 from torchparzen._learning.classes import learn_shared
+from torchparzen._learning.regression import learn_regression
 from torchparzen._learning.single import Outcome, Request, learn_one
-from torchparzen._matching import by_row
+from torchparzen._matching import by_row, column_order
 from torchparzen._tensors import broadcast_batches
 
 QUIET_SECONDS = 2.0  # a fit shorter than this shows no progress bar
@@ -40,7 +42,8 @@ class BandwidthFit(HoldsBandwidth):
     log_likelihood : Tensor of shape (*batch,)
         The mean held-out log density at `bandwidth`. Rounded rows are scored across their
         rounding cells, and a gross outlier's score has a floor. With `labels`, the mean
-        held-out log posterior.
+        held-out log posterior. With `targets`, their mean log density under normal errors: for
+        one target, ``-log(2πe · mean squared error) / 2``.
     history : Tensor of shape (steps, *batch)
         That mean after each improvement.
     converged : bool
@@ -107,9 +110,10 @@ def learn(
     adaptive: bool | None,
     robust: bool,
     progress: bool,
-    fit_one: Callable[[Setup, Tensor | None, Tensor | None, Request], Outcome] = learn_one,
+    fit_one: Callable[..., Outcome] = learn_one,
+    **carried: Tensor,
 ) -> BandwidthFit:
-    """Fit each problem of the batch."""
+    """Fit each problem of the batch. `fit_one` gets its part of what is `carried`, by name."""
     require_structure(structure, also=("auto",))
     if setup.data.spherical:
         require_one_length(structure)
@@ -124,6 +128,7 @@ def learn(
         if setup.data.shards.count(held_out.shape[-2], held_out.device)[1] == 0:
             raise ValueError("held_out is empty; give it rows, or None to leave one out.")
         shapes["held_out"] = held_out.shape[:-2]
+    shapes |= {name: values.shape[:-2] for name, values in carried.items()}
     batch, outcomes, notes = broadcast_batches(**shapes), [], []
     if 0 in batch:
         raise ValueError(f"The batch shape {batch} holds no problem to learn from.")
@@ -135,7 +140,9 @@ def learn(
             data = setup.data.copied(functools.partial(_problem, batch, index))
             rows = None if held_out is None else _problem(batch, index, held_out).detach().clone()
             labels = None if groups is None else groups.expand(*batch, -1)[index].clone()
-            outcomes.append(outcome := fit_one(replace(setup, data=data), rows, labels, request))
+            own = {name: _problem(batch, index, x).detach().clone() for name, x in carried.items()}
+            outcome = fit_one(replace(setup, data=data), rows, labels, request, **own)
+            outcomes.append(outcome)
             found = outcome.notes + ["the likelihood has no maximum, or none was reached"] * (
                 not outcome.converged
             )
@@ -162,6 +169,23 @@ def read_held_out(data: Data, held_out: ArrayLike) -> Tensor:
     return rows if data.domain is None else data.domain.checked(rows, "held_out")
 
 
+def _read_both_targets(
+    data: Data, targets: ArrayLike, held_out: ArrayLike | None, held_out_targets: ArrayLike | None
+) -> dict[str, Tensor]:
+    if targets is None or (held_out is None) != (held_out_targets is None):
+        raise ValueError("Give targets alone, or with both held_out and held_out_targets.")
+    found = {"targets": read_targets(targets, data.samples, data.index).values}
+    if held_out is not None:
+        name, rows = "held_out_targets", read_held_out(data, held_out)
+        columns = column_names(targets, "targets")
+        order = column_order(column_names(held_out_targets, name), columns, name, "targets")
+        values = read_targets(held_out_targets, rows, row_index(held_out), name, "held_out").values
+        if values.shape[-1] != (count := found["targets"].shape[-1]):
+            raise ValueError(f"{name} has {values.shape[-1]} columns, but targets has {count}.")
+        found[name] = values if order is None else values[..., order]
+    return found
+
+
 def learn_bandwidth(
     samples: ArrayLike,
     held_out: ArrayLike | None = None,
@@ -170,6 +194,8 @@ def learn_bandwidth(
     adaptive: bool | None = None,
     labels: ArrayLike | None = None,
     held_out_labels: ArrayLike | None = None,
+    targets: ArrayLike | None = None,
+    held_out_targets: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     robust: bool = True,
     progress: bool = True,
@@ -204,6 +230,11 @@ def learn_bandwidth(
         each row's class, and gives the bandwidth that a classifier's classes would share.
     held_out_labels : array of shape (m,), optional
         The classes of the rows of `held_out`, if there are `labels`.
+    targets : array of shape (*batch, n) or (*batch, n, t), optional
+        As in `regress`. The fit then minimises the squared error of that regression, with each
+        target in units of its own deviation. Useless features get great lengths.
+    held_out_targets : array of shape (*batch, m) or (*batch, m, t), optional
+        The targets of the rows of `held_out`, if there are `targets`.
     groups : integer array of shape (*batch, n), optional
         Score each sample from the samples outside its group.
     robust : bool
@@ -222,7 +253,13 @@ def learn_bandwidth(
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
-    setup = read_setup(samples, options, held_out)
+    setup = read_setup(samples, options._replace(targets=targets), held_out)
+    if targets is not None or held_out_targets is not None:
+        if labels is not None or held_out_labels is not None:
+            raise ValueError("Give labels or targets, not both.")
+        both = _read_both_targets(setup.data, targets, held_out, held_out_targets)
+        choices = (structure, adaptive, robust, progress)
+        return learn(setup, held_out, groups, *choices, learn_regression, **both)
     if labels is None and held_out_labels is None:
         return learn(setup, held_out, groups, structure, adaptive, robust, progress)
     labels = by_row(labels, setup.data.index, "labels")

@@ -114,6 +114,10 @@ class Likelihood:
         shares = self.scored.shares
         return self.shards.total((scores.where(shares > 0, 0) * shares).sum())
 
+    def far_below(self, best: float) -> float:
+        """A mean so much worse than `best` that a scan of sizes need go no farther."""
+        return 1.2 * best
+
     def with_kernel(self, kernel: Kernel) -> "Likelihood":
         return replace(self, setup=replace(self.setup, kernel=kernel))
 

@@ -15,12 +15,9 @@ from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import group_weights
 from torchparzen._learning.labels import rows_by_class
 from torchparzen._learning.likelihood import Likelihood, Scored
+from torchparzen._learning.thinning import affordable_rows, priority_sample
 from torchparzen._process import interruptibly
 from torchparzen._tensors import widest_float
-
-# So many rows are scored that a pass has about PASS_WORK pairs times features.
-LEAST_SCORED, MOST_SCORED = 1500, 5000
-PASS_WORK = 10**9
 
 
 class Labelled(NamedTuple):
@@ -66,12 +63,8 @@ class Labelled(NamedTuple):
             return self
         shares = self.class_shares().clamp_min(torch.finfo(self.log_weights.dtype).tiny)
         importance = self.log_weights - shares.log()[self.classes]
-        generator = torch.Generator().manual_seed(most)
-        luck = torch.rand(len(importance), generator=generator, dtype=torch.float32, device="cpu")
-        luck = luck.to(importance)
-        priority, order = (importance - (-luck).log1p()).topk(most + 1)
-        log_chance = (importance - priority[-1]).clamp_max(0)
-        return self._replace(log_weights=self.log_weights - log_chance).take(order[:-1].sort()[0])
+        rows, log_chance = priority_sample(importance, most)
+        return self._replace(log_weights=self.log_weights - log_chance).take(rows)
 
 
 class _Block(NamedTuple):
@@ -137,8 +130,7 @@ class Posterior(Likelihood):
         scored = scored.take(_has_classmate(scored, samples))
         if not len(scored.points) or (samples.sizes() > 0).sum() < 2:
             return None
-        affordable = PASS_WORK // samples.points.numel()
-        scored = scored.thinned(min(max(affordable, LEAST_SCORED), MOST_SCORED))
+        scored = scored.thinned(affordable_rows(samples.points))
         setup = replace(template, data=samples.as_data(template.data))
         means = Scored(scored.points, scored.log_weights.softmax(0), None)
         blocks = _blocks(samples, scored, template.data)

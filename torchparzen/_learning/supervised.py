@@ -83,6 +83,11 @@ def scaled(bandwidth: Bandwidth, factor: Tensor | float, data: Data) -> Bandwidt
     return Bandwidth.unchecked(bandwidth.factor * factor, bandwidth.is_matrix, bandwidth.per_sample)
 
 
+def rescaled(bandwidth: Bandwidth, share: float, data: Data) -> Bandwidth:
+    """From a fit to this share of the rows to all of them, at the rate of Scott's rule."""
+    return scaled(bandwidth, share ** (1 / (len(data.continuous) + 4)), data).to(data.samples.dtype)
+
+
 @dataclass(frozen=True)
 class _Family:
     """The parameters are a log size, then log lengths and shears if the structure has them.
@@ -150,7 +155,8 @@ def _best_size(likelihood: Likelihood, start: Bandwidth, step: float, halvings: 
         return objective
     for sign in (-1, 1):
         for count in range(1, SCAN_STEPS + 1):
-            if objective.value(np.full(1, sign * count * step)) < 1.2 * objective.best_value:
+            value = objective.value(np.full(1, sign * count * step))
+            if value < likelihood.far_below(objective.best_value):
                 break
             if (
                 sign > 0
@@ -245,7 +251,9 @@ def _best_start(
     return best
 
 
-def fit_shared(likelihood: Likelihood, structure: str, residuals: Data, groups: Tensor) -> Outcome:
+def fit_shared(
+    likelihood: Likelihood, structure: str, residuals: Data, groups: Tensor, penalised: bool = True
+) -> Outcome:
     """`residuals` are the samples' continuous features less what the predicted quantity explains
     of them, and `groups` are those of the scored rows."""
     kernel, data = likelihood.setup.kernel, likelihood.setup.data
@@ -257,6 +265,7 @@ def fit_shared(likelihood: Likelihood, structure: str, residuals: Data, groups: 
         start = Bandwidth.unchecked(start.scale_tril, True)
     shares = likelihood.scored.shares
     rows = effective_size(shares) / dependence(gaussian.scores(start), shares, groups)
+    rows = rows if penalised else math.inf
     # Within the limits of the kernel that the shape is for.
     ceiling = _ceiling(likelihood, start.is_matrix) * _deviation(likelihood)
     objective = Objective(gaussian, _Family(start, structure, rows, ceiling, data))

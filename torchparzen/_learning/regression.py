@@ -1,0 +1,109 @@
+"""The bandwidth of a regression: the one with the least held-out squared error."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchparzen._estimate.data import Data
+from torchparzen._estimate.estimate import Setup
+from torchparzen._learning.leaks import leaking_groups
+from torchparzen._learning.single import Outcome, Request
+from torchparzen._learning.squared_error import Examples, SquaredError
+from torchparzen._learning.stray_targets import Fences
+from torchparzen._learning.supervised import fit_shared, rescaled
+from torchparzen._learning.thinning import MOST_SAMPLES
+from torchparzen._process import interruptibly
+from torchparzen._tensors import widest_float
+
+
+def _examples(points: Tensor, logs: Tensor | None, targets: Tensor, groups: Tensor) -> Examples:
+    logs, wide = (
+        points.new_zeros(len(points)) if logs is None else logs,
+        widest_float(points.device),
+    )
+    return Examples(points, logs.to(wide), targets.to(wide), groups).take(logs > -math.inf)
+
+
+def _unexplained(error: SquaredError) -> Data:
+    """The continuous features, less their linear regression on the targets."""
+    data, shares = error.setup.data.select(error.setup.data.continuous), error.samples.shares
+    points, targets = data.unwrapped().to(shares), error.samples.targets
+    points, targets = points - shares @ points, targets - shares @ targets
+    weighted = targets.T * shares
+    gram, cross = (interruptibly(torch.mm, weighted, x) for x in (targets, points))
+    slopes = torch.linalg.solve(gram + 1e-3 * torch.ones_like(gram[0]).diag(), cross)
+    return replace(data, samples=points - targets @ slopes, domain=None)
+
+
+def _fit(
+    template: Setup, samples: Examples, held_out: Examples | None, request: Request
+) -> Outcome:
+    error = SquaredError.among(
+        template, samples, held_out, request.on_evaluation, scores_all=not request.robust
+    )
+    structure = (
+        "diagonal" if request.structure == "auto" and not request.robust else request.structure
+    )
+    structure = "scalar" if template.data.spherical else structure
+    found = fit_shared(error, structure, _unexplained(error), error.queries.groups, request.robust)
+    notes = [f"held-out R² {1 - math.exp(-2 * found.history[-1]):.4f}"]
+    if not error.samples.targets.any():
+        notes = ["constant: the targets do not vary, so any bandwidth would do"]
+    return found._replace(history=list(map(error.in_given_units, found.history)), notes=notes)
+
+
+def _without_strays(
+    template: Setup, samples: Examples, held_out: Examples | None, request: Request
+) -> tuple[Examples, Examples | None, int]:
+    """Both sets of rows with their stray targets mended, and how many those were."""
+    fences = Fences.around(samples.targets)
+    given = [samples] if held_out is None else [samples, held_out]
+    if not any(fences.sides(rows).any() for rows in given):
+        return samples, held_out, 0
+    tamed = None if held_out is None else fences.pulled_in(held_out)
+    pilot = _fit(template, fences.pulled_in(samples), tamed, request).bandwidth
+    mended = [fences.mended(rows, samples, template, pilot) for rows in given]
+    count = sum(int((a.targets != b.targets).sum()) for a, b in zip(given, mended, strict=True))
+    return mended[0], None if held_out is None else mended[1], count
+
+
+def learn_regression(
+    setup: Setup,
+    held_out: Tensor | None,
+    groups: Tensor | None,
+    request: Request,
+    targets: Tensor,
+    held_out_targets: Tensor | None = None,
+) -> Outcome:
+    """What `learn_bandwidth` does with targets (n, t), for one problem."""
+    if request.adaptive:
+        raise ValueError(
+            "adaptive=True does not go with targets, which give no per-sample factors."
+        )
+    data, notes, scored = setup.data, [], None
+    own = torch.arange(data.count, device=targets.device)
+    samples = _examples(data.samples, data.log_weights, targets, own if groups is None else groups)
+    if held_out is not None and held_out_targets is not None:
+        apart = own.new_full((len(held_out),), data.count)  # a group that no sample is in
+        scored = _examples(held_out, None, held_out_targets, apart)
+    elif (samples.groups == samples.groups[0]).all():
+        raise ValueError(
+            "targets leave nothing to learn from: there must be weight in two groups, or on two "
+            "rows if there are no groups."
+        )
+    elif request.robust and groups is None:
+        found_groups = leaking_groups(samples.setup(setup).data, samples.targets, notes)
+        samples = samples._replace(groups=found_groups)
+    count = len(samples.points)
+    if request.robust:
+        if count > MOST_SAMPLES:
+            samples = samples.thinned(MOST_SAMPLES)
+            notes.append(f"many rows: {MOST_SAMPLES} were drawn, and the result scaled to all")
+        samples, scored, strays = _without_strays(setup, samples, scored, request)
+        if strays:
+            notes.append(f"outliers: {strays} of the targets were too far out to take part")
+    found = _fit(setup, samples, scored, request)
+    bandwidth = rescaled(found.bandwidth, len(samples.points) / count, data)
+    return found._replace(bandwidth=bandwidth, notes=notes + found.notes)
