@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import torchparzen as tp
 from tests import oracle
 from torchparzen._kernels import KERNELS
-from torchparzen._learning import classes, posterior
+from torchparzen._learning import classes, posterior, thinning
 from torchparzen.sklearn import ParzenClassifier
 
 

@@ -1,7 +1,7 @@
 """Keep a few wild targets, such as typing errors or a code of -999, from deciding the bandwidth.
 
-A target is extreme if it lies far outside the bulk. It is stray if its neighbours' targets are not
-extreme too: a narrow peak is extreme, and must be fitted.
+A target is extreme if it lies far outside the bulk and beyond a wide gap, which a long tail lacks.
+It is stray if its neighbours' targets are not extreme too, as they are on a narrow peak.
 """
 
 import math
@@ -17,6 +17,7 @@ from torchparzen._process import interruptibly
 
 TAIL = 0.1  # of the rows at each end, which lie outside the bulk
 REACH = 3.0  # widths of the bulk, beyond which a target is extreme
+GAP = 3.0  # times as far from the bulk's middle as the target before it
 COMPANY = 0.25  # of a row's neighbours, which bear it out by being extreme on the same side
 
 
@@ -29,15 +30,23 @@ def _bulk(column: Tensor) -> Tensor:
     return values[[skipped, -1 - skipped]]
 
 
+def _upper_fence(column: Tensor) -> Tensor:
+    low, high = _bulk(column)
+    middle, reach = low / 2 + high / 2, (REACH + 0.5) * (high - low)
+    offsets = interruptibly(torch.sort, column - middle).values
+    before, after = offsets[:-1], offsets[1:]
+    gaps = before[(after > reach) & (after > GAP * before)]
+    return middle + gaps[0].maximum(reach) if len(gaps) else middle + math.inf
+
+
 class Fences(NamedTuple):
     low: Tensor  # (t,)
     high: Tensor
 
     @classmethod
     def around(cls, targets: Tensor) -> "Fences":
-        low, high = torch.stack([_bulk(column) for column in targets.T], 1)
-        reach = (REACH * (high - low)).where(high > low, math.inf)
-        return cls(low - reach, high + reach)
+        low, high = (torch.stack([_upper_fence(x) for x in side.T]) for side in (-targets, targets))
+        return cls(-low, high)
 
     def sides(self, rows: Examples) -> Tensor:
         """1 above the fences, -1 below them and 0 between."""
