@@ -8,6 +8,7 @@ from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._engine import Plan
 from torchparzen._learning.fit import BandwidthFit, learn_bandwidth
+from torchparzen._classify import classify
 from torchparzen.functional import (
     density,
     entropy,
@@ -24,6 +25,7 @@ __all__ = [
     "BandwidthFit",
     "Parzen",
     "Plan",
+    "classify",
     "density",
     "entropy",
     "knn_log_density",

@@ -11,7 +11,7 @@ from torchparzen._codings import feature_name
 from torchparzen._engine import Plan
 from torchparzen._estimate.nearest import log_radius
 from torchparzen._estimate.queries import at_any_value, over_any_shape
-from torchparzen._estimate.reading import Options, read_data, read_estimate, read_setup
+from torchparzen._estimate.reading import Options, read_data, read_setup
 from torchparzen._estimate.selection import apply_rule
 from torchparzen._information.entropy import entropy_at, entropy_by_rule
 from torchparzen._information.mutual import learned_information
@@ -19,6 +19,7 @@ from torchparzen._information.pairing import read_pair
 from torchparzen._information.ratio import fixed_information
 from torchparzen._inputs import ArrayLike
 from torchparzen._kernels import get_kernel, log_ball_volume
+from torchparzen._learning.named import asks_to_learn, learned, read_or_learn
 
 
 def log_density(
@@ -52,7 +53,9 @@ def log_density(
         of shape (n,) every element is a query.
     samples : array of shape (*batch, n, d) or (n,)
     bandwidth : str, float, array of shape (d,) or Bandwidth
-        A length in the data's units, one for each feature, or the name of a rule.
+        A length in the data's units, one for each feature, or the name of a rule. "learn" calls
+        `learn_bandwidth` with its defaults, each time. Gradients flow through a rule, but take a
+        learned bandwidth for a constant.
     kernel : str
         "gaussian", "student", "exponential", "hypercube", "tophat", "linear",
         "epanechnikov", "biweight", "triweight", "tricube" or "cosine".
@@ -86,7 +89,7 @@ def log_density(
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
-    return read_estimate(samples, bandwidth, options, x).evaluate(x)
+    return read_or_learn(samples, bandwidth, options, x).evaluate(x)
 
 
 def density(
@@ -114,7 +117,7 @@ def density(
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
-    return read_estimate(samples, bandwidth, options, x).evaluate(x).exp()
+    return read_or_learn(samples, bandwidth, options, x).evaluate(x).exp()
 
 
 def loo_log_density(
@@ -155,7 +158,7 @@ def loo_log_density(
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
-    return read_estimate(samples, bandwidth, options).leave_out(groups)
+    return read_or_learn(samples, bandwidth, options, groups=groups).leave_out(groups)
 
 
 def plan(
@@ -185,14 +188,14 @@ def plan(
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
-    return read_estimate(samples, bandwidth, options, x).plan(x)
+    return read_or_learn(samples, bandwidth, options, x).plan(x)
 
 
 def select_bandwidth(
     samples: ArrayLike,
     rule: str = "scott",
     *,
-    structure: str = "diagonal",
+    structure: str | None = None,
     h0: ArrayLike | None = None,
     kernel: str = "gaussian",
     weights: ArrayLike | None = None,
@@ -206,13 +209,15 @@ def select_bandwidth(
 
     Parameters
     ----------
-    rule : {"scott", "silverman", "sheather-jones", "root-n"}
+    rule : {"scott", "silverman", "sheather-jones", "root-n", "learn"}
         ``σ n^(-1/(d+4))``; ``σ (n(d+2)/4)^(-1/(d+4))``; the solve-the-equation plug-in,
         for one feature; or ``h0 / √n``. The first three are divided by the kernel's
-        standard deviation, so that they smooth equally with every kernel.
-    structure : {"scalar", "diagonal", "full", "covariance"}
+        standard deviation, so that they smooth equally with every kernel. "learn" gives the
+        bandwidth of `learn_bandwidth`, which has no gradient.
+    structure : {"scalar", "diagonal", "full", "covariance"}, optional
         σ is the features' root mean variance, each feature's own deviation, or (for the
-        last two) the Cholesky factor of the covariance.
+        last two) the Cholesky factor of the covariance. By default "diagonal", and for "learn"
+        that function's "auto".
     h0 : float or array of shape (d,)
         The bandwidth of "root-n" for one sample.
     samples, kernel, weights, log_weights, bounds, periodic, categorical, spherical
@@ -223,10 +228,13 @@ def select_bandwidth(
     >>> tp.select_bandwidth([0, 1, 2, 4, 7, 11, 16, 40])
     Bandwidth(scale=[8.734])
     """
-    data = read_data(
-        samples, Options(kernel, weights, log_weights, bounds, periodic, categorical, spherical)
+    options = Options(kernel, weights, log_weights, bounds, periodic, categorical, spherical)
+    if asks_to_learn(rule) and h0 is None:
+        return learned(read_setup(samples, options), structure or "auto")
+    data = read_data(samples, options)
+    found = apply_rule(
+        data, get_kernel(kernel), rule, "diagonal" if structure is None else structure, h0
     )
-    found = apply_rule(data, get_kernel(kernel), rule, structure, h0)
     return labelled(found, data.columns, data.index)
 
 
@@ -270,9 +278,9 @@ def entropy(
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
-    if isinstance(bandwidth, str):
+    if isinstance(bandwidth, str) and not asks_to_learn(bandwidth):
         return entropy_by_rule(read_setup(samples, options), bandwidth)
-    return entropy_at(read_estimate(samples, bandwidth, options))
+    return entropy_at(read_or_learn(samples, bandwidth, options))
 
 
 def mutual_information(
@@ -307,8 +315,8 @@ def mutual_information(
     a, b : arrays of shape (*batch, n, d_a) and (*batch, n, d_b), or (n,)
         Either may hold labels, whose names and order make no difference.
     bandwidth : str, float, array of shape (d_a + d_b,) or Bandwidth, optional
-        A rule's name fixes the window's size. Lengths are in the data's own units: no ranks are
-        taken, the gradient is exact, and the result may be negative.
+        "learn" is the default. A rule's name fixes the window's size. Lengths are in the data's
+        own units: no ranks are taken, the gradient is exact, and the result may be negative.
     kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
         As in `log_density`, for the features of `a` followed by those of `b`.
 
@@ -332,8 +340,9 @@ def mutual_information(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
     if bandwidth is None or isinstance(bandwidth, str):
-        return learned_information(read_setup(paired, options), split, bandwidth)
-    return fixed_information(read_estimate(paired, bandwidth, options), split)
+        rule = None if asks_to_learn(bandwidth) else bandwidth
+        return learned_information(read_setup(paired, options), split, rule)
+    return fixed_information(read_or_learn(paired, bandwidth, options), split)
 
 
 def knn_log_density(x: ArrayLike, samples: ArrayLike, k: int) -> Tensor:

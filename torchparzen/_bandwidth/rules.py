@@ -14,6 +14,7 @@ from torchparzen._kernels import Kernel
 from torchparzen._process import out_of_signals_way, undisturbed
 
 RULES = ("scott", "silverman", "sheather-jones", "root-n")
+NAMES = (*RULES, "learn")  # the last is served by a higher layer, in `_learning/named.py`
 STRUCTURES = ("scalar", "diagonal", "full", "covariance")
 EVEN_SHARE = 0.3  # of a categorical kernel's mass, that a single row spreads over all categories
 
@@ -52,15 +53,13 @@ def length_at_share(count: Tensor | int, share: Tensor) -> Tensor:
 
 
 def require_rule(rule: str, h0: ArrayLike | None) -> None:
-    if rule not in RULES:
-        raise ValueError(
-            f"The bandwidth rule {rule!r} is unknown; choose one of {RULES}, or call "
-            "learn_bandwidth."
-        )
+    if rule not in NAMES:
+        raise ValueError(f"The bandwidth rule {rule!r} is unknown; choose one of {NAMES}.")
     if (h0 is None) == (rule == "root-n"):
         raise ValueError(
             "h0 goes with the rule 'root-n': select_bandwidth(samples, 'root-n', h0=...)."
         )
+    assert rule in RULES, "a bandwidth to be learned reached the rules"
 
 
 def root_n_bandwidth(h0: ArrayLike, size: Tensor | float, samples: Tensor) -> Bandwidth:

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,23 @@ from torchparzen._matching import Names, column_order, feature_names, row_order,
 from torchparzen._tensors import broadcast_batches, converted, exact_matmul
 
 
-class Bandwidth:
+class Scalable:
+    """Multiplication and division by a factor, which give a `Bandwidth`."""
+
+    # NumPy and pandas then leave ``array * bandwidth`` to this class.
+    __array_ufunc__ = None
+    __pandas_priority__ = 5000
+
+    def __mul__(self, factor: ArrayLike) -> "Bandwidth":
+        return _scaled(as_bandwidth(self), factor, torch.mul)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, factor: ArrayLike) -> "Bandwidth":
+        return _scaled(as_bandwidth(self), factor, torch.div)
+
+
+class Bandwidth(Scalable):
     """The size and shape of the window, as lengths in the data's units.
 
     Sample ``i`` gets the window ``per_sample[i] * L``, where ``L`` is `scale_tril` or the
@@ -34,6 +50,10 @@ class Bandwidth:
 
     One that is built from a dict, a Series or a frame, or chosen for a frame, keeps the labels
     in `columns` and `index`. They are matched with those of the samples that it is used with.
+
+    Multiplying or dividing by a positive number, or by one for each feature, gives a bandwidth
+    with the lengths scaled and the same labels and per-sample factors. A categorical feature's
+    length is scaled like any other.
 
     Parameters
     ----------
@@ -48,6 +68,8 @@ class Bandwidth:
     --------
     >>> tp.Bandwidth.from_covariance([[4.0, 1.0], [1.0, 9.0]]).scale
     tensor([2., 3.], dtype=torch.float64)
+    >>> tp.Bandwidth(scale={"height": 4.0, "weight": 6.0}) / 2
+    Bandwidth(scale=[2, 3], columns=['height', 'weight'])
     """
 
     factor: Tensor  # the scale, or the matrix L if `is_matrix`
@@ -252,6 +274,56 @@ def matched(bandwidth: Bandwidth, columns: Names | None, index: Any, kernel: str
     return bandwidth.of_features(features)
 
 
+def _read_factor(value: ArrayLike, bandwidth: Bandwidth) -> Bandwidth:
+    """What a bandwidth is multiplied by, in the order of its features."""
+    if isinstance(value, Scalable | str | bool) or value is None:
+        raise TypeError(
+            f"A bandwidth cannot be scaled by a {type(value).__name__}; give a positive number, or "
+            "one for each feature."
+        )
+    try:
+        factor = Bandwidth(scale=value)
+    except ValueError as error:
+        raise ValueError(f"A bandwidth cannot be scaled by this factor: {error}") from None
+    own, given = bandwidth.factor.shape[-1:], factor.factor.shape[-1:]
+    if own and given not in ((), (1,), own) and (own != (1,) or bandwidth.is_matrix):
+        raise ValueError(f"The bandwidth has {own[0]} features, but its factor has {given[0]}.")
+    if own and factor._needs_names and bandwidth.columns is None:
+        raise ValueError("The factor names features, but the bandwidth has no column names.")
+    order = column_order(factor.columns, bandwidth.columns, "The factor")
+    if order is not None:
+        factor.factor = factor.factor[..., order]
+    return factor
+
+
+def _scaled(
+    bandwidth: Bandwidth, value: ArrayLike, operation: Callable[[Tensor, Tensor], Tensor]
+) -> Bandwidth:
+    factor = _read_factor(value, bandwidth)
+    # One number, like a 0-d bandwidth, has no say in the dtype or the device.
+    deciding = {"bandwidth": bandwidth} | ({"its factor": factor} if factor.factor.ndim else {})
+    dtype, device = bandwidth.factor.dtype, bandwidth.factor.device
+    if len(deciding) > 1:
+        tensors = {name: x.factor for name, x in deciding.items()}
+        forms = {
+            n: 1 if x.is_plain else x.factor if x.is_placed else None for n, x in deciding.items()
+        }
+        dtype, device = common_format(forms, tensors)
+    lengths, by = (converted(x.factor, dtype, device) for x in (bandwidth, factor))
+    lengths = operation(lengths, by[..., None] if bandwidth.is_matrix else by)
+    diagonal = lengths.diagonal(dim1=-2, dim2=-1) if bandwidth.is_matrix else lengths
+    require_positive(diagonal, "The scaled bandwidth")
+    per_sample = bandwidth.per_sample
+    per_sample = None if per_sample is None else converted(per_sample, dtype, device)
+    result = Bandwidth.unchecked(lengths, bandwidth.is_matrix, per_sample)
+    result.is_plain = all(x.is_plain for x in deciding.values())
+    result.is_placed = any(x.is_placed for x in deciding.values())
+    named = factor if bandwidth.columns is None else bandwidth
+    result.columns, result._needs_names = named.columns, named._needs_names
+    result.index = bandwidth.index
+    return result
+
+
 def _rows_as_columns(matrix: ArrayLike, name: str) -> ArrayLike:
     """A frame that is a matrix of the features, with its rows in the order of its columns."""
     if (index := row_index(matrix)) is None or matrix.ndim == 1:
@@ -285,7 +357,7 @@ def _checked_tril(matrix: Tensor) -> Tensor:
     return require(matrix, valid, "scale_tril", rule).tril()
 
 
-class HoldsBandwidth:
+class HoldsBandwidth(Scalable):
     """A result, such as a fit, that may be passed in place of its bandwidth."""
 
     bandwidth: Bandwidth

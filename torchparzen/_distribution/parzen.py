@@ -19,9 +19,10 @@ from torchparzen._distribution.conditional import Conditional
 from torchparzen._distribution.moments import Moment, moment
 from torchparzen._distribution.shapes import over_points
 from torchparzen._estimate.estimate import Estimate
-from torchparzen._estimate.reading import Options, read_estimate
+from torchparzen._estimate.reading import Options
 from torchparzen._inputs import ArrayLike, align, require
 from torchparzen._kernels import GAUSSIAN, Student
+from torchparzen._learning.named import read_or_learn
 from torchparzen._tensors import broadcast_batches
 
 Features = int | str | Sequence[int | str]
@@ -80,7 +81,7 @@ class Parzen(Distribution):
         options = Options(
             kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
         )
-        self._adopt(read_estimate(samples, bandwidth, options), (), bool(validate_args))
+        self._adopt(read_or_learn(samples, bandwidth, options), (), bool(validate_args))
 
     def _adopt(self, estimate: Estimate, batch: Sequence[int], validate: bool) -> None:
         self._form, data = estimate, estimate.data

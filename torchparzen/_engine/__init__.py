@@ -20,12 +20,13 @@ from torchparzen._engine.folds import Limits
 from torchparzen._engine.operators import empty_totals, operator
 from torchparzen._engine.ordering import OrderMemo
 from torchparzen._engine.plans import PlanMemo
-from torchparzen._engine.problem import Pairs, Totals, lowest_shift, skipped_share
+from torchparzen._engine.problem import PAIR_AXES, Pairs, Totals, lowest_shift, skipped_share
 from torchparzen._engine.reduction import plan
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.traced import call_operator, detached, kth_nearest, sum_masses, sum_pairs
 
 __all__ = [
+    "PAIR_AXES",
     "Boxes",
     "Limits",
     "OrderMemo",

@@ -21,6 +21,7 @@ from torchparzen._estimate.categories import (
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.folding import narrowest
 from torchparzen._estimate.groups import log_weight_outside, row_labels
+from torchparzen._estimate.partition import Partition
 from torchparzen._estimate.queries import at_any_value, made_finite, over_any_shape
 from torchparzen._estimate.summing import Labels, operands, sum_kernels
 from torchparzen._estimate.von_mises_fisher import log_window_mass
@@ -123,13 +124,40 @@ class Estimate:
         It has shape (*batch, m, c), and is NaN where the density is zero or NaN.
         """
         # The engine's error is relative to the size of the values.
-        centre = median_row(values, self.data.log_weights)
+        centre = self._centre_of(values)
         x, finite, _ = made_finite(x, self.data.samples)
         log_sum, means = self._sum(x, values=values - centre)
         assert means is not None
         return (means + centre).where((finite & (log_sum > -math.inf))[..., None], math.nan)
 
-    def _sum(self, x: Tensor, labels: Labels | None = None, values: Tensor | None = None) -> Totals:
+    def _centre_of(self, values: Tensor) -> Tensor:
+        """A typical row (*batch, 1, c) of the values, which is the same in every shard."""
+        data, logs = self.data, self.data.log_weights
+        if data.divided is None:
+            return median_row(values, logs)
+        rows = values.detach() if logs is None else values.detach()[logs > -math.inf]
+        own = median_row(rows, None) if len(rows) else rows.new_full((1, rows.shape[1]), math.nan)
+        return data.divided.stacked(own).nanmedian(0).values
+
+    def class_sums(self, partition: Partition, x: Tensor) -> Tensor:
+        """The log of each class's part of the formula's numerator, as (classes, *batch, m).
+
+        The queries may have any value. The divisor is left out, as all classes share it.
+        """
+
+        def summed(x: Tensor) -> Tensor:
+            return self._sum(x, partition=partition).log_sum
+
+        sums = at_any_value(summed, x, self.data.samples, self.settings.may_sync)
+        return sums if readable(*self.tensors) else sums + self._nan_if_invalid()
+
+    def _sum(
+        self,
+        x: Tensor,
+        labels: Labels | None = None,
+        values: Tensor | None = None,
+        partition: Partition | None = None,
+    ) -> Totals:
         """The numerator of the formula. With `labels`, each query skips its own group."""
         batch = self.batch_shape
         if batch or x.ndim > 2 or labels is not None:
@@ -140,7 +168,9 @@ class Estimate:
         data, window = self.data, self._window
 
         def summed(x: Tensor) -> Totals:
-            return sum_kernels(data, window, self.kernel, self.settings, x, labels, values)
+            return sum_kernels(
+                data, window, self.kernel, self.settings, x, labels, values, partition
+            )
 
         if data.codings is None or not data.categorical:
             return summed(x)

@@ -69,8 +69,15 @@ class GroupShards(Shards):
     def spread(self, tensor: Tensor) -> Tensor:
         return _Spread.apply(self, tensor)
 
-    def log_sum(self, function: Callable[..., Tensor], own: Operands, shard: Operands) -> Tensor:
-        return _LogSumOverShards.apply(self, function, len(own), *own, *shard)
+    def log_sum(
+        self,
+        function: Callable[..., Tensor],
+        own: Operands,
+        shard: Operands,
+        sums: tuple[int, ...] = (),
+        means: int = 0,
+    ) -> Tensor:
+        return _LogSumOverShards.apply(self, function, (len(own), sums, means), *own, *shard)
 
 
 def as_one_node(steps: Lockstep, function: Callable[..., Tensor], *operands: Any) -> Tensor:
@@ -131,16 +138,42 @@ class _Spread(torch.autograd.Function):
         return None, ctx.shards.summed(gradient)
 
 
+def _share(part: Tensor, total: Tensor) -> Tensor:
+    return (part - total).exp().where(part > -math.inf, 0)
+
+
+def _merged(total: Tensor, part: Tensor, has_means: bool) -> Tensor:
+    if not has_means:
+        return total.logaddexp(part)
+    logs = total[:, :1].logaddexp(part[:, :1])
+    # From the gap alone, so that the two shares sum to one however far down the logs are.
+    share = (part[:, :1] - total[:, :1]).sigmoid().where(part[:, :1] > -math.inf, 0)
+    return torch.cat([logs, total[:, 1:].lerp(part[:, 1:], share)], 1)
+
+
+def _gradient_of_part(part: Tensor, total: Tensor, gradient: Tensor, has_means: bool) -> Tensor:
+    if not has_means:
+        return gradient * _share(part, total)
+    pull = (gradient[:, 1:] * (part[:, 1:] - total[:, 1:])).sum(1, keepdim=True)
+    gains = torch.cat([gradient[:, :1] + pull, gradient[:, 1:]], 1)
+    return gains * _share(part[:, :1], total[:, :1])
+
+
 class _LogSumOverShards(torch.autograd.Function):
     """Shards pass by one at a time, and again in the backward pass, so none is kept."""
 
     @staticmethod
-    def forward(ctx: Any, shards: GroupShards, function: Any, split: int, *operands: Any) -> Tensor:
+    def forward(
+        ctx: Any, shards: GroupShards, function: Any, layout: Any, *operands: Any
+    ) -> Tensor:
+        split, sums, ctx.means = layout
         own, shard = operands[:split], operands[split:]
-        total = shard[0].new_full((len(own[0]),), -math.inf)
+        total = shard[0].new_full((len(own[0]), *sums), -math.inf)
+        if ctx.means:
+            total = torch.cat([total, total.new_zeros(len(total), ctx.means)], 1)
         for visitor in shards.each_together(shard):
             if len(total) and len(visitor[0]):
-                total = total.logaddexp(function(*own, *visitor))
+                total = _merged(total, function(*own, *visitor), bool(ctx.means))
         ctx.shards, ctx.function, ctx.split = shards, function, split
         ctx.save_for_backward(total, *operands)
         return total
@@ -158,11 +191,10 @@ class _LogSumOverShards(torch.autograd.Function):
             parts = [torch.zeros_like(leaf) for leaf in leaves]
             if len(total) and len(visitor[0]):
                 with torch.enable_grad():
-                    logs = ctx.function(*inputs)
-                share = (logs - total).exp().where(logs > -math.inf, 0)
-                parts = list(
-                    torch.autograd.grad(logs, leaves, gradient * share, materialize_grads=True)
-                )
+                    part = ctx.function(*inputs)
+                gain = _gradient_of_part(part.detach(), total, gradient, bool(ctx.means))
+                if part.requires_grad:
+                    parts = list(torch.autograd.grad(part, leaves, gain, materialize_grads=True))
             parts = [part.contiguous() for part in parts]
             owed = [part for index, part in zip(wanted, parts, strict=True) if index >= split]
             if owed and len(visitor[0]):

@@ -31,11 +31,19 @@ class Shards:
         """Mark a tensor that all processes hold alike as about to be used differently by each."""
         return tensor
 
-    def log_sum(self, function: Callable[..., Tensor], own: Operands, shard: Operands) -> Tensor:
+    def log_sum(
+        self,
+        function: Callable[..., Tensor],
+        own: Operands,
+        shard: Operands,
+        sums: tuple[int, ...] = (),
+        means: int = 0,
+    ) -> Tensor:
         """``log Σ exp(function(*own, *shard))`` over every process's `shard`, differentiably.
 
         The tensors of `shard` run along their first axis, and so does the result along the
-        first tensor of `own`.
+        first tensor of `own`. Each of its rows has the shape `sums`. One sum may be followed by
+        so many `means` of values under its terms, which are merged by the shards' shares of it.
         """
         return function(*own, *shard)
 

@@ -9,6 +9,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.value import Bandwidth
@@ -16,8 +17,9 @@ from torchparzen._engine import Pairs, Settings, Totals
 from torchparzen._estimate.categories import continuous_part, with_codes_apart
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.folding import folded_sum
+from torchparzen._estimate.partition import Partition, sum_by_class
 from torchparzen._estimate.von_mises_fisher import log_shrinkage
-from torchparzen._estimate.whitening import split_tril, whitened_sum
+from torchparzen._estimate.whitening import split_tril, whiten, whitened_sum
 from torchparzen._kernels import Kernel
 
 Labels = tuple[Tensor, Tensor]  # the groups of the queries, and of the samples
@@ -31,10 +33,14 @@ def sum_kernels(
     x: Tensor,
     labels: Labels | None,
     values: Tensor | None,
+    partition: Partition | None = None,
 ) -> Totals:
-    """log Σ_i w_i k(L_i⁻¹ (x - x_i)) / s_i^d, and the means of `values` under those terms."""
+    """log Σ_i w_i k(L_i⁻¹ (x - x_i)) / s_i^d, and the means of `values` under those terms.
+
+    With a `partition` there is a log sum for each class, along a new first axis.
+    """
     totals = _sum_over_shards(
-        data, data.log_weights, bandwidth, kernel, settings, x, labels, values
+        data, data.log_weights, bandwidth, kernel, settings, x, labels, values, partition
     )
     if data.weights is None or data.weights.dormant is None:
         return totals
@@ -51,7 +57,9 @@ def sum_kernels(
     def sum_with(logs: Tensor) -> Totals:
         samples, window, queries, carried = copies(*shared)
         rows = replace(data, samples=samples, weights=None)
-        return _sum_over_shards(rows, logs, window, kernel, settings, queries, labels, carried)
+        return _sum_over_shards(
+            rows, logs, window, kernel, settings, queries, labels, carried, partition
+        )
 
     return data.weights.add_dormant(totals, sum_with)
 
@@ -65,27 +73,45 @@ def _sum_over_shards(
     x: Tensor,
     labels: Labels | None,
     values: Tensor | None,
+    partition: Partition | None = None,
 ) -> Totals:
     of_queries, of_samples = labels or (None, None)
     if data.shards.size == 1:
         pairs, shear = operands(
             data, data.samples, logs, bandwidth, x, of_queries, of_samples, values
         )
-        return _sum_here(kernel, pairs, shear, settings, data)
-    assert values is None, "shards pass on log sums only"
+        if partition is None:
+            return _sum_here(kernel, pairs, shear, settings, data)
+        return Totals(_sum_each_class(kernel, pairs, shear, settings, data, partition))
 
     def sum_shard(x: Tensor, query_labels: Any, factor: Tensor, *shard: Any) -> Tensor:
-        samples, log_weights, per_sample, labels = shard
+        samples, log_weights, per_sample, labels, values, places = shard
         if labels is not None and (
             labels.min() > query_labels.max() or labels.max() < query_labels.min()
         ):
             labels = query_labels = None  # nothing to exclude, so the lattice may serve
         window = Bandwidth.unchecked(factor, bandwidth.is_matrix, per_sample)
-        pairs, shear = operands(data, samples, log_weights, window, x, query_labels, labels)
-        return _sum_here(kernel, pairs, shear, settings, data).log_sum
+        pairs, shear = operands(data, samples, log_weights, window, x, query_labels, labels, values)
+        if partition is not None:
+            visiting = partition._replace(places=places)
+            return _sum_each_class(kernel, pairs, shear, settings, data, visiting).T
+        log_sum, means = _sum_here(kernel, pairs, shear, settings, data)
+        return log_sum if means is None else torch.cat([log_sum[:, None], means], 1)
 
     own = (x, of_queries, data.shards.spread(bandwidth.factor))
-    shard = (data.samples, logs, bandwidth.per_sample, of_samples)
+    shard = (
+        data.samples,
+        logs,
+        bandwidth.per_sample,
+        of_samples,
+        values,
+        partition and partition.places,
+    )
+    if partition is not None:
+        return Totals(data.shards.log_sum(sum_shard, own, shard, (partition.classes,)).T)
+    if values is not None:
+        both = data.shards.log_sum(sum_shard, own, shard, (1,), values.shape[1])
+        return Totals(both[:, 0], both[:, 1:])
     return Totals(data.shards.log_sum(sum_shard, own, shard), None)
 
 
@@ -121,6 +147,26 @@ def operands(
         sample_groups=labels,
     )
     return pairs if window is bandwidth else with_codes_apart(data, bandwidth, pairs), shear
+
+
+def _sum_each_class(
+    kernel: Kernel,
+    pairs: Pairs,
+    shear: Tensor | None,
+    settings: Settings,
+    data: Data,
+    partition: Partition,
+) -> Tensor:
+    dtype = pairs.samples.dtype
+    if shear is not None and data.domain is None:  # once for all classes
+        pairs, shear = whiten(kernel, pairs, shear, settings.may_sync), None
+    elif shear is not None and shear.ndim > 2:
+        shear = shear.unsqueeze(-3)
+
+    def summer(blocks: Pairs) -> Tensor:
+        return _sum_here(kernel, blocks, shear, settings, data).log_sum
+
+    return sum_by_class(summer, pairs, partition).to(dtype)
 
 
 def _sum_here(

@@ -12,12 +12,14 @@ from torchparzen._codings import Coding
 from torchparzen._compat import readable
 from torchparzen._encoding import encoded
 from torchparzen._engine import Settings
+from torchparzen._estimate.bayes import log_class_weights, normalised, read_log_priors
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.directions import require_one_length
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.groups import row_labels
+from torchparzen._estimate.partition import Partition
 from torchparzen._estimate.reading import Options, read_inputs
-from torchparzen._inputs import ArrayLike, as_tensor, is_plain, require
+from torchparzen._inputs import ArrayLike, as_tensor, is_plain
 from torchparzen._kernels import get_kernel
 from torchparzen._learning.classes import Classes, class_bandwidths
 from torchparzen._learning.fit import learning
@@ -33,23 +35,13 @@ from torchparzen.nn.density import ParzenDensity, structure_of
 MOST_REPEATED_TEXT = 2**14  # characters of one feature's labels, in all the densities together
 
 
-def _log_priors(priors: ArrayLike | None, members: tuple[Tensor, ...], data: Data) -> Tensor:
-    """For the classes whose rows have the indices `members`."""
-    like = data.samples
+def _log_priors(priors: ArrayLike | None, partition: Partition, data: Data) -> Tensor:
     if priors is None:
-        logs = like.new_zeros(len(like)) if data.log_weights is None else data.log_weights.detach()
-        return torch.stack([logs[rows].logsumexp(0) for rows in members]).log_softmax(0)
-    shares = as_tensor(priors, "priors").detach().to(like)
-    if shares.shape != (len(members),):
-        raise ValueError(
-            f"priors has shape {tuple(shares.shape)}, but there are {len(members)} classes."
-        )
-    valid = (shares >= 0) & (shares < math.inf) & (shares.sum() > 0)
-    return (
-        require(shares, valid, "priors", "priors must be finite, not negative and not all zero")
-        .log()
-        .log_softmax(0)
-    )
+        return log_class_weights(data, partition).detach().log_softmax(0)
+    logs = read_log_priors(priors, partition.classes, data.samples).detach()
+    if logs.ndim > 1:
+        raise ValueError(f"priors has shape {tuple(logs.shape)}, but a classifier takes no batch.")
+    return logs
 
 
 class ParzenClassifier(RecordedModule[ClassifierRecord]):
@@ -143,7 +135,9 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
             given = given and given.of_rows(present)
             groups = None if groups is None else groups[present]
         members = rows_by_class(places, len(classes))
-        log_priors = _log_priors(in_class_order(priors, classes), members, data)
+        log_priors = _log_priors(
+            in_class_order(priors, classes), Partition(places, len(classes)), data
+        )
         self.register_buffer("log_priors", kept_logs(log_priors))
         record = ClassifierRecord(tuple(classes))
         if data.codings is not None:
@@ -219,9 +213,7 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
         if any(score.shape != scores[0].shape for score in scores):
             shapes = [tuple(score.shape) for score in scores]
             raise ValueError(f"The classes give scores of shapes {shapes}; none may hold a batch.")
-        joint = torch.stack(scores, -1) + log_priors
-        unreached = (joint == -math.inf).all(-1, keepdim=True)
-        return joint.where(~unreached, log_priors).log_softmax(-1)
+        return normalised(torch.stack(scores, -1) + log_priors, log_priors)
 
     def _update_from(self, entries: Entries, assign: bool) -> Update:
         return classifier_update(entries, self.log_priors, self._last_record(), assign)

@@ -16,9 +16,10 @@ from torchparzen._distribution.parzen import Parzen
 from torchparzen._engine import OrderMemo, PlanMemo
 from torchparzen._estimate.cataloguing import feature_mask
 from torchparzen._estimate.estimate import Estimate
-from torchparzen._estimate.reading import Options, read_estimate
+from torchparzen._estimate.reading import Options
 from torchparzen._inputs import ArrayLike
 from torchparzen._kernels import Kernel, get_kernel
+from torchparzen._learning.named import asks_to_learn, read_or_learn
 from torchparzen.nn._module import RecordedModule
 from torchparzen.nn._parts import OPTIONAL, Parts, kept_logs
 from torchparzen.nn._record import DensityRecord, listed
@@ -60,7 +61,8 @@ class ParzenDensity(RecordedModule[DensityRecord]):
     structure : {"scalar", "diagonal", "full", "covariance"}, optional
         What is learned: one factor on the lengths, each length, a whole matrix, or one
         factor on a matrix. By default, the form in which `bandwidth` was given; for a rule,
-        "diagonal".
+        "diagonal". "learn" starts from the fit of this structure, or by default from that of
+        "auto", whose form it keeps.
     learn_bandwidth, learn_samples, learn_weights : bool
         Which parts are parameters. The others are buffers. Categories are never learned.
 
@@ -105,8 +107,11 @@ class ParzenDensity(RecordedModule[DensityRecord]):
             kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
         )
         with torch.no_grad():
-            structure = structure or ("scalar" if spherical else structure_of(bandwidth))
-            estimate = read_estimate(samples, bandwidth, options, structure=structure)
+            structure = structure or ("scalar" if spherical else None)
+            estimate = read_or_learn(samples, bandwidth, options, structure=structure)
+        if asks_to_learn(bandwidth) and structure in (None, "auto"):
+            structure = "scalar" if spherical else structure_of(estimate.bandwidth)
+        structure = structure or structure_of(bandwidth)
         self._adopt(estimate, structure, learn_bandwidth, learn_samples, learn_weights)
 
     @classmethod
