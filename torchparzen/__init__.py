@@ -5,6 +5,7 @@ from types import ModuleType
 
 from torchparzen import nn
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._classify import classify
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._engine import Plan
 from torchparzen._learning.fit import BandwidthFit, learn_bandwidth
@@ -25,6 +26,7 @@ __all__ = [
     "BandwidthFit",
     "Parzen",
     "Plan",
+    "classify",
     "density",
     "entropy",
     "knn_log_density",
