@@ -18,6 +18,7 @@ from benchmarks import (
     learning,
     processes,
     real,
+    regression,
     tables,
 )
 
@@ -40,6 +41,9 @@ SECTIONS = {
     "information": information.main,
     "classes": classification.accuracy,
     "classify": episodes.main,
+    "regression": regression.accuracy,
+    "regress": regression.speed,
+    "regressor": regression.fitting,
     "features": interfaces.features,
     "interfaces": interfaces.interfaces,
     "start": processes.start_up_and_memory,

@@ -11,11 +11,11 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import torchparzen as tp
-from torchparzen.sklearn import KernelDensity, KNeighborsDensity, ParzenClassifier
+from torchparzen.sklearn import KernelDensity, KNeighborsDensity, ParzenClassifier, ParzenRegressor
 
 
 def expected_failures(estimator):
-    if isinstance(estimator, ParzenClassifier) and estimator.bandwidth == "learn":
+    if isinstance(estimator, ParzenClassifier | ParzenRegressor) and estimator.bandwidth == "learn":
         reason = (
             "weights are relative, not counts: they choose another bandwidth than repeated rows do"
         )
@@ -30,6 +30,8 @@ def expected_failures(estimator):
         KNeighborsDensity(),
         ParzenClassifier(),
         ParzenClassifier(1.0),
+        ParzenRegressor(),
+        ParzenRegressor(1.0),
     ],
     expected_failed_checks=expected_failures,
 )

@@ -5,10 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from torchparzen._bandwidth.value import BandwidthLike
-from torchparzen._estimate.reading import Options, read_estimate
+from torchparzen._estimate.reading import Options, read_estimate, read_setup
 from torchparzen._estimate.regression import regress_at
 from torchparzen._estimate.targets import read_targets
 from torchparzen._inputs import ArrayLike
+from torchparzen._learning.named import asks_to_learn, learned_for_targets
 
 
 def regress(
@@ -45,7 +46,7 @@ def regress(
         axis holds t of them. A Series or a frame is matched with a frame of samples by index.
     bandwidth : str, float, array of shape (d,) or Bandwidth
         As in `log_density`. A rule looks at the samples alone, while "learn" fits the bandwidth
-        to the targets, as `learn_bandwidth` does.
+        to the targets, as `learn_bandwidth` does. Gradients take it for a constant.
     kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
         As in `log_density`.
 
@@ -61,6 +62,11 @@ def regress(
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
-    estimate = read_estimate(samples, bandwidth, options._replace(targets=targets), x)
+    options = options._replace(targets=targets)
+    if asks_to_learn(bandwidth):
+        setup = read_setup(samples, options, x)
+        given = read_targets(targets, setup.data.samples, setup.data.index)
+        return regress_at(setup.estimate(learned_for_targets(setup, given.values)), given, x)
+    estimate = read_estimate(samples, bandwidth, options, x)
     data = estimate.data
     return regress_at(estimate, read_targets(targets, data.samples, data.index), x)

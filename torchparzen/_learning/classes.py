@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from typing import NamedTuple
 
@@ -23,7 +24,13 @@ from torchparzen._learning.posterior import Labelled, Posterior
 from torchparzen._learning.screening import screen, varying_numbers
 from torchparzen._learning.series import BLOCKS, series_blocks
 from torchparzen._learning.single import Outcome, Request
-from torchparzen._learning.supervised import dependence, fit_shared, gains_clearly, rescaled
+from torchparzen._learning.supervised import (
+    dependence,
+    fit_shared,
+    gains_clearly,
+    rescaled,
+    residual_shape,
+)
 from torchparzen._learning.thinning import MOST_SAMPLES
 from torchparzen._process import interruptibly
 
@@ -109,7 +116,8 @@ def _fit_shared(posterior: Posterior, structure: str) -> Outcome:
     data = posterior.setup.data.select(posterior.setup.data.continuous)
     offsets = _less_class_means(data.unwrapped(), posterior.samples)
     residuals = replace(data, samples=offsets, domain=None)
-    return fit_shared(posterior, structure, residuals, posterior.queries.groups)
+    matrix_of = partial(residual_shape, residuals)
+    return fit_shared(posterior, structure, matrix_of, posterior.queries.groups)
 
 
 def _rescaled(bandwidth: Bandwidth, fitted: Labelled, wanted: Labelled, data: Data) -> Bandwidth:

@@ -13,6 +13,7 @@ from torchparzen._estimate.reading import Options, read_estimate, read_setup
 from torchparzen._inputs import ArrayLike
 from torchparzen._learning.classes import Classes, class_bandwidths
 from torchparzen._learning.fit import learn
+from torchparzen._learning.regression import learn_regression
 from torchparzen._learning.single import Outcome, Request
 from torchparzen._tensors import broadcast_batches
 
@@ -57,6 +58,14 @@ def learned_for_classes(setup: Setup, places: Tensor, log_priors: Tensor | None)
 
     data = replace(data, samples=data.samples.expand(*batch, -1, -1))
     return learn(replace(setup, data=data), None, None, "auto", None, True, True, fit_one).bandwidth
+
+
+@uncompiled(_WHY_EAGER)
+def learned_for_targets(setup: Setup, targets: Tensor) -> Bandwidth:
+    """What `learn_bandwidth` gives by default for targets (*batch, n, t)."""
+    _require_readable(setup)
+    fit = learn(setup, None, None, "auto", None, True, True, learn_regression, targets=targets)
+    return fit.bandwidth
 
 
 def read_or_learn(

@@ -2,20 +2,24 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._learning.leaks import leaking_groups
 from torchparzen._learning.single import Outcome, Request
 from torchparzen._learning.squared_error import Examples, SquaredError
 from torchparzen._learning.stray_targets import Fences
-from torchparzen._learning.supervised import fit_shared, rescaled
+from torchparzen._learning.supervised import effective_size, fit_shared, rescaled, residual_shape
 from torchparzen._learning.thinning import MOST_SAMPLES
 from torchparzen._process import interruptibly
 from torchparzen._tensors import widest_float
+
+STEEPNESS = 30.0  # what a window's precision along the trend adds, in units of that across it
 
 
 def _examples(points: Tensor, logs: Tensor | None, targets: Tensor, groups: Tensor) -> Examples:
@@ -26,15 +30,23 @@ def _examples(points: Tensor, logs: Tensor | None, targets: Tensor, groups: Tens
     return Examples(points, logs.to(wide), targets.to(wide), groups).take(logs > -math.inf)
 
 
-def _unexplained(error: SquaredError) -> Data:
-    """The continuous features, less their linear regression on the targets."""
+def _centred(error: SquaredError) -> Data:
+    """The continuous features."""
     data, shares = error.setup.data.select(error.setup.data.continuous), error.samples.shares
-    points, targets = data.unwrapped().to(shares), error.samples.targets
-    points, targets = points - shares @ points, targets - shares @ targets
-    weighted = targets.T * shares
-    gram, cross = (interruptibly(torch.mm, weighted, x) for x in (targets, points))
-    slopes = torch.linalg.solve(gram + 1e-3 * torch.ones_like(gram[0]).diag(), cross)
-    return replace(data, samples=points - targets @ slopes, domain=None)
+    points = data.unwrapped().to(shares)
+    return replace(data, samples=points - shares @ points, domain=None)
+
+
+def _trend_shape(error: SquaredError, deviation: Tensor) -> Bandwidth:
+    """Narrow along the slopes of a linear fit, and wide where that fit is level."""
+    points, shares = _centred(error).samples / deviation, error.samples.shares
+    weighted, identity = points.T * shares, torch.ones_like(deviation).diag()
+    gram, cross = (interruptibly(torch.mm, weighted, x) for x in (points, error.samples.targets))
+    ridge = len(deviation) / effective_size(shares) * gram.diagonal().clamp_min(1)
+    slopes = torch.linalg.solve(gram + ridge.diag(), cross)
+    slopes = slopes / slopes.norm().clamp_min(1e-30)
+    covariance = torch.linalg.inv(identity + STEEPNESS * slopes @ slopes.T)
+    return Bandwidth.unchecked(deviation[:, None] * torch.linalg.cholesky(covariance), True)
 
 
 def _fit(
@@ -47,7 +59,10 @@ def _fit(
         "diagonal" if request.structure == "auto" and not request.robust else request.structure
     )
     structure = "scalar" if template.data.spherical else structure
-    found = fit_shared(error, structure, _unexplained(error), error.queries.groups, request.robust)
+    matrix_of = partial(_trend_shape, error)
+    if structure == "covariance":
+        matrix_of = partial(residual_shape, _centred(error))
+    found = fit_shared(error, structure, matrix_of, error.queries.groups, request.robust)
     notes = [f"held-out R² {1 - math.exp(-2 * found.history[-1]):.4f}"]
     if not error.samples.targets.any():
         notes = ["constant: the targets do not vary, so any bandwidth would do"]

@@ -1,9 +1,10 @@
 """One bandwidth for all rows, fitted to predict something about each row from the others.
 
-What is predicted is up to the `Likelihood`, whose scores must not exceed zero.
+What is predicted is up to the `Likelihood`, whose mean is in nats a row.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -30,6 +31,9 @@ ENOUGH = 0.1  # nats over all scored rows; steps that gain less end the fit
 SCAN_STEPS = 10  # each way from the starting size
 BULK = 6.0  # robust deviations beyond which a value does not add to its feature's spread
 FLAT = 2.0  # intervals, at which width a window is flat between its bounds
+
+# From the continuous features' deviations to a matrix that may suit the predicted quantity.
+MatrixShape = Callable[[Tensor], Bandwidth]
 
 
 def effective_size(shares: Tensor) -> float:
@@ -179,10 +183,12 @@ def _bulk(data: Data) -> Data:
     return replace(data, samples=points.clamp(centre - reach, centre + reach), domain=None)
 
 
-def _shapes(data: Data, structure: str, residuals: Data) -> tuple[list[Bandwidth], list[Bandwidth]]:
+def _shapes(
+    data: Data, structure: str, matrix_of: MatrixShape
+) -> tuple[list[Bandwidth], list[Bandwidth]]:
     """The shapes to start from: the usual ones, and those that must gain clearly on them.
 
-    The `data` and the `residuals` have only continuous features.
+    The `data` have only continuous features.
     """
     spread = measure_spread(_bulk(data), correlated=False)
     deviation, d = spread.deviation, len(spread.deviation)
@@ -198,14 +204,14 @@ def _shapes(data: Data, structure: str, residuals: Data) -> tuple[list[Bandwidth
     affords_matrix = d > 1 and data.domain is None and float(spread.size) >= 10 * d
     rivals = [round_] * (d > 1)
     if structure in ("full", "covariance") or (structure == "auto" and affords_matrix):
-        matrix = _residual_shape(residuals, deviation)
+        matrix = matrix_of(deviation)
         if structure == "covariance":
             return [matrix], []
         rivals.append(matrix)
     return usual, rivals
 
 
-def _residual_shape(residuals: Data, deviation: Tensor) -> Bandwidth:
+def residual_shape(residuals: Data, deviation: Tensor) -> Bandwidth:
     """The covariance that the predicted quantity leaves unexplained, kept from being singular."""
     offsets, shares = residuals.samples.to(deviation) / deviation, residuals.shares()
     shares = offsets.new_full((len(offsets),), 1 / len(offsets)) if shares is None else shares
@@ -226,7 +232,7 @@ def _category_starts(data: Data, like: Tensor) -> list[Tensor]:
 
 
 def _best_start(
-    likelihood: Likelihood, structure: str, residuals: Data, groups: Tensor
+    likelihood: Likelihood, structure: str, matrix_of: MatrixShape, groups: Tensor
 ) -> Objective:
     data, shares = likelihood.setup.data, likelihood.scored.shares
     numbers = data.select(data.continuous)
@@ -235,7 +241,7 @@ def _best_start(
     if data.categorical and not varying_numbers(data):
         usual, rivals = [Bandwidth.unchecked(shares.new_ones(len(data.continuous)))], []
     else:
-        usual, rivals = _shapes(numbers, structure, residuals)
+        usual, rivals = _shapes(numbers, structure, matrix_of)
 
     def scanned(shape: Bandwidth, lengths: Tensor) -> tuple[Objective, Tensor]:
         start = scaled(with_category_lengths(data, shape, lengths), size, data)
@@ -252,14 +258,17 @@ def _best_start(
 
 
 def fit_shared(
-    likelihood: Likelihood, structure: str, residuals: Data, groups: Tensor, penalised: bool = True
+    likelihood: Likelihood,
+    structure: str,
+    matrix_of: MatrixShape,
+    groups: Tensor,
+    penalised: bool = True,
 ) -> Outcome:
-    """`residuals` are the samples' continuous features less what the predicted quantity explains
-    of them, and `groups` are those of the scored rows."""
+    """The `groups` are those of the scored rows."""
     kernel, data = likelihood.setup.kernel, likelihood.setup.data
     # The Gaussian's score is smooth at every size, so it finds the shape for all kernels.
     gaussian = likelihood.with_kernel(GAUSSIAN)
-    first = _best_start(gaussian, structure, residuals, groups)
+    first = _best_start(gaussian, structure, matrix_of, groups)
     start = first.result()
     if structure == "full":
         start = Bandwidth.unchecked(start.scale_tril, True)

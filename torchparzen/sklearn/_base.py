@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from scipy.sparse import issparse
-from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.base import BaseEstimator, DensityMixin, MultiOutputMixin
 from sklearn.utils import check_array, check_X_y
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import Tensor
@@ -75,7 +75,7 @@ class Estimator(BaseEstimator):
             self._checked(np.where(np.isposinf(rows) & is_rank, 0, rows), y)
             return rows
         if columns is None or row_index(X) is not None:
-            checked = validate_data(self, X, y, dtype=np.float64, reset=reset)
+            checked = validate_data(self, X, y, dtype=np.float64, reset=reset, **self._y_checks(y))
         else:  # scikit-learn would read a date or a null as a number
             self._check_features(X, y, reset)
             checked = self._checked(read_frame(X, "X"), y)
@@ -91,7 +91,15 @@ class Estimator(BaseEstimator):
     def _checked(self, rows: Any, y: Any) -> Any:
         options = {"dtype": np.float64, "estimator": self}
         has_y = not (isinstance(y, str) and y == "no_validation")
-        return check_X_y(rows, y, **options) if has_y else check_array(rows, **options)
+        return (
+            check_X_y(rows, y, **options, **self._y_checks(y))
+            if has_y
+            else check_array(rows, **options)
+        )
+
+    def _y_checks(self, y: Any) -> dict[str, bool]:
+        is_given = not (y is None or isinstance(y, str))
+        return {"multi_output": True} if is_given and isinstance(self, MultiOutputMixin) else {}
 
     def _points(self, rows: ArrayLike) -> Tensor:
         """Validated rows as the estimate takes them: places become unit vectors."""
