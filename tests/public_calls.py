@@ -122,6 +122,16 @@ def learning(put):
     yield from _fit(put(np.c_[CLEAN, np.ones(48)]), adaptive=True, spherical=True)
 
 
+def regression(put):
+    x, samples, targets = (put(a).requires_grad_() for a in (X, CLEAN, CORRELATED))
+    yield from with_gradients(tp.regress(x, samples, targets, weights=WEIGHTS), x, samples, targets)
+    yield tp.regress(X, CLEAN, put(WEIGHTS), 0.05, kernel="epanechnikov")
+    yield tp.regress(put(MIXED), TABLE, WEIGHTS)
+    stray, twice = np.r_[99, CORRELATED[1:, 1] + WEIGHTS[1:] / 5], np.arange(60) % 48
+    yield _fit(put(CLEAN[twice]), targets=stray[twice])[1]
+    yield _fit(put(CLEAN), X, targets=CORRELATED, held_out_targets=X, structure="scalar")[1]
+
+
 def modules(put):
     x, samples = put(X), put(CLEAN)
     layer = tp.nn.ParzenDensity(samples, learn_samples=True, learn_weights=True, bounds=(0, 1))
@@ -185,6 +195,7 @@ CALLS = [
     information,
     distribution,
     learning,
+    regression,
     modules,
     estimators,
     plots,

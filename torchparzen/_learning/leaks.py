@@ -28,7 +28,7 @@ def _is_table(data: Data) -> bool:
     return are_few and math.prod(levels) <= CELLS_A_ROW * data.count
 
 
-def _copies(data: Data, targets: Tensor) -> Tensor | None:
+def copies(data: Data, targets: Tensor) -> Tensor | None:
     """Labels that join equal rows, unless a new row would be as likely to equal a sample."""
     keys = fingerprints(torch.cat([data.samples.to(targets), targets], 1))
     distinct, labels = interruptibly(torch.unique, keys, return_inverse=True)
@@ -57,7 +57,7 @@ def _blocks(data: Data) -> Tensor | None:
 
 def leaking_groups(data: Data, targets: Tensor, notes: list[str]) -> Tensor:
     """A label for each row, which is its own unless it leaks."""
-    if (labels := _copies(data, targets)) is None:
+    if (labels := copies(data, targets)) is None:
         labels = firsts = torch.arange(data.count, device=targets.device)
     else:
         places = torch.arange(data.count, device=labels.device)

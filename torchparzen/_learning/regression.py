@@ -10,7 +10,7 @@ from torch import Tensor
 from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
-from torchparzen._learning.leaks import leaking_groups
+from torchparzen._learning.leaks import copies, leaking_groups
 from torchparzen._learning.single import Outcome, Request
 from torchparzen._learning.squared_error import Examples, SquaredError
 from torchparzen._learning.stray_targets import Fences
@@ -62,7 +62,9 @@ def _fit(
     matrix_of = partial(_trend_shape, error)
     if structure == "covariance":
         matrix_of = partial(residual_shape, _centred(error))
-    found = fit_shared(error, structure, matrix_of, error.queries.groups, request.robust)
+    found = fit_shared(
+        error, structure, matrix_of, error.queries.groups, request.robust, restarts=True
+    )
     notes = [f"held-out R² {1 - math.exp(-2 * found.history[-1]):.4f}"]
     if not error.samples.targets.any():
         notes = ["constant: the targets do not vary, so any bandwidth would do"]
@@ -84,6 +86,19 @@ def _without_strays(
     return mended[0], None if held_out is None else mended[1], count
 
 
+def _apart_from_copies(
+    template: Setup, samples: Examples, held_out: Examples, notes: list[str]
+) -> tuple[Examples, Examples]:
+    """In groups, so that no held-out row is predicted from a copy of itself."""
+    both = Examples._make(map(torch.cat, zip(samples, held_out, strict=True)))
+    if (labels := copies(both.setup(template).data, both.targets)) is None:
+        return samples, held_out
+    own, apart = labels.split([len(samples.points), len(held_out.points)])
+    if torch.isin(apart, own).any():
+        notes.append("copies: rows of held_out were predicted without the samples that equal them")
+    return samples._replace(groups=own), held_out._replace(groups=apart)
+
+
 def learn_regression(
     setup: Setup,
     held_out: Tensor | None,
@@ -103,6 +118,8 @@ def learn_regression(
     if held_out is not None and held_out_targets is not None:
         apart = own.new_full((len(held_out),), data.count)  # a group that no sample is in
         scored = _examples(held_out, None, held_out_targets, apart)
+        if request.robust:
+            samples, scored = _apart_from_copies(setup, samples, scored, notes)
     elif (samples.groups == samples.groups[0]).all():
         raise ValueError(
             "targets leave nothing to learn from: there must be weight in two groups, or on two "

@@ -31,6 +31,9 @@ ENOUGH = 0.1  # nats over all scored rows; steps that gain less end the fit
 SCAN_STEPS = 10  # each way from the starting size
 BULK = 6.0  # robust deviations beyond which a value does not add to its feature's spread
 FLAT = 2.0  # intervals, at which width a window is flat between its bounds
+FEW_ROWS, MOST_TRIED = 2000, 100  # up to so many rows and features, each feature is tried alone
+NARROW, WIDE = 0.2, 2.0  # deviations: the length of the feature that is tried, and of the others
+MARGIN = 5.0  # nats over all scored rows, by which that second fit must win
 
 # From the continuous features' deviations to a matrix that may suit the predicted quantity.
 MatrixShape = Callable[[Tensor], Bandwidth]
@@ -109,9 +112,13 @@ class _Family:
     @cached_property
     def _free(self) -> list[int]:
         """The features that have a length of their own."""
-        numbers = self.data.continuous
-        has_lengths = self.structure in ("auto", "diagonal", "full") and len(numbers) > 1
-        return numbers * has_lengths + self.data.categorical * (self.structure != "size")
+        data = self.data
+        return data.continuous * self.has_lengths + data.categorical * (self.structure != "size")
+
+    @property
+    def has_lengths(self) -> bool:
+        """Whether each continuous feature has its own."""
+        return self.structure in ("auto", "diagonal", "full") and len(self.data.continuous) > 1
 
     def searched(self) -> np.ndarray:
         shears = math.comb(len(self.data.continuous), 2) * (self.structure == "full")
@@ -257,12 +264,33 @@ def _best_start(
     return best
 
 
+def _from_one_feature(fitted: Objective, family: _Family) -> Objective | None:
+    """A fit that starts with only the most telling feature switched on.
+
+    With few rows, a feature whose effect is a wave may show nothing until its length is short.
+    The penalty then holds a fit that moves by small steps where it began.
+    """
+    data, count = family.data, len(family.data.continuous)
+    if not family.has_lengths or family.rows > FEW_ROWS or count > MOST_TRIED:
+        return None
+    deviation = measure_spread(_bulk(data.select(data.continuous)), correlated=False).deviation
+    to_deviation = (deviation / family.start.scale[data.continuous]).log().cpu().numpy()
+    size = max(float(np.median(to_deviation)) + math.log(WIDE), 0)
+    objective = Objective(fitted.likelihood, family)
+    for k in range(count):
+        flat = 0 * family.searched()
+        flat[[0, 1 + k]] = size, to_deviation[k] + math.log(NARROW) - size
+        objective.value(flat)
+    return objective
+
+
 def fit_shared(
     likelihood: Likelihood,
     structure: str,
     matrix_of: MatrixShape,
     groups: Tensor,
     penalised: bool = True,
+    restarts: bool = False,
 ) -> Outcome:
     """The `groups` are those of the scored rows."""
     kernel, data = likelihood.setup.kernel, likelihood.setup.data
@@ -277,9 +305,13 @@ def fit_shared(
     rows = rows if penalised else math.inf
     # Within the limits of the kernel that the shape is for.
     ceiling = _ceiling(likelihood, start.is_matrix) * _deviation(likelihood)
-    objective = Objective(gaussian, _Family(start, structure, rows, ceiling, data))
+    objective = Objective(gaussian, family := _Family(start, structure, rows, ceiling, data))
     converged = ascend(objective, ENOUGH / rows)
     history = first.history + objective.history[1:]
+    if restarts and (second := _from_one_feature(objective, family)) is not None:
+        settled = ascend(second, ENOUGH / rows)
+        if second.best_value > objective.best_value + MARGIN / rows:
+            objective, converged, history = second, settled, history + second.history[-1:]
     if kernel is not GAUSSIAN:
         start = scaled(objective.result(), 1 / _deviation(likelihood), data)
         objective = _best_size(likelihood, start, 0.25, 4)
