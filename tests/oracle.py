@@ -124,6 +124,20 @@ def _mixture(logs, weights, groups):
     return _log_sum(logs, -1)
 
 
+def log_posteriors(log_density_under, labels, weights=None, priors=None):
+    """Bayes' rule on each class's own estimate. `log_density_under` takes weights (*batch, n)."""
+    weights = torch.ones(labels.shape[-1], dtype=torch.float64) if weights is None else weights
+    columns = []
+    for place, label in enumerate(labels.unique()):
+        own = weights * (labels == label)
+        share = own.sum(-1, keepdim=True)
+        absent = share == 0
+        prior = share.masked_fill(absent, 1) if priors is None else priors[..., place, None]
+        joint = log_density_under(own.masked_fill(absent, 1)) + prior.log()
+        columns.append(joint.masked_fill(absent, -math.inf))
+    return torch.stack(columns, -1).log_softmax(-1)
+
+
 def _log_sum(logs, axis):
     empty = (logs == -math.inf).all(axis, keepdim=True)
     total = logs.masked_fill(empty, 0).logsumexp(axis, keepdim=True)

@@ -12,8 +12,9 @@ from torchparzen import nn
 from torchparzen._bandwidth.value import BandwidthLike
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._estimate.estimate import Estimate
-from torchparzen._estimate.reading import Options, read_estimate, read_setup
+from torchparzen._estimate.reading import Options, read_setup
 from torchparzen._inputs import ArrayLike
+from torchparzen._learning.named import read_or_learn
 from torchparzen.plot._bandwidth import learned_estimate
 from torchparzen.plot._categories import bars, table
 from torchparzen.plot._curves import curve, curve_for_each_category
@@ -100,7 +101,7 @@ def _estimate_of(source: Any, bandwidth: BandwidthLike | None, options: Options)
         require_features(setup.data, setup.data.batch_shape, (1, 2))
         estimate = learned_estimate(setup)
     else:
-        estimate = read_estimate(source, bandwidth, options)
+        estimate = read_or_learn(source, bandwidth, options)
     require_features(estimate.data, estimate.batch_shape, (1, 2))
     return estimate
 
