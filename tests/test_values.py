@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 
 from tests import conformance, oracle
 from tests.test_conformance import BACKENDS, device_for
-from torchparzen._engine import Pairs, Settings, sum_pairs
+from torchparzen._engine import Pairs, Settings, matches, sum_pairs
 from torchparzen._kernels import KERNELS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
@@ -80,6 +81,59 @@ def test_means_and_all_their_gradients(backend, case):
     single = dtype == torch.float32
     for got, want in zip(found, expected, strict=True):
         assert_close(got.cpu().double(), want, atol=1e-4 if single else 1e-10, rtol=0)
+    wanted = torch.autograd.grad(expected, list(exact.values()), upstream)
+    for name, got, want in zip(exact, slopes, wanted, strict=True):
+        assert (got.cpu() - want).norm() <= (1e-3 if single else 1e-8) * want.norm(), name
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "d", "scoring"),
+    [
+        ("numba", torch.float32, 2, "queries"),
+        ("numba", torch.float64, 1, "loo"),
+        ("numba", torch.float32, 1, "codes"),
+        ("triton", torch.float32, 1, "unread"),
+    ],
+    ids=str,
+)
+def test_values_on_the_lattice(backend, dtype, d, scoring):
+    given = operands("gaussian", d, 20, 60, 2, narrow=3)
+    given["queries"][0] += 5  # which the lattice cannot serve
+    del given["stretch"]
+    labels, extras, bias = torch.arange(60), {}, 0
+    if scoring == "loo":
+        del given["queries"]
+        extras = {"query_groups": labels, "sample_groups": labels}
+        bias = torch.full((60,), -math.inf).diag()
+    if scoring == "codes":
+        codes = (labels[:, None] % 3).to(dtype)
+        extras = {"query_codes": codes[:20], "sample_codes": codes, "penalties": torch.ones(1)}
+        bias = -(codes[:20] != codes.T).double()
+    exact = {name: x.to(dtype).double().requires_grad_() for name, x in given.items()}
+    device = device_for(backend)
+    ours = {name: x.detach().to(device, dtype).requires_grad_() for name, x in exact.items()}
+    expected = by_the_book(
+        "gaussian",
+        **{"queries": exact["samples"]} | exact,
+        stretch=torch.ones(60).double(),
+        pair_log_weights=bias,
+    )
+    upstream = [torch.randn_like(x) for x in expected]
+    pairs = Pairs(**{"queries": ours["samples"]} | ours, **extras)
+    with (
+        mock.patch.multiple(matches, LEAST_PAIRS=0, _pays=lambda *_: True),
+        conformance.forcing("lattice") as ran,
+    ):
+        settings = Settings(backend=backend, may_sync=scoring != "unread")
+        found = sum_pairs(KERNELS["gaussian"], pairs, settings)
+        slopes = torch.autograd.grad(found, list(ours.values()), [x.to(found[0]) for x in upstream])
+    assert {(x.upstream is None, x.owns_samples) for x in ran if x.columns} == {
+        (True, False),
+        (False, True),
+        (False, False),
+    }
+    single = dtype == torch.float32
+    assert_close(found[1].cpu().double(), expected[1], atol=1e-4 if single else 1e-10, rtol=0)
     wanted = torch.autograd.grad(expected, list(exact.values()), upstream)
     for name, got, want in zip(exact, slopes, wanted, strict=True):
         assert (got.cpu() - want).norm() <= (1e-3 if single else 1e-8) * want.norm(), name

@@ -94,14 +94,17 @@ def sum_by_matches(
 
     penalties = penalties.clamp_min(1e-30)
     factors = (-penalties, (-(-penalties).expm1()).log())
-    terms, floor = [], pairs.floor
+    terms, means, floor = [], [], pairs.floor
     for matched, part in zip(choices, parts, strict=True):
         share = sum(factors[flag][k] for k, flag in enumerate(matched))
         assert isinstance(share, Tensor)
         part = part if floor is None else part._replace(floor=floor - share.detach())
-        terms.append(term := summer(part, settings).log_sum + share)
+        found = summer(part, settings)
+        terms.append(term := found.log_sum + share)
+        means += [] if found.means is None else [found.means]
         floor = term.detach() if floor is None else floor.maximum(term.detach())
     logs = torch.stack(terms)
     empty = (logs == -math.inf).all(0)
-    total = logs.masked_fill(empty, 0).logsumexp(0)
-    return Totals(total.masked_fill(empty, -math.inf))
+    logs = logs.masked_fill(empty, 0)
+    mean = (logs.softmax(0)[..., None] * torch.stack(means)).sum(0) if means else None
+    return Totals(logs.logsumexp(0).masked_fill(empty, -math.inf), mean)

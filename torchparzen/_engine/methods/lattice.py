@@ -4,9 +4,13 @@ A Gaussian is the convolution of two narrower ones, and the trapezoid rule on th
 integral converges exponentially. So the other points are *spread* onto a lattice with
 weights ``exp(-v²)``, ``v`` in bandwidths, and each own point *gathers* from it with the
 same weights. A query whose error bound is too large goes to an exact method instead.
+
+All of this is linear in the weights, which may be negative. So each column of values is one more
+spread and gather.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +22,7 @@ from torchparzen._engine.methods import Offer, Task
 from torchparzen._engine.methods.pruned import PrunedMethod
 from torchparzen._engine.methods.unserved import Listed, Marked, Sieve, Unserved
 from torchparzen._engine.problem import Pairs
+from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Sums, Sweep, Upstream
 from torchparzen._kernels import GAUSSIAN
 
@@ -38,8 +43,13 @@ class Lattice:
 
     def __call__(self, sweep: Sweep) -> Sums:
         if sweep.upstream is not None:
-            return self._backward(sweep, sweep.upstream)
+            replay = self._backward if sweep.owns_samples else self._replay_for_queries
+            return replay(sweep, sweep.upstream)
         sums, sieve = self.attempt(sweep)
+        if sweep.carried:
+            totals = sweep._replace(first=False, second=False)
+            columns = [self._convolved(totals, x).total for x in _weighted_columns(sweep.pairs)]
+            sums = sums._replace(carried=torch.stack(columns, -1))
         self._unserved = self._unserved or self._find_unserved(sweep.pairs, sieve, sums.total[0])
         return self._unserved.mend(sweep, sums)
 
@@ -54,11 +64,18 @@ class Lattice:
         second = (4 * rows[..., 1 + d :]).sub_(rows[..., :1]) if sweep.second else None
         return Sums(total.new_zeros(()).expand_as(total), total, first, second)
 
+    def _convolved(self, sweep: Sweep, weights: Tensor) -> Sums:
+        """The own points' sums over the other points with these weights, in float64."""
+        sums = self._gather(sweep, self._transfer.spread(self._grid, sweep.sides[1][0], weights))
+        if sweep.pairs.query_groups is not None:
+            sums.total.sub_(weights)
+        return sums
+
     def attempt(self, sweep: Sweep) -> tuple[Sums, Sieve]:
         """A forward sweep on the lattice alone, and what tells in which rows it is not accurate."""
         grid, transfer, pairs = self._grid, self._transfer, sweep.pairs
         queries, samples = pairs.queries[0], pairs.samples[0]
-        weights = None if pairs.log_weights is None else pairs.log_weights[0].double().exp()
+        weights = _weights(pairs)
         masses = transfer.spread(grid, samples, weights)
         sums = self._gather(sweep, masses)
         size = sums.total[0]
@@ -90,19 +107,57 @@ class Lattice:
 
     def _backward(self, sweep: Sweep, upstream: Upstream) -> Sums:
         assert self._unserved is not None
-        pairs, gain = sweep.pairs, self._unserved.without(upstream.gain[0]).double()
-        sums = self._gather(sweep, self._transfer.spread(self._grid, pairs.queries[0], gain))
-        if pairs.query_groups is not None:
-            sums.total.sub_(gain)
-        weights = None if pairs.log_weights is None else pairs.log_weights.exp()
-        rest = self._unserved.replay(sweep)
-        for name in ("total", "first", "second"):
-            if (whole := getattr(sums, name)) is not None:
-                if weights is not None:
-                    whole *= weights if name == "total" else weights[..., None]
-                if rest:
-                    whole += getattr(rest, name)
+        pairs, without = sweep.pairs, self._unserved.without
+        sums = self._convolved(sweep, without(upstream.gain[0]).double())
+        if pairs.values is not None and upstream.value_gain is not None:
+            columns = []
+            for values, gain in zip(pairs.values.unbind(2), upstream.value_gain[0].T, strict=True):
+                part = self._convolved(sweep, without(gain).double().contiguous())
+                columns.append(part.total.clone())
+                _add(sums, _scaled(part, values))
+            sums = sums._replace(carried=torch.stack(columns, -1) if sweep.carried else None)
+        if pairs.log_weights is not None:
+            _scaled(sums, pairs.log_weights.exp())
+        if rest := self._unserved.replay(sweep):
+            _add(sums, rest)
         return sums
+
+    def _replay_for_queries(self, sweep: Sweep, upstream: Upstream) -> Sums:
+        assert self._unserved is not None and upstream.value_gain is not None
+        pairs, weights = sweep.pairs, _weights(sweep.pairs)
+        if weights is None:
+            weights = pairs.samples.new_ones(pairs.samples.shape[1], dtype=torch.float64)
+        sums = _scaled(self._convolved(sweep, weights), upstream.gain)
+        for column, gain in zip(
+            _weighted_columns(pairs), upstream.value_gain.unbind(2), strict=True
+        ):
+            _add(sums, _scaled(self._convolved(sweep, column), gain))
+        return self._unserved.mend(sweep, sums)
+
+
+def _weights(pairs: Pairs) -> Tensor | None:
+    return None if pairs.log_weights is None else pairs.log_weights[0].double().exp()
+
+
+def _weighted_columns(pairs: Pairs) -> Iterator[Tensor]:
+    assert pairs.values is not None
+    weights = _weights(pairs)
+    for column in pairs.values[0].T:
+        yield column.double().contiguous() if weights is None else column * weights
+
+
+def _scaled(sums: Sums, factors: Tensor) -> Sums:
+    """In place, by a factor (1, own) for each own point."""
+    for part in sums[1:]:
+        if part is not None:
+            part *= factors if part.ndim == 2 else factors[..., None]
+    return sums
+
+
+def _add(sums: Sums, more: Sums) -> None:
+    for whole, part in zip(sums[1:], more[1:], strict=True):
+        if whole is not None and part is not None:
+            whole += part
 
 
 def leaves_out_only_itself(task: Task) -> bool:
@@ -127,7 +182,8 @@ def _cost(task: Task, nodes: int) -> float:
     pairs, costs = task.sweep.pairs, task.costs
     (_, m, d), n = pairs.queries.shape, pairs.samples.shape[1]
     per_point = costs.window + costs.window_node * PRECISION[pairs.samples.dtype].window ** d
-    return costs.lattice_setup + per_point * (m + n) + costs.node * nodes
+    passes = 1 + task.sweep.columns
+    return costs.lattice_setup + passes * (per_point * (m + n) + costs.node * nodes)
 
 
 def worth_risking(task: Task, cost: float) -> bool:
@@ -142,12 +198,12 @@ def worth_risking(task: Task, cost: float) -> bool:
 def fits_a_lattice(sweep: Sweep) -> bool:
     """But for its stretch."""
     pairs = sweep.pairs
-    extras = (pairs.values, pairs.pair_log_weights, pairs.limits, pairs.penalties, sweep.drift)
+    extras = (pairs.pair_log_weights, pairs.limits, pairs.penalties, sweep.drift)
     return (
         sweep.kernel is GAUSSIAN
         and pairs.samples.shape[2] <= MAX_FEATURES
         and all(x is None for x in extras)
-        and (sweep.upstream is None or sweep.owns_samples)
+        and (sweep.upstream is None or sweep.owns_samples or pairs.values is not None)
     )
 
 
@@ -155,7 +211,7 @@ def _affordable_grid(task: Task, limit: float, slack: float = 0) -> Grid | None:
     pairs = task.sweep.pairs
     if not worth_risking(task, min(limit, _cost(task, MAX_NODES))):
         limit = LARGEST_STAKE * task.every_pair_cost
-    nodes = min(MAX_NODES, (limit - _cost(task, 0)) / task.costs.node)
+    nodes = min(MAX_NODES, (limit - _cost(task, 0)) / (task.costs.node * (1 + task.sweep.columns)))
     return fit_grid(pairs.samples[0], pairs.width[0], nodes, slack) if nodes > 0 else None
 
 
@@ -186,6 +242,7 @@ def _kind(pairs: Pairs) -> tuple[object, ...]:
         pairs.queries.shape[1].bit_length(),
         pairs.query_groups is None,
         pairs.floor is None,
+        None if pairs.values is None else pairs.values.shape,
         *(x if x is None else (x.shape, x.dtype, x.device, x.storage_offset()) for x in operands),
     )
 
@@ -200,6 +257,8 @@ class LatticeMethod:
         limit = min(limit, LARGEST_SHARE * task.every_pair_cost)
         if _cost(task, 0) >= limit or not leaves_out_only_itself(task):
             return None
+        if task.sweep.columns and task.settings.least_mean < Settings.least_mean:
+            return None  # its error is relative to the size of the values, not to a small mean
         if not task.may_read:
             return self._offer_from_memory(task, limit)
         grid = _affordable_grid(task, limit)

@@ -222,7 +222,7 @@ class LevelsMethod:
     name = "lattice"
 
     def serves(self, sweep: Sweep) -> bool:
-        return sweep.pairs.stretch is not None and fits_a_lattice(sweep)
+        return sweep.pairs.stretch is not None and not sweep.columns and fits_a_lattice(sweep)
 
     def offer(self, task: Task, limit: float) -> Offer | None:
         pairs, limit = task.sweep.pairs, min(limit, LARGEST_SHARE * task.every_pair_cost)

@@ -42,7 +42,7 @@ class Sieve(NamedTuple):
 
 class Unserved(Protocol):
     def mend(self, sweep: Sweep, sums: Sums) -> Sums:
-        """A forward sweep's sums from the lattice, with exact ones in these rows."""
+        """The queries' sums from the lattice, with exact ones in these rows."""
 
     def without(self, gain: Tensor) -> Tensor:
         """A copy of the gain (m,) that is zero in these rows."""
@@ -74,10 +74,8 @@ class Listed:
         exact, is_long = self._sum(sweep), sums.total.shape[1] >= MANY_ROWS
         if is_long and not self._task.on_gpu and exact.shift.abs().amax() < 50:
             scale = exact.shift.exp2()
-            first, second = (
-                x if x is None else x * scale[..., None] for x in (exact.first, exact.second)
-            )
-            exact = Sums(None, exact.total * scale, first, second)  # type: ignore[arg-type]
+            rest = [x if x is None else x * scale[..., None] for x in exact[2:]]
+            exact = Sums._make([None, exact.total * scale, *rest])
         else:
             sums = _with_own_shifts(sums)
         sums.fill((slice(None), self._rows), exact)
@@ -121,5 +119,7 @@ class Marked:
         rest = self._in_front(sweep)
         assert rest.upstream is not None
         places = torch.arange(len(self._rows), device=self._rows.device)
-        rest.upstream.gain.masked_fill_(places >= self._count, 0)
+        rest.upstream.gain.masked_fill_(is_spare := places >= self._count, 0)
+        if rest.upstream.value_gain is not None:
+            rest.upstream.value_gain.masked_fill_(is_spare[:, None], 0)
         return self._run(rest)
