@@ -1,4 +1,4 @@
-"""The probability of boxes and half-lines, and quantiles, for kernels that factor by feature."""
+"""The probability of boxes and half-lines, and quantiles, for product kernels and any Gaussian."""
 
 import math
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchparzen._compat import may_differentiate, readable
 from torchparzen._distribution.series import Series
+from torchparzen._distribution.tilted import tilted_mass
 from torchparzen._engine import Boxes, detached, sum_masses
 from torchparzen._estimate.domain import Axis
 from torchparzen._estimate.estimate import Estimate
@@ -101,6 +102,20 @@ def _by_series(series: Series, shares: Tensor | None, start: Tensor, stop: Tenso
     return mass.to(start.dtype).clamp(0, 1).masked_fill(missing, math.nan)
 
 
+def _limited_features(estimate: Estimate, low: Tensor, high: Tensor) -> list[int]:
+    """Those that some box limits, and at least one."""
+    if not readable(low, high):
+        return list(range(low.shape[-1]))
+    limited = []
+    for k, axis in enumerate(axes_of(estimate)):
+        start, stop = (-math.inf, math.inf) if axis.periodic else axis[:2]
+        if may_differentiate(low, high):  # a limit on a bound has a gradient
+            start, stop = -math.inf, math.inf
+        if not ((low[..., k] <= start) & (high[..., k] >= stop)).all():
+            limited.append(k)
+    return limited or [0]
+
+
 def box_probability(
     estimate: Estimate, low: Tensor, high: Tensor, shares: Tensor | None = None
 ) -> Tensor:
@@ -108,6 +123,9 @@ def box_probability(
 
     The `shares` (*batch, n) take the place of the estimate's, and may sum to less than one.
     """
+    d, is_tilted = low.shape[-1], estimate.bandwidth.is_matrix and low.shape[-1] > 1
+    if is_tilted and len(kept := _limited_features(estimate, low, high)) < d:
+        return box_probability(estimate.select(kept), low[..., kept], high[..., kept], shares)
     features, shares = [], estimate.data.shares() if shares is None else shares
     limits = zip(axes_of(estimate), low.unbind(-1), high.unbind(-1), strict=True)
     for k, (axis, start, stop) in enumerate(limits):
@@ -121,9 +139,11 @@ def box_probability(
             stop = start + length
         else:
             start, stop = start.clamp(axis.low, axis.high), stop.clamp(axis.low, axis.high)
-        if low.shape[-1] == 1 and (series := series_for(estimate, k)):
+        if d == 1 and (series := series_for(estimate, k)):
             return _by_series(series, shares, start, stop)
         features.append(_with_images(axis, rings_needed(estimate, k), start, stop))
+    if is_tilted:
+        return tilted_mass(estimate, shares, features)
     counts = tuple(intervals.shape[-2] for intervals in features)
     return _mixture(estimate, shares, counts, torch.cat(features, -2).flatten(-2))
 

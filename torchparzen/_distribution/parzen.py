@@ -14,7 +14,16 @@ from torch.distributions import Distribution, constraints
 
 from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, handed_out, labelled
 from torchparzen._compat import is_traced, transformed
-from torchparzen._distribution import categories, intervals, labels, sampling, support
+from torchparzen._distribution import (
+    categories,
+    grids,
+    intervals,
+    labels,
+    levels,
+    peaks,
+    sampling,
+    support,
+)
 from torchparzen._distribution.conditional import Conditional
 from torchparzen._distribution.moments import Moment, moment
 from torchparzen._distribution.shapes import over_points
@@ -339,10 +348,14 @@ class Parzen(Distribution):
         Levels have the shape that `cdf` returns, (*sample, *batch), with no event axis.
         """
         self._require_one_feature("icdf")
-        levels = replace(self._form.data, is_scalar=True, codings=None).accept(value, "value")
-        estimate = self._estimate.to(levels.dtype)
-        found = self._over_points(lambda p: intervals.quantile(estimate, p)[..., 0], levels)
+        shares = self._accept_shares(value, "value")
+        estimate = self._estimate.to(shares.dtype)
+        found = self._over_points(lambda p: intervals.quantile(estimate, p)[..., 0], shares)
         return found[..., None] if self.event_shape else found
+
+    def _accept_shares(self, value: ArrayLike, name: str) -> Tensor:
+        """Probabilities of any shape, as (..., 1)."""
+        return replace(self._form.data, is_scalar=True, codings=None).accept(value, name)
 
     def box_prob(self, low: ArrayLike, high: ArrayLike) -> Tensor:
         """The probability that a draw lies between `low` and `high` in every feature.
@@ -351,9 +364,12 @@ class Parzen(Distribution):
         has a limit beyond the bounds, such as (-10, 10) in degrees. A categorical feature has
         one category as both limits, or -inf and inf for all of them. A dict may leave out the
         features that have no limit.
+
+        A Gaussian with a full matrix is integrated numerically. The absolute error is under 1e-8
+        while the boxes limit up to three features, and under 1e-3 with more.
         """
         self._require_flat("box_prob")
-        self._require_product("box_prob")
+        self._require_product("box_prob", unless=self._form.kernel is GAUSSIAN)
         d = self._features
         if self.event_shape:
             low, high = self._corner(low, -math.inf), self._corner(high, math.inf)
@@ -382,6 +398,93 @@ class Parzen(Distribution):
             return {**limit, **unnamed}
         is_one = isinstance(limit, Number | str) or getattr(limit, "ndim", None) == 0
         return [limit] * self._features if is_one else limit
+
+    def log_level(self, mass: ArrayLike, *, draws: int = levels.DRAWS) -> Tensor:
+        """The log density above which the share `mass` of the probability lies.
+
+        The points with ``log_prob(x) >= log_level(mass)`` are the smallest region that holds that
+        share. The level is found from draws with a seed of their own, so it is repeatable and
+        leaves torch's random state alone. It has no gradient.
+
+        Parameters
+        ----------
+        mass : float or array
+            Above 0 and at most 1. It broadcasts with the batch, as (*sample, *batch).
+        draws : int
+            The region's true mass has the standard error ``sqrt(mass * (1 - mass) / draws)``,
+            which by default is at most 0.002. Where the density has steps, the region holds
+            the whole of its lowest step.
+
+        Examples
+        --------
+        >>> parzen = tp.Parzen([0.0, 10.0], 1.0)
+        >>> (parzen.log_prob([1.9, 2.1, 5.0, 9.0]) >= parzen.log_level(0.95)).tolist()
+        [True, False, False, True]
+        """
+        shares = self._accept_shares(mass, "mass")[..., 0]
+        return levels.log_level(
+            self._form, self.batch_shape, self._draws, self._log_prob, shares, draws
+        )
+
+    def modes(self) -> Tensor:
+        """The local maxima of the density, the highest first, as (k, *event_shape).
+
+        They are found by mean shift, from the samples and from repeatable draws. A lone sample
+        is a maximum too; `log_level` tells such peaks from those in the bulk. Maxima within half
+        a standard deviation of the kernel may count as one, and so does a plateau. At a mode, no
+        change of one categorical feature raises the density. There is no gradient.
+
+        Examples
+        --------
+        >>> tp.Parzen([1.0, 8.5, 9.5], 1.0).modes().round(decimals=3).tolist()
+        [9.0, 1.0]
+        """
+        if self.batch_shape:
+            raise NotImplementedError(
+                f"The problems of a batch, here {tuple(self.batch_shape)}, have different numbers "
+                "of modes; make a Parzen for each."
+            )
+        if self._form.kernel.flat and self._form.data.continuous:
+            raise NotImplementedError(
+                f"The {self._form.kernel.name} kernel gives a density of flat steps, with no slope "
+                "to climb; use another kernel, such as gaussian or epanechnikov."
+            )
+        return peaks.modes(self._estimate).reshape(-1, *self.event_shape)
+
+    @property
+    def mode(self) -> Tensor:
+        """The highest of the `modes`."""
+        return self.modes()[0]
+
+    def grid(self, points: int | Sequence[int] = 256) -> grids.Grid:
+        """Axes that cover the mass, and the density on them, for one to three features.
+
+        The axes lie within the bounds and span at least 99.9% of the mass. They are evenly
+        spaced unless that would miss narrow peaks, which then get more of the points. A
+        categorical feature's axis holds all its codes. Directions of two features are given
+        by their angle, and of three by longitude and latitude, in radians.
+
+        Parameters
+        ----------
+        points : int or sequence of int
+            How many lie along every axis, or along each.
+
+        Returns
+        -------
+        axes : tuple of Tensor
+            An ascending vector for each feature. A batch shares them.
+        density : Tensor of shape (*batch, *points)
+            ``density[i, j]`` is at ``(axes[0][i], axes[1][j])``. It is differentiable.
+
+        Examples
+        --------
+        >>> (x, y), density = tp.Parzen(torch.randn(100, 2)).grid(64)
+        >>> round(torch.trapezoid(torch.trapezoid(density, y), x).item(), 2)
+        1.0
+        """
+        axes = grids.covering_axes(self._estimate, points)
+        logs = grids.log_density_on(self._form.data, self.batch_shape, self._log_prob, axes)
+        return grids.Grid(axes, logs.exp())
 
     def _indices(self, features: Any) -> list[int]:
         d, names = self._features, self._form.data.columns or ()

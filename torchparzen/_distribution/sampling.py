@@ -35,6 +35,12 @@ def _pick_rows(data: Data, shape: tuple[int, ...], generator: torch.Generator | 
     return _search(mass, (1 - levels) * mass[..., -1:]).clamp_max(n - 1)
 
 
+def own_generator(like: Tensor) -> torch.Generator:
+    """For draws that are the same at each call, and leave torch's random state alone."""
+    # Not a seed that users pick, or the draws would repeat the noise in their samples.
+    return torch.Generator(like.device).manual_seed(0x5EED_1E7E1)
+
+
 def require_room(count: int, samples: Tensor) -> None:
     require_memory(count * (3 * samples.shape[-1] + 2), samples, f"Drawing {count:,} points")
 

@@ -22,6 +22,7 @@ from torchparzen._engine.ordering import OrderMemo
 from torchparzen._engine.plans import PlanMemo
 from torchparzen._engine.problem import Pairs, Totals, lowest_shift, skipped_share
 from torchparzen._engine.reduction import plan
+from torchparzen._engine.rowwise import map_queries
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.traced import call_operator, detached, kth_nearest, sum_masses, sum_pairs
 
@@ -41,6 +42,7 @@ __all__ = [
     "kth_nearest",
     "log_density_at_once",
     "lowest_shift",
+    "map_queries",
     "operator",
     "plan",
     "skipped_share",

@@ -23,7 +23,7 @@ from torchparzen._compat import (
     vectorised_by_autograd,
 )
 from torchparzen._engine.backends.dense import tile_elements
-from torchparzen._engine.batches import Axes, Tensors, over_mapped_batch
+from torchparzen._engine.batches import Axes, Tensors, over_batch, over_mapped_batch
 from torchparzen._engine.problem import batch_shape_of, select
 
 
@@ -174,6 +174,14 @@ class RowMap:
         """The outputs' tangents."""
         moving = tuple(index for index, tangent in enumerate(tangents) if tangent is not None)
         return self.pushforward(moving)((*tensors, *(tangents[index] for index in moving)))
+
+
+def map_queries(
+    function: Callable[..., Tensor], operands: Tensors, axes: Axes, bulk: int
+) -> Tensor:
+    """A dense formula for a number at each query, (*batch, m), as a `RowMap` of any batch."""
+    row_map = RowMap(lambda tensors: [function(*tensors)], axes, ("m",), bulk=bulk)
+    return over_batch(row_map, operands, axes)[0]
 
 
 def _summed_like(gradient: Tensor, tensor: Tensor) -> Tensor:
