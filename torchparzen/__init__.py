@@ -5,10 +5,10 @@ from types import ModuleType
 
 from torchparzen import nn
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._classify import classify
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._engine import Plan
 from torchparzen._learning.fit import BandwidthFit, learn_bandwidth
-from torchparzen._classify import classify
 from torchparzen.functional import (
     density,
     entropy,

@@ -78,7 +78,9 @@ class Windows(NamedTuple):
         return np.abs(np.diff(ndtr(u) @ self.shares, axis=0) - under_line).sum(0)
 
     def refined(self, x: np.ndarray, most: int, enough: float = 0.0) -> np.ndarray:
-        """Halve the worst intervals, up to `most` points or until `enough` mass is misplaced."""
+        """Halve the worst intervals, up to `most` points or until under `enough` is misplaced."""
+        if enough and self._is_far_finer(x):
+            return x
         few = self._few()
         errors = few._misplaced(x[:-1], x[1:])
         while len(x) < most and errors.sum() >= enough:
@@ -99,8 +101,11 @@ class Windows(NamedTuple):
             return even
         return self.refined(np.linspace(low, high, count // 8), count)
 
+    def _is_far_finer(self, x: np.ndarray) -> bool:
+        return x[1] - x[0] < self.deviations.min() / 3
+
     def _is_resolved_by(self, x: np.ndarray) -> bool:
-        if x[1] - x[0] < self.deviations.min() / 3:
+        if self._is_far_finer(x):
             return True
         few, starts = self._few(), range(0, len(x) - 1, MOST_WINDOWS)
         parts = (x[start : start + MOST_WINDOWS + 1] for start in starts)

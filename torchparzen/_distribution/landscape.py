@@ -49,7 +49,7 @@ class Landscape:
         self.is_free = data.samples.new_tensor([k in data.continuous for k in range(d)])
         self.origin = median_row(data.samples, data.log_weights)
         self.root_d = numbers**0.5
-        self.noise = torch.finfo(tril.dtype).eps ** (2 / 3)  # in a height
+        self.noise = torch.finfo(tril.dtype).eps ** 0.55  # in a height, by the accuracy promise
         bits = np.random.default_rng(0).integers(2**62, size=d + 1) | 1
         self._hash = torch.tensor(bits, device=tril.device)
 

@@ -154,7 +154,7 @@ def _images(intervals: list[Tensor], samples: Tensor, deviations: Tensor) -> Ite
     if math.prod(map(len, choices)) > MOST_IMAGES:
         raise ValueError(
             f"With a bandwidth matrix, these bounds give each box over {MOST_IMAGES} images. Use "
-            "one length for each feature, which takes any number of bounds, or limit fewer features."
+            "one length for each feature, which takes any number of bounds."
         )
     return (torch.stack(sides, -1).flatten(-2) for sides in itertools.product(*choices))
 

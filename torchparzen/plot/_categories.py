@@ -7,9 +7,10 @@ from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 
 from torchparzen._distribution.categories import coding_of, observed_shares, smoothed
+from torchparzen._distribution.grids import as_numpy
 from torchparzen._estimate.estimate import Estimate
 from torchparzen.plot._marks import MOST_TICKS, note_outside, place_categories
-from torchparzen.plot._view import as_numpy, commonest, log_density_at
+from torchparzen.plot._view import commonest, log_density_at
 
 BAR = "torchparzen-bar"
 GROUP_WIDTH = 0.8  # of all the bars of one category
@@ -31,7 +32,9 @@ def bars(ax: Axes, estimate: Estimate, color: Any, label: str | None, show_sampl
     observed = observed_shares(estimate.data, 0)
     heights = as_numpy(smoothed(estimate, 0, observed))
     x = place_categories(ax.xaxis, [labels[k] for k in shown])
-    drawn = ax.bar(x, heights[shown], color=color, label=label or "estimate", gid=BAR)
+    drawn = ax.bar(
+        x, heights[shown], color=color, label="estimate" if label is None else label, gid=BAR
+    )
     color = drawn[0].get_facecolor()
     if show_samples:
         name = "observed" if label is None else f"{label}: observed"

@@ -50,8 +50,8 @@ def _between_steps(edges: np.ndarray, ordered: np.ndarray) -> np.ndarray:
 def _abscissas(cloud: Cloud, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where to evaluate a curve, and the edges of its histogram."""
     shown = cloud.within(box)
-    along = (box[:, 0], cloud.points[shown, 0], cloud.deviations[shown, 0])
-    return ticks(*along, 1024, 2**15), _bin_edges(*along)
+    edges = _bin_edges(box[:, 0], cloud.points[shown, 0], cloud.deviations[shown, 0])
+    return ticks(cloud.windows(0), box[:, 0], 1024, 2**13), edges
 
 
 def _histogram(

@@ -1,107 +1,93 @@
-"""The picture that suits an estimate's features, and the contours of two numbers."""
+"""The picture that suits an estimate's features."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from matplotlib import colors, patches, pyplot
+from matplotlib import pyplot
 from matplotlib.axes import Axes
 
 from torchparzen import nn
 from torchparzen._bandwidth.value import BandwidthLike
 from torchparzen._distribution.parzen import Parzen
-from torchparzen._estimate.estimate import Estimate
+from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.reading import Options, read_estimate, read_setup
 from torchparzen._inputs import ArrayLike
 from torchparzen.plot._bandwidth import learned_estimate
 from torchparzen.plot._categories import bars, table
-from torchparzen.plot._curves import curve, curve_for_each_category
+from torchparzen.plot._contours import GROUP_LEVELS, LEVELS, contours
+from torchparzen.plot._curves import MOST_HISTOGRAMS, curve, curve_for_each_category
+from torchparzen.plot._groups import (
+    estimates_by_group,
+    group_colours,
+    group_legend,
+    without_group_column,
+)
 from torchparzen.plot._marks import (
     angle_names,
     as_legend_label,
     label_features,
     label_ranks,
-    note_outside,
-    scatter,
 )
-from torchparzen.plot._view import Cloud, as_numpy, log_density_at, require_features, ticks
-
-
-def _mesh(estimate: Estimate, cloud: Cloud, box: np.ndarray) -> np.ndarray:
-    """Points (rows, columns, 2) that fill the box, in rows that run along a tilted window."""
-    (width, _), (rise, thickness) = as_numpy(estimate.bandwidth.scale_tril[:2, :2])
-    slope, (x, y), along = rise / width, cloud.points.T, cloud.deviations[:, 0]
-    columns = ticks(box[:, 0], x, along, 160, 240)
-    corners = box[:, 1, None] - slope * box[:, 0]
-    ends = np.array([corners.min(), corners.max()])
-    rows = ticks(ends, y - slope * x, along * thickness / width, 160, 240)
-    heights = (rows[:, None] + slope * columns).clip(*box[:, 1])
-    return np.stack(np.broadcast_arrays(columns, heights), -1)
-
-
-def _contours(
-    ax: Axes,
-    estimate: Estimate,
-    levels: Sequence[float],
-    color: Any,
-    label: str | None,
-    show_samples: bool,
-) -> None:
-    if not len(levels) or not all(0 < level < 1 for level in levels):
-        raise ValueError(f"levels={levels!r} must be probabilities between 0 and 1.")
-    cloud, levels = Cloud.of(estimate), sorted(levels, reverse=True)
-    # The contour that encloses probability p lies at the density that p of the draws exceed.
-    drawn = log_density_at(estimate, cloud.draws)
-    heights = np.quantile(drawn, 1 - np.array(levels), method="higher")
-    box = cloud.extent()
-    mesh = _mesh(estimate, cloud, box)
-    logs = log_density_at(estimate, mesh)
-    peak = max(logs.max(), heights[-1])
-    surface, heights = np.exp(logs - peak), np.exp(heights - peak)
-    names = {height: f"{100 * level:g}%" for height, level in zip(heights, levels, strict=True)}
-
-    if label is not None:  # an empty line stands for the contours in any legend
-        color = ax.plot([], [], color=color, label=label)[0].get_color()
-    color = "C0" if color is None else color
-    fills = [colors.to_rgba(color, 0.5 * (k + 1) / len(names)) for k in range(len(names))]
-    x, y = mesh[..., 0], mesh[..., 1]
-    ax.contourf(x, y, surface, [*names, 2], colors=fills)
-    ax.contour(x, y, surface, list(names), colors=[color], linewidths=0.8)
-    keys = [
-        patches.Patch(color=fill, label=name)
-        for fill, name in zip(fills, names.values(), strict=True)
-    ]
-    ax.legend(
-        handles=[*keys[::-1], *ax.get_legend_handles_labels()[0]],
-        title="encloses",
-        fontsize="small",
-        title_fontsize="small",
-    )
-    if show_samples:
-        scatter(ax, cloud.points[cloud.within(box)], s=6, color="0.15", alpha=0.5)
-    note_outside(ax, cloud.share_outside(box), "the mass", color)
+from torchparzen.plot._view import require_features
 
 
 def _is_default(value: Any, default: Any) -> bool:
     return type(value) is type(default) and value == default
 
 
-def _estimate_of(source: Any, bandwidth: BandwidthLike | None, options: Options) -> Estimate:
+def _estimates_of(
+    source: Any, bandwidth: BandwidthLike | None, options: Options, groups: Any
+) -> tuple[list[Estimate], list[Any] | None]:
+    """One estimate, or one for each group with their labels."""
     source = source.distribution() if isinstance(source, nn.ParzenDensity) else source
+    whole: Estimate | Setup
     if isinstance(source, Parzen):
         if not all(map(_is_default, (bandwidth, *options), (None, *Options()))):
             raise ValueError(
                 "A Parzen or a ParzenDensity has its own bandwidth and options; leave them out."
             )
-        estimate = source._estimate
-    elif bandwidth is None:
-        setup = read_setup(source, options)
-        require_features(setup.data, setup.data.batch_shape, (1, 2))
-        estimate = learned_estimate(setup)
+        whole = source._estimate
     else:
-        estimate = read_estimate(source, bandwidth, options)
-    require_features(estimate.data, estimate.batch_shape, (1, 2))
+        source, groups = without_group_column(source, groups)
+        if bandwidth is None or (isinstance(bandwidth, str) and groups is not None):
+            whole = read_setup(source, options)
+        else:
+            whole = read_estimate(source, bandwidth, options)
+    batch = whole.batch_shape if isinstance(whole, Estimate) else whole.data.batch_shape
+    require_features(whole.data, batch, (1, 2))
+    if groups is not None:
+        return estimates_by_group(whole, groups, bandwidth)
+    return [whole if isinstance(whole, Estimate) else learned_estimate(whole)], None
+
+
+def _draw(
+    ax: Axes,
+    estimate: Estimate,
+    levels: Sequence[float],
+    color: Any,
+    text: str | None,
+    show_samples: bool,
+    is_group: bool,
+) -> Estimate:
+    """Gives the estimate of the features that the axes show."""
+    numbers, coded = estimate.data.continuous, estimate.data.categorical
+    numbers = numbers[estimate.data.spherical :]  # directions are shown by their angles
+    if is_group and coded and len(numbers + coded) == 2:
+        raise ValueError(
+            "groups cannot be told apart in a picture of two features of which one is "
+            "categorical; draw each group on axes of its own, or leave that feature out."
+        )
+    if numbers and coded:
+        estimate = estimate.select(numbers + coded)
+        curve_for_each_category(ax, estimate, color, text, show_samples)
+        return estimate.select([0])
+    if len(coded) == 2:
+        table(ax, estimate, color, text)
+    elif len(numbers) == 2:
+        contours(ax, estimate, levels, color, text, show_samples, is_group)
+    else:
+        (bars if coded else curve)(ax, estimate, color, text, show_samples)
     return estimate
 
 
@@ -111,8 +97,9 @@ def density(
     bandwidth: BandwidthLike | None = None,
     *,
     ax: Axes | None = None,
-    levels: Sequence[float] = (0.25, 0.5, 0.75, 0.95),
-    show_samples: bool = True,
+    groups: Any = None,
+    levels: Sequence[float] | None = None,
+    show_samples: bool | None = None,
     color: Any = None,
     label: str | None = None,
     kernel: str = "gaussian",
@@ -142,33 +129,50 @@ def density(
         An array goes with `bandwidth` and the keywords from `kernel` on, as in `log_density`.
     bandwidth : optional
         By default it is learned, from at most 8,192 of the rows. Under eight take Scott's rule.
-    levels : sequence of float
-        The probabilities that the contours enclose.
-    show_samples : bool
-        Whether to draw the histogram, the points or the categories' observed shares.
+    groups : column name or array of shape (n,), optional
+        Draws the density of each group's rows in a colour of its own, with a legend. Each has
+        unit mass, and its own bandwidth if that is learned or comes from a rule. Up to 24 groups.
+    levels : sequence of float, optional
+        The probabilities that the contours enclose: by default 25%, 50%, 75% and 95%, and for
+        groups 50% and 95%.
+    show_samples : bool, optional
+        Whether to draw the histogram, the points or the categories' observed shares. By default
+        they are drawn, but for the histograms of over five groups and the shares of any groups.
     color, label
-        Of what is drawn. The label is shown as plain text.
+        Of what is drawn. For groups, `color` is a list, or a dict by their labels. Labels are
+        shown as plain text.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> pets = {"kg": [3.5, 4, 5, 12, 20, 31], "kind": ["cat"] * 3 + ["dog"] * 3}
+    >>> ax = tp.plot.density(pets["kg"], groups=pets["kind"], ax=Figure().subplots())
+    >>> [text.get_text() for text in ax.get_legend().texts]
+    ['cat', 'dog']
     """
     options = Options(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
-    estimate = _estimate_of(samples, bandwidth, options)
-    ax, text = ax or pyplot.gca(), None if label is None else as_legend_label(label)
-    numbers, coded = estimate.data.continuous, estimate.data.categorical
-    numbers = numbers[estimate.data.spherical :]  # directions are shown by their angles
-    if numbers and coded:
-        estimate = estimate.select(numbers + coded)
-        curve_for_each_category(ax, estimate, color, text, show_samples)
-        estimate = estimate.select([0])  # which is all that the axes show
-    elif len(coded) == 2:
-        table(ax, estimate, color, text)
-    elif len(numbers) == 2:
-        _contours(ax, estimate, levels, color, text, show_samples)
-    else:
-        (bars if coded else curve)(ax, estimate, color, text, show_samples)
+    estimates, names = _estimates_of(samples, bandwidth, options, groups)
+    data, is_group = estimates[0].data, names is not None
+    shown = data.samples.shape[-1] - data.spherical
+    if levels is None:
+        levels = GROUP_LEVELS if is_group else LEVELS
+    if show_samples is None:
+        is_crowded = len(estimates) > (1 if data.categorical else MOST_HISTOGRAMS)
+        show_samples = shown == 2 or not is_crowded
+    ax, colours, texts = ax or pyplot.gca(), [color], [label]
+    if names is not None:
+        colours = group_colours(color, names)
+        texts = [str(name) if label is None else f"{label}: {name}" for name in names]
+    for each, colour, text in zip(estimates, colours, texts, strict=True):
+        text = None if text is None else as_legend_label(text)
+        estimate = _draw(ax, each, levels, colour, text, show_samples, is_group)
+    if is_group:
+        group_legend(ax, groups, keeps_keys=shown == 2)
     name = getattr(samples, "name", None)
     label_features(ax, estimate.data.columns or (None if name is None else [name]))
     if estimate.data.spherical:
-        label_features(ax, angle_names(len(numbers) + 1))
+        label_features(ax, angle_names(shown + 1))
     label_ranks(ax, estimate.data.codings)
     return ax

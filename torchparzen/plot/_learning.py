@@ -9,13 +9,13 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._distribution.grids import as_numpy
 from torchparzen._estimate.categories import are_known
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.reading import Options, read_estimate
 from torchparzen._inputs import ArrayLike, as_tensor, require_positive
 from torchparzen._learning.fit import BandwidthFit, read_held_out
 from torchparzen.plot._bandwidth import learn_quietly
-from torchparzen.plot._view import as_numpy
 
 LIKELIHOOD = "mean held-out log-likelihood"
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps, colors
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
@@ -22,7 +23,13 @@ PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 def as_legend_label(label: Any) -> str:
     """Text that a legend shows as it is, whenever the legend is made."""
     text = str(label).replace("$", r"\$")
-    return "\N{ZERO WIDTH SPACE}" + text if text.startswith("_") else text
+    return "\N{ZERO WIDTH SPACE}" + text if text[:1] in ("_", "") else text
+
+
+def distinct_colours(count: int) -> np.ndarray:
+    if count <= 10:
+        return colors.to_rgba_array([f"C{k}" for k in range(count)])
+    return colormaps["turbo"](np.linspace(0, 1, count))
 
 
 def angle_names(d: int) -> list[str]:

@@ -5,26 +5,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from matplotlib import colors, pyplot
+from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.image import PcolorImage
 
 from torchparzen import nn
 from torchparzen._distribution.categories import coding_of, places_of
+from torchparzen._distribution.grids import Windows, as_numpy
 from torchparzen._estimate.directions import from_angles, to_angles
 from torchparzen._estimate.estimate import Estimate
 from torchparzen.plot._marks import (
     MOST_TICKS,
     PLAIN,
     angle_names,
+    distinct_colours,
     label_features,
     label_ranks,
     note_outside,
     place_categories,
     scatter,
 )
-from torchparzen.plot._view import Cloud, as_numpy, commonest, inside, require_features, ticks
+from torchparzen.plot._view import Cloud, commonest, inside, require_features, ticks
 
 OPACITY = 0.25
 
@@ -41,12 +43,12 @@ def _cells_of_numbers(estimates: list[Estimate]) -> list[_Cells]:
     clouds = [Cloud.of(estimate) for estimate in estimates]
     corners = np.concatenate([cloud.extent() for cloud in clouds])
     box = np.stack([corners.min(0), corners.max(0)])
-    points = np.concatenate([cloud.points for cloud in clouds])
-    deviations = np.concatenate([cloud.deviations for cloud in clouds])
     rows = [to_angles(x.data.samples) if x.data.spherical else x.data.samples for x in estimates]
     cells = []
-    for k in range(points.shape[1]):
-        edges = ticks(box[:, k], points[:, k], deviations[:, k], 300, 150)
+    for k in range(box.shape[1]):
+        # Each class counts alike, however few its rows.
+        windows = Windows(*map(np.concatenate, zip(*(x.windows(k) for x in clouds), strict=True)))
+        edges = ticks(windows, box[:, k], 300, 450)
         positions = [as_numpy(x[:, k]) for x in rows]
         cells.append(_Cells(edges, (edges[1:] + edges[:-1]) / 2, positions))
     return cells
@@ -94,11 +96,7 @@ def decision_regions(classifier: Any, *, ax: Axes | None = None) -> Axes:
     grid = from_angles(grid) if data.spherical else grid
     winners = module(grid).argmax(-1).view(len(x) - 1, -1).T.cpu().numpy()
     count = len(estimates)
-    palette = (
-        colors.to_rgba_array([f"C{k}" for k in range(count)])
-        if count <= 10
-        else pyplot.get_cmap("turbo")(np.linspace(0, 1, count))
-    )
+    palette = distinct_colours(count)
 
     image = ax.pcolorfast(x, y, palette[winners], alpha=OPACITY)
     if isinstance(image, PcolorImage):  # which uneven cells get, and which ignores its alpha

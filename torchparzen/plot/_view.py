@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from torchparzen._distribution.categories import observed_shares
-from torchparzen._distribution.intervals import axes_of, sample_scales
+from torchparzen._distribution.grids import Windows, as_numpy, charted
 from torchparzen._distribution.parzen import Parzen
+from torchparzen._distribution.sampling import own_generator
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.directions import from_angles, to_angles
 from torchparzen._estimate.domain import Axis
@@ -20,11 +19,7 @@ DRAWS = 20_000
 GROUP, GROUP_REACH = 0.004, 25  # this share of the weight is shown from this far away
 ROW_REACH = 2  # any row is shown this far beyond that
 TAIL = 0.001  # of the mass, on each side, that the kernels' tails may leave out
-WINDOW_REACH = 4  # deviations to each side, over which a narrow window is traced
-
-
-def as_numpy(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().cpu().double().numpy()
+MISPLACED = 0.002  # of the mass, that lines between the points of a picture may put elsewhere
 
 
 def log_density_at(estimate: Estimate, points: np.ndarray) -> np.ndarray:
@@ -63,30 +58,28 @@ class Cloud(NamedTuple):
     shares: np.ndarray  # (n,)
     deviations: np.ndarray  # (n, d), of each row's window
     draws: np.ndarray  # (DRAWS, d)
-    bounds: np.ndarray  # (2, d)
-    periodic: np.ndarray  # (d,)
+    axes: tuple[Axis, ...]
+    is_map: bool  # of the angles of directions
 
     @classmethod
     def of(cls, estimate: Estimate) -> "Cloud":
-        samples, weights, axes = estimate.data.samples, estimate.data.shares(), axes_of(estimate)
-        n, d = samples.shape
-        shares = np.full(n, 1 / n) if weights is None else as_numpy(weights)
-        deviations = sample_scales(estimate).expand(n, d) * estimate.kernel.variance(d) ** 0.5
-        generator = torch.Generator(samples.device).manual_seed(0)
-        draws = Parzen._of(estimate).sample((DRAWS,), generator=generator).reshape(DRAWS, d)
-        if estimate.data.spherical:  # a map of the bearing, or of longitude and latitude
-            samples, draws, deviations = to_angles(samples), to_angles(draws), deviations[:, 1:]
-            axes = (Axis(-np.pi, np.pi), Axis(-np.pi / 2, np.pi / 2))[: d - 1]
+        (points, deviations, shares, axes), data = charted(estimate), estimate.data
+        draws = Parzen._of(estimate).sample((DRAWS,), generator=own_generator(data.samples))
+        draws = to_angles(draws) if data.spherical else draws.reshape(DRAWS, -1)
         present = shares > 0
         return cls(
             np.flatnonzero(present),
-            as_numpy(samples)[present],
+            points[present],
             shares[present],
-            as_numpy(deviations)[present],
+            deviations[present],
             as_numpy(draws),
-            np.array([axis[:2] for axis in axes]).T,
-            np.array([axis.periodic for axis in axes]),
+            axes,
+            data.spherical,
         )
+
+    def windows(self, feature: int) -> Windows:
+        along = (self.points[:, feature], self.deviations[:, feature], self.shares)
+        return Windows(*along).wrapped(self.axes[feature])
 
     def extent(self) -> np.ndarray:
         """The corners (2, d) of a box around all but a few rows that would flatten the rest."""
@@ -105,8 +98,9 @@ class Cloud(NamedTuple):
         tails = np.quantile(self.draws[near], [TAIL, 1 - TAIL], 0)
         ends = np.concatenate([self.points[kept] - margins, self.points[kept] + margins, tails])
         padding = 0.02 * np.ptp(ends, 0)
-        box = np.stack([ends.min(0) - padding, ends.max(0) + padding]).clip(*self.bounds)
-        return np.where(self.periodic, self.bounds, box)
+        bounds = np.array([axis[:2] for axis in self.axes]).T
+        box = np.stack([ends.min(0) - padding, ends.max(0) + padding]).clip(*bounds)
+        return np.where([axis.periodic and not self.is_map for axis in self.axes], bounds, box)
 
     def within(self, box: np.ndarray) -> np.ndarray:
         return inside(self.points, box)
@@ -121,23 +115,6 @@ def inside(points: np.ndarray, box: np.ndarray) -> np.ndarray:
     return ((points >= box[0]) & (points <= box[1])).all(1)
 
 
-def ticks(
-    ends: np.ndarray, values: np.ndarray, deviations: np.ndarray, even: int, most: int
-) -> np.ndarray:
-    """`even` evenly spaced values, and about `most` more across windows too narrow for those."""
-    grid = np.linspace(ends[0], ends[1], even)
-    shown = (values >= ends[0]) & (values <= ends[1])
-    near = np.empty(0)
-    for per_deviation in (4, 2, 1, 0.5):
-        # Steps are powers of two, so that windows which overlap share their ticks.
-        steps = 2 ** np.floor(np.log2(deviations / per_deviation))
-        narrow = shown & (deviations < per_deviation * (grid[1] - grid[0]))
-        reach = int(2 * WINDOW_REACH * per_deviation)
-        parts = [near[:0]]
-        for step in np.unique(steps[narrow]):
-            cells = np.unique(np.round(values[narrow & (steps == step)] / step))
-            parts.append(np.unique(cells[:, None] + np.arange(-reach, reach + 1)) * step)
-        near = np.unique(np.concatenate(parts).clip(*ends))
-        if len(near) <= most:
-            break
-    return np.union1d(grid, near[:: len(near) // most + 1])
+def ticks(windows: Windows, ends: np.ndarray, even: int, most: int) -> np.ndarray:
+    """A grid's axis: `even` evenly spaced values, and up to `most` in all if peaks need them."""
+    return windows.refined(np.linspace(ends[0], ends[1], even), most, MISPLACED)
