@@ -18,6 +18,7 @@ from benchmarks import (
     learning,
     processes,
     real,
+    regions,
     tables,
 )
 
@@ -37,6 +38,7 @@ SECTIONS = {
     "labels": labels.main,
     "tables": tables.main,
     "directions": directions.main,
+    "regions": regions.main,
     "information": information.main,
     "classes": classification.accuracy,
     "classify": episodes.main,

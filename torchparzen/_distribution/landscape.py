@@ -48,6 +48,8 @@ class Landscape:
             self.tril = self.tril.clamp_max(1)
         self.is_free = data.samples.new_tensor([k in data.continuous for k in range(d)])
         self.origin = median_row(data.samples, data.log_weights)
+        factors = estimate.bandwidth.per_sample
+        self.sample_widths = torch.ones_like(data.samples[:, 0]) if factors is None else factors
         self.root_d = numbers**0.5
         self.noise = torch.finfo(tril.dtype).eps ** 0.55  # in a height, by the accuracy promise
         bits = np.random.default_rng(0).integers(2**62, size=d + 1) | 1

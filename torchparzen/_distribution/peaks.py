@@ -5,6 +5,7 @@ import torch
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from torchparzen._distribution.categories import coding_of
 from torchparzen._distribution.climbing import Places, climb, joined
@@ -14,6 +15,7 @@ from torchparzen._distribution.shapes import PART, in_parts
 from torchparzen._engine import kth_nearest
 from torchparzen._estimate.estimate import Estimate
 
+POINTED = ("exponential", "linear")
 DRAWS = 2048  # starts besides the samples; they miss a basin of 0.5% of the mass once in 30,000
 # Lengths are in the deviations of the windows at a point.
 START_CELL = 1.0  # the diagonal of cells that hold one start each
@@ -26,10 +28,9 @@ ON_THE_WAY = (1 / 256, 1 / 32, 1 / 8, 0.3, 0.5, 0.8)  # to a higher peak, where 
 
 def _starts(land: Landscape, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Draws find the peaks between the samples, and samples the peaks of little mass."""
-    samples, factors = land.data.samples, land.estimate.bandwidth.per_sample
     draws = draw(land.estimate, (), DRAWS, generator)
-    x = torch.cat([samples, draws])
-    widths = torch.cat([land.widths(samples) if factors is None else factors, land.widths(draws)])
+    x = torch.cat([land.data.samples, draws])
+    widths = torch.cat([land.sample_widths, land.widths(draws)])
     rows = land.one_for_each_cell(x, widths, torch.zeros_like(widths), START_CELL)
     return x[rows], widths[rows]
 
@@ -39,20 +40,23 @@ def _nearest(queries: Tensor, points: Tensor, k: int) -> Tensor:
     return kth_nearest(queries / size, points / size, k)
 
 
-def _on_cusps(land: Landscape, found: Places) -> Places:
-    """A pointed kernel's peak may be at a sample, which a climber only comes near."""
-    samples = land.data.samples
-    nearest = samples[_nearest(land.chart(found.points), land.chart(samples), 1)]
-    heights = land.height(nearest)
-    distance = land.whitened(land.offsets(land.folded(found.points), nearest)).norm(dim=1)
-    moves = (heights >= found.heights) & (distance < NUDGE * found.widths)
-    points = nearest.where(moves[:, None], found.points)
-    return Places(points, heights.where(moves, found.heights), found.widths)
+def _cusps(land: Landscape) -> Places:
+    """The samples at which a pointed kernel makes a peak, often too small for a climber to see.
+
+    A sample's own window has no slope there, so the way up, if any, is along that of the others.
+    """
+    x, widths = land.data.samples, land.sample_widths
+    heights, slopes = land.height_and_slope(x)
+    short = torch.finfo(x.dtype).eps ** 0.25 * widths[:, None]
+    aside = land.height(land.moved(x, short * normalize(slopes, dim=1)))
+    found = Places(x, heights, widths).take((aside < heights) | (slopes == 0).all(1))
+    found = found.take((_in_best_categories(land, found.points) == found.points).all(1))
+    return found.take(land.one_for_each_cell(found.points, found.widths, found.heights, NEAR))
 
 
 def _in_best_categories(land: Landscape, x: Tensor) -> Tensor:
     """Each categorical feature in turn takes its most probable value, given the others."""
-    for k in land.data.categorical:
+    for k in land.data.categorical if len(x) else ():
         codes = x.new_tensor(coding_of(land.data, k).codes)
 
         def best(rows: Tensor, k: int = k, codes: Tensor = codes) -> Tensor:
@@ -68,13 +72,12 @@ def _in_best_categories(land: Landscape, x: Tensor) -> Tensor:
 
 def _settled(land: Landscape, found: Places, generator: torch.Generator) -> Places:
     """Climb again from beside each place until all come back, which none does to a saddle."""
-    is_pointed, done = land.estimate.kernel.name in ("exponential", "linear"), []
+    done = []
     for _ in range(MOST_ROUNDS):
         x = _in_best_categories(land, land.folded(found.points))
         widths, aside = land.widths(x), torch.empty_like(x).normal_(generator=generator)
         aside = aside * (NUDGE * widths[:, None] / aside.norm(dim=1, keepdim=True))
         again = climb(land, land.moved(x, aside), widths)
-        again = _on_cusps(land, again) if is_pointed else again
         former = _nearest(land.chart(again.points), land.chart(found.points), 1)
         offsets = land.offsets(land.folded(found.points[former]), land.folded(again.points))
         is_near = land.whitened(offsets).norm(dim=1) < NEAR * again.widths
@@ -121,4 +124,6 @@ def modes(estimate: Estimate) -> Tensor:
         land = Landscape(estimate)
         generator = own_generator(land.data.samples)
         found = _settled(land, climb(land, *_starts(land, generator)), generator)
+        if estimate.kernel.name in POINTED:
+            found = joined(_cusps(land), found)
         return _distinct(land, found).points.to(estimate.data.samples.dtype)

@@ -13,6 +13,7 @@ from torchparzen._distribution.parzen import Parzen
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.reading import Options, read_estimate, read_setup
 from torchparzen._inputs import ArrayLike
+from torchparzen._learning.named import is_learn
 from torchparzen.plot._bandwidth import learned_estimate
 from torchparzen.plot._categories import bars, table
 from torchparzen.plot._contours import GROUP_LEVELS, LEVELS, contours
@@ -50,7 +51,7 @@ def _estimates_of(
         whole = source._estimate
     else:
         source, groups = without_group_column(source, groups)
-        if bandwidth is None or (isinstance(bandwidth, str) and groups is not None):
+        if bandwidth is None or is_learn(bandwidth) or (isinstance(bandwidth, str) and groups is not None):
             whole = read_setup(source, options)
         else:
             whole = read_estimate(source, bandwidth, options)
