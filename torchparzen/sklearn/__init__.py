@@ -6,5 +6,6 @@ with needs_extra("sklearn"):
     from torchparzen.sklearn.classifier import ParzenClassifier
     from torchparzen.sklearn.kernel_density import KernelDensity
     from torchparzen.sklearn.neighbors_density import KNeighborsDensity
+    from torchparzen.sklearn.outlier_detector import ParzenOutlierDetector
 
-__all__ = ["KNeighborsDensity", "KernelDensity", "ParzenClassifier"]
+__all__ = ["KNeighborsDensity", "KernelDensity", "ParzenClassifier", "ParzenOutlierDetector"]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from torch import Tensor
 
+from torchparzen import nn
 from torchparzen._bandwidth.rules import require_structure
 from torchparzen._bandwidth.value import Bandwidth, HoldsBandwidth
 from torchparzen._estimate.reading import Options, read_inputs
@@ -49,7 +50,7 @@ class Windowed(Estimator):
     categorical: Any
     metric: str
 
-    _batches: tuple[Rows, ...] = ()
+    _batches: list[Rows] | None = None
     _batch_codings: Any = None  # common to all the batches
     _pending: dict[str, Any] | None = None  # the parameters of a fit that is still to be made
 
@@ -76,6 +77,10 @@ class Windowed(Estimator):
     def _learns(self) -> bool:
         return isinstance(self.bandwidth, str) and self.bandwidth == "learn"
 
+    @property
+    def _structure_to_learn(self) -> str:
+        return self.structure or "auto"
+
     def _learned_or_given(self, rows: Rows, **keywords: Any) -> Any:
         """A bandwidth or a rule's name. The `keywords` go to `learn_bandwidth`."""
         bandwidth = self._on_device(self.bandwidth, rows.values)
@@ -83,12 +88,22 @@ class Windowed(Estimator):
             return bandwidth
         return learn_bandwidth(
             self._table(rows),
-            structure=self.structure or "auto",
+            structure=self._structure_to_learn,
             adaptive=self.adaptive,
             groups=self._group_numbers(rows),
             **self._options(rows.weights),
             **keywords,
         ).bandwidth
+
+    def _density(self, rows: Rows, bandwidth: Any) -> nn.ParzenDensity:
+        is_shaped_rule = isinstance(bandwidth, str) and self.structure != "auto"
+        return nn.ParzenDensity(
+            self._table(rows),
+            bandwidth,
+            structure=self.structure if is_shaped_rule else None,
+            learn_bandwidth=False,
+            **self._options(rows.weights),
+        )
 
     @staticmethod
     def _group_numbers(rows: Rows) -> np.ndarray | None:
@@ -131,7 +146,7 @@ class Windowed(Estimator):
         return other
 
     def _fitted_on(self, rows: Rows) -> Self:
-        self._batches, self._batch_codings, self._codings = (rows,), rows.codings, rows.codings
+        self._batches, self._batch_codings, self._codings = [rows], rows.codings, rows.codings
         self._fit(rows)
         return self
 
@@ -159,7 +174,8 @@ class Windowed(Estimator):
             )
         # A row beyond the bounds is refused now, while it can still be left out.
         read_inputs(other._table(rows), Options(**other._options(None)))
-        other._batches = (*self._batches, rows)
+        other._batches = self._batches or []
+        other._batches.append(rows)
         other._pending = self.get_params(deep=False)
         self.__dict__ = vars(other)
         return self
@@ -179,7 +195,7 @@ class Windowed(Estimator):
         if (parameters := self._pending) is not None:
             other = self._unfitted_copy()
             vars(other).update(parameters)
-            other._fitted_on(joined(other._batches, other._batch_codings))
+            other._fitted_on(joined(other._batches or [], other._batch_codings))
             self.__dict__ = vars(other) | self.get_params(deep=False)
 
     def _queries(self, X: ArrayLike) -> Tensor:

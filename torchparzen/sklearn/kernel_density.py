@@ -10,7 +10,6 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from torchparzen import nn
 from torchparzen._codings import decoded, feature_name
 from torchparzen._inputs import ArrayLike
 from torchparzen.sklearn._base import Density
@@ -115,19 +114,10 @@ class KernelDensity(Windowed, Density):
 
     def _fit(self, rows: Rows) -> None:
         bandwidth, values = self._learned_or_given(rows), rows.values
-        structure = None
-        if isinstance(bandwidth, str) and self.structure != "auto":
-            structure = self.structure
         is_one_length = isinstance(bandwidth, Real) or (
             isinstance(bandwidth, str) and values.shape[1] == 1
         )
-        self.density_ = nn.ParzenDensity(
-            self._table(rows),
-            bandwidth,
-            structure="scalar" if is_one_length else structure,
-            learn_bandwidth=False,
-            **self._options(rows.weights),
-        )
+        self.density_ = self._density(rows, bandwidth)
         self._codings = self.density_._estimate().data.codings
         scale = self.density_.bandwidth.scale.cpu().numpy()
         self.bandwidth_ = float(scale[0]) if is_one_length or self._has_places else scale

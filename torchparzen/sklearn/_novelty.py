@@ -1,0 +1,72 @@
+"""Log densities that stay finite, and comparable, for a category that no other row has."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchparzen._codings import UNSEEN
+from torchparzen._estimate.categories import log_masses, penalties
+from torchparzen._estimate.estimate import Estimate
+
+NO_DENSITY = float(np.finfo(np.float32).min)  # scikit-learn's metrics refuse -inf
+UNSEEN_ROWS = 0.5  # a new category is at most as likely as so many rows
+
+
+def _are_new(
+    estimate: Estimate, x: Tensor, query_labels: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    """Whether no sample outside the query's group has its category, as (m, categorical)."""
+    data = estimate.data
+    samples, queries = (points.cpu().numpy()[:, data.categorical] for points in (data.samples, x))
+    if data.log_weights is not None:
+        present = (data.log_weights > -math.inf).cpu().numpy()
+        samples, labels = samples[present], labels[present]
+    found = []
+    for codes, wanted in zip(samples.T, queries.T, strict=True):
+        known, first, places = np.unique(codes, return_index=True, return_inverse=True)
+        is_shared = np.bincount(places, labels != labels[first][places]) > 0
+        place = np.searchsorted(known, wanted).clip(max=len(known) - 1)
+        is_own = ~is_shared[place] & (labels[first][place] == query_labels)
+        found.append((known[place] != wanted) | is_own)
+    return np.stack(found, 1)
+
+
+def _without_new(
+    estimate: Estimate, x: Tensor, query_labels: np.ndarray, labels: np.ndarray
+) -> tuple[Tensor, Tensor | float]:
+    """The queries with each new category marked as unseen, and the log probability of those.
+
+    That is the kernel's weight for another category, unless it is more than half a row's: a
+    feature that tells nothing about the others is smoothed flat, and would find nothing odd.
+    """
+    data, bandwidth = estimate.data, estimate.bandwidth
+    if not data.categorical:
+        return x, 0.0
+    are_new = torch.as_tensor(_are_new(estimate, x, query_labels, labels), device=x.device)
+    shares = data.shares()
+    share = 1 / data.count if shares is None else float(shares.square().sum())
+    logs = -penalties(data, bandwidth) - log_masses(data, bandwidth)
+    x = x.clone()
+    x[:, data.categorical] = x[:, data.categorical].masked_fill(are_new, UNSEEN)
+    return x, (are_new * logs.clamp_max(math.log(UNSEEN_ROWS * share))).sum(1)
+
+
+def _finite(scores: Tensor) -> np.ndarray:
+    return np.maximum(scores.cpu().numpy().astype(float), NO_DENSITY)
+
+
+def scores_of_new(estimate: Estimate, x: Tensor) -> np.ndarray:
+    """Of rows (m, d) that are not among the samples."""
+    x, logs = _without_new(estimate, x, np.array(-1), np.zeros(estimate.data.count))
+    return _finite(replace(estimate, ignores_unseen=True).at(x) + logs)
+
+
+def scores_left_out(estimate: Estimate, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Of the samples `rows`, each from the samples whose label is not its own."""
+    samples = estimate.data.samples
+    chosen, groups = (torch.as_tensor(x, device=samples.device) for x in (rows, labels))
+    x, logs = _without_new(estimate, samples[chosen], labels[rows], labels)
+    return _finite(replace(estimate, ignores_unseen=True).leave_out_at(x, chosen, groups) + logs)
