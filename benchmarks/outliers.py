@@ -16,7 +16,7 @@ from benchmarks.real import of_statsmodels
 from benchmarks.timing import row, table
 from torchparzen.sklearn import ParzenOutlierDetector
 
-MOST_ROWS, MOST_CLASSES, LEAST_CLASS_ROWS = 500, 4, 15
+MOST_ROWS, MOST_CLASSES, LEAST_CLASS_ROWS = 500, 12, 15
 
 
 def labelled(frame, label, columns=None):
@@ -61,8 +61,8 @@ def splits(rows, labels, share):
     """For each held-out class: training rows with that `share` of it, clean rows, and its rest."""
     classes, counts = np.unique(labels, return_counts=True)
     classes = classes[(counts >= LEAST_CLASS_ROWS) & (counts <= len(rows) / 2)]
-    for seed in range(MOST_CLASSES):
-        random, held_out = np.random.default_rng(seed), classes[seed * 7 % len(classes)]
+    for seed in range(np.clip(len(classes), 3, MOST_CLASSES)):
+        random, held_out = np.random.default_rng(seed), classes[seed % len(classes)]
         clean, odd = (random.permutation(rows[x]) for x in (labels != held_out, labels == held_out))
         n = min(MOST_ROWS, len(clean) * 2 // 3)
         k = min(round(share * n), len(odd) // 2)
@@ -126,8 +126,8 @@ def false_alarms():
             for d in features
         ]
         row(kind, n, *(f"{x:.1%}" for x in rates))
-    table("On real data, over five splits", "Data", "Training rows", "False alarms")
+    table("On real data, over twenty splits", "Data", "Training rows", "False alarms")
     for name, (rows, _) in (tuning_sets() | other_sets()).items():
         n, random = min(MOST_ROWS, len(rows) * 2 // 3), np.random.default_rng(0)
-        rates = [alarm_rate(random.permutation(rows)[: n + 2000], n) for _ in range(5)]
+        rates = [alarm_rate(random.permutation(rows)[: n + 2000], n) for _ in range(20)]
         row(name, f"{n} × {rows.shape[1]}", f"{np.mean(rates):.1%}")
