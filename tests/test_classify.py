@@ -14,10 +14,17 @@ from torch.testing import assert_close
 
 import torchparzen as tp
 from tests import oracle
-from torchparzen._estimate import partition, summing
+from torchparzen._estimate import partition, small_classes, summing
 
 WIDTH = torch.tensor(0.7, dtype=torch.float64)
-ROUTES = pytest.mark.parametrize("backend", ["auto", "torch"], ids=["one product", "blocks"])
+
+
+@pytest.fixture(params=["one product", "products of blocks", "the engine"])
+def backend(request, monkeypatch):
+    """That which, with small classes, takes each of the ways to their sums."""
+    if request.param == "products of blocks":
+        monkeypatch.setattr(small_classes, "FEW_PAIRS", 0)
+    return "torch" if request.param == "the engine" else "auto"
 
 
 def normal(*shape):
@@ -44,25 +51,27 @@ def assert_same(found, expected, leaves):
     st.booleans(),
     st.booleans(),
     st.sampled_from([(), (2,)]),
+    st.sampled_from([(4, 2), (1, 40)]),
 )
-def test_classes_of_any_sizes(sizes, kernel, weighted, has_priors, batch):
+def test_classes_of_any_sizes(sizes, kernel, weighted, has_priors, batch, shape):
+    (m, d) = shape if kernel == "gaussian" else (4, 2)
     torch.manual_seed(n := sum(sizes))
     labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     labels = 3 * labels[torch.rand(*batch, n).argsort()] - 4
     leaves = x, samples, scale, weights, priors = [
-        normal(*shape) for shape in [(4, 2), (n, 2), (2,), (*batch, n), (len(sizes),)]
+        normal(*shape) for shape in [(m, d), (n, d), (d,), (*batch, n), (len(sizes),)]
     ]
 
     def options():
         shares = {"weights": weights.exp() if weighted else None}
         return shares | {"priors": priors.exp() if has_priors else None, "kernel": kernel}
 
-    found = tp.classify(x, samples, labels, scale.exp(), **options())
+    with mock.patch.object(small_classes, "FEW_PAIRS", 200):  # so that every way is taken
+        found = tp.classify(x, samples, labels, scale.exp(), **options())
     expected = by_the_book(x, samples, labels, scale=scale.exp(), **options())
     assert_same(found, expected, leaves[:3] + [weights] * weighted + [priors] * has_priors)
 
 
-@ROUTES
 def test_a_class_that_an_episode_lacks(backend):
     x, samples = normal(2, 4, 3), normal(2, 6, 3)
     labels = torch.tensor([[0, 0, 1, 1, 2, 2], [5, 0, 0, 0, 0, 2]])
@@ -76,7 +85,6 @@ def test_a_class_that_an_episode_lacks(backend):
 
 
 @pytest.mark.parametrize("offset", [0, 1e5])
-@ROUTES
 def test_a_badly_wrong_query_keeps_its_gradient(backend, offset):
     labels = torch.arange(12) % 3
     samples = (torch.randn(12, 8) + 9 * labels[:, None] + offset).requires_grad_()
@@ -95,7 +103,7 @@ def test_every_kind_of_feature_and_bandwidth():
     x, samples = (torch.rand(rows, 2).double().requires_grad_() for rows in (2, 150))
     labels, factors = (torch.arange(150) // 8).clamp_max(2), 1 + torch.rand(150).double()
     trils = torch.tensor([[[0.3, 0], [0.1, 0.2]], [[0.2, 0], [-0.1, 0.2]]]).double()
-    box = {"density": oracle.folded_log_density, "low": [0, 0], "high": [1, 1], "rings": 1}
+    box = {"density": oracle.folded_log_density, "low": [0, 0], "high": [1, 1], "rings": 2}
     for shape, options, reference in [
         ({"scale_tril": trils, "per_sample": factors}, {}, {}),
         ({"scale_tril": trils}, {"bounds": (0, 1)}, box | {"periodic": [False] * 2}),
@@ -115,9 +123,8 @@ def test_every_kind_of_feature_and_bandwidth():
         assert_same(found, by_the_book(x, samples, labels, **shape, **reference), [x, samples])
 
 
-@ROUTES
 def test_a_zero_weight_has_its_gradient(backend):
-    x, samples, labels = normal(3, 2), normal(6, 2), torch.arange(6) % 2
+    x, samples, labels = normal(3, 3), normal(6, 3), torch.arange(6) % 2
     weights = torch.tensor([0.0, 1, 2, 3, 4, 5]).double()
 
     def loss(weights):
@@ -128,14 +135,16 @@ def test_a_zero_weight_has_its_gradient(backend):
     assert_close(slope[0], step, rtol=1e-4, atol=1e-6)
 
 
-def test_many_classes_keep_no_copy_of_the_queries_for_each(monkeypatch):
-    x, samples, labels = normal(20, 6), normal(80, 6), torch.arange(80) % 40
-    monkeypatch.setattr(partition, "MOST_COPIED", 2 * x.numel())
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_many_classes_keep_nothing_for_each_pair(backend, monkeypatch):
+    x, samples, labels = normal(20, 16), normal(80, 16), torch.arange(80) % 40
+    monkeypatch.setattr(partition, "MOST_HELD", x.numel())
+    monkeypatch.setattr(small_classes, "FEW_PAIRS", 0)
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-        found = tp.classify(x, samples, labels, WIDTH, kernel="student")
+        found = tp.classify(x, samples, labels, WIDTH, backend=backend)
     assert sum(t.numel() for t in kept) < 40 * x.numel()
-    assert_same(found, by_the_book(x, samples, labels, scale=WIDTH, kernel="student"), [x, samples])
+    assert_same(found, by_the_book(x, samples, labels, scale=WIDTH), [x, samples])
 
 
 def test_a_table_is_classified_as_the_module_does():

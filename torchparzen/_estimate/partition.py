@@ -6,6 +6,7 @@ batch. Each block is then a sum of its own, as accurate as any other however far
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,13 +16,11 @@ from torch.utils.checkpoint import checkpoint
 from torchparzen._compat import is_eager, may_differentiate, readable
 from torchparzen._engine import PAIR_AXES, Pairs, detached
 from torchparzen._process import interruptibly
-from torchparzen._tensors import broadcast_batches, take_rows, widest_float
+from torchparzen._tensors import broadcast_batches, take_rows
 
 BLOCK_OVERHEAD = 48  # samples that cost as much as starting another block does
-MOST_COPIED = 2**23  # coordinates of the queries, over all blocks that are summed together
-FEW_PAIRS, MOST_PAIRS = 2**14, 2**22  # that are always, and that are ever, held all at once
-# A sample's squared norm, in bandwidths, up to which float64 products keep the accuracy promise.
-LARGEST_NORM = {torch.float32: 1e8, torch.float64: 1e4}
+MOST_HELD = 2**22  # numbers that one piece of the work may hold
+MOST_PIECES_KEPT = 16  # for the backward pass
 
 
 class Partition(NamedTuple):
@@ -102,8 +101,8 @@ def _in_blocks(pairs: Pairs, rows: Tensor, is_padding: Tensor | None) -> Pairs:
         taken = take_rows(table, rows.flatten(-2)).unflatten(-2, rows.shape[-2:])
         return taken[..., 0] if axes == "n" else taken
 
-    pairs = Pairs(
-        *[x if x is None else arranged(x, y) for x, y in zip(pairs, PAIR_AXES, strict=True)]
+    pairs = Pairs._make(
+        x if x is None else arranged(x, y) for x, y in zip(pairs, PAIR_AXES, strict=True)
     )
     if is_padding is None:
         return pairs
@@ -111,57 +110,33 @@ def _in_blocks(pairs: Pairs, rows: Tensor, is_padding: Tensor | None) -> Pairs:
     return pairs._replace(log_weights=torch.where(is_padding, -math.inf, logs))
 
 
-def sum_small_classes(pairs: Pairs, partition: Partition) -> Tensor | None:
-    """The Gaussian's log sums from one matrix product, where that is accurate and saves work.
+def _in_pieces(summed: Callable[[slice], Tensor], count: int, step: int, pairs: Pairs) -> Tensor:
+    """Join pieces along axis -2. If they are many, the backward pass sums each again."""
+    step = max(step, 1)
+    if count <= step or not is_eager():
+        return summed(slice(None))
+    if count > MOST_PIECES_KEPT * step and may_differentiate(*pairs):
+        summed = partial(checkpoint, summed, use_reentrant=False)
+    return torch.cat([summed(slice(start, start + step)) for start in range(0, count, step)], -2)
 
-    A class of a few samples in many features is a poor block: the queries, which every block
-    reads anew, then outweigh the pairs.
+
+def sum_by_class(
+    summer: Callable[[Pairs], Tensor], pairs: Pairs, partition: Partition, per_pair: int = 0
+) -> Tensor:
+    """The log sums (classes, *batch, m), from a `summer` that gives those of any batch.
+
+    It holds `per_pair` numbers for each pair, or else a gradient of the queries for each block.
     """
-    queries, samples, width, logs = pairs[:4]
-    (n, d), places = samples.shape[-2:], partition.places
-    is_plain = pairs.stretch is None and pairs.penalties is None
-    if not is_plain or widest_float(samples.device) is not torch.float64 or not is_eager():
-        return None
-    batch = broadcast_batches(pairs=pairs.batch_shape, labels=places.shape[:-1])
-    size = math.prod(batch) * queries.shape[-2] * n
-    is_worth = size <= FEW_PAIRS or (2 * n <= partition.classes * d and size <= MOST_PAIRS)
-    if not (size and is_worth and readable(samples, width)):
-        return None
-    lengths = width.double()[..., None, :]
-    queries, samples = queries / lengths, samples / lengths
-    norms = torch.linalg.vecdot(samples, samples)
-    if not norms.max().item() <= LARGEST_NORM[width.dtype]:
-        return None
-    offsets = norms / -2 if logs is None else logs - norms / 2
-    terms = queries @ samples.mT + offsets[..., None, :]
-    sums = Partition(places[..., None, :], partition.classes).log_totals(terms)
-    sums = sums - torch.linalg.vecdot(queries, queries)[..., None] / 2
-    return sums.movedim(-1, 0)
-
-
-def sum_by_class(summer: Callable[[Pairs], Tensor], pairs: Pairs, partition: Partition) -> Tensor:
-    """The log sums (classes, *batch, m), from a `summer` that gives those of any batch."""
     rows, is_padding, owners = _blocks(partition)
 
     def summed(part: slice) -> Tensor:
-        return summer(
-            _in_blocks(
-                pairs, rows[..., part, :], None if is_padding is None else is_padding[..., part, :]
-            )
-        )
+        padding = None if is_padding is None else is_padding[..., part, :]
+        return summer(_in_blocks(pairs, rows[..., part, :], padding))
 
-    # The queries' gradient is first found for each block, so many blocks go a few at a time,
-    # and are summed again in the backward pass.
-    count, step = rows.shape[-2], max(1, MOST_COPIED // max(1, pairs.queries.numel()))
-    if not is_eager() or count <= step:
-        sums = summer(_in_blocks(pairs, rows, is_padding))
-    else:
-        parts = [slice(start, start + step) for start in range(0, count, step)]
-        if count > 16 * step and may_differentiate(*pairs):
-            found = [checkpoint(summed, part, use_reentrant=False) for part in parts]
-        else:
-            found = [summed(part) for part in parts]
-        sums = torch.cat(found, -2)
+    batch = broadcast_batches(pairs=pairs.batch_shape, labels=rows.shape[:-2])
+    (m, d), (count, length) = pairs.queries.shape[-2:], rows.shape[-2:]
+    held = math.prod(batch) * m * (per_pair * length or d)
+    sums = _in_pieces(summed, count, MOST_HELD // max(1, held), pairs)
     if owners is None:
         return sums.movedim(-2, 0)
     return Partition(owners[..., None, :], partition.classes).log_totals(sums.mT).movedim(-1, 0)

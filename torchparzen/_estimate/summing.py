@@ -17,7 +17,8 @@ from torchparzen._engine import Pairs, Settings, Totals
 from torchparzen._estimate.categories import continuous_part, with_codes_apart
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.folding import folded_sum
-from torchparzen._estimate.partition import Partition, sum_by_class, sum_small_classes
+from torchparzen._estimate.partition import Partition, sum_by_class
+from torchparzen._estimate.small_classes import sum_small_classes
 from torchparzen._estimate.von_mises_fisher import log_shrinkage
 from torchparzen._estimate.whitening import split_tril, whiten, whitened_sum
 from torchparzen._kernels import GAUSSIAN, Kernel

@@ -111,6 +111,10 @@ def _read(
 ) -> tuple[Partition, Tensor | None]:
     found = _find_classes(labels, data)
     classes = found[0] if unite is None else unite(found[0])
+    if not classes and priors is None and data.count:
+        raise ValueError(
+            "labels is an empty batch, which names no class; give priors to count them."
+        )
     log_priors = None
     if priors is not None:
         classes = _declared(priors, classes)
