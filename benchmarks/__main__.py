@@ -20,6 +20,7 @@ from benchmarks import (
     processes,
     real,
     regions,
+    regression,
     tables,
 )
 
@@ -45,6 +46,9 @@ SECTIONS = {
     "classify": episodes.main,
     "outliers": outliers.ranking,
     "alarms": outliers.false_alarms,
+    "regression": regression.accuracy,
+    "regress": regression.speed,
+    "regressor": regression.fitting,
     "features": interfaces.features,
     "interfaces": interfaces.interfaces,
     "start": processes.start_up_and_memory,

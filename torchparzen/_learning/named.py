@@ -71,6 +71,14 @@ def learned_for_targets(setup: Setup, targets: Tensor) -> Bandwidth:
     return fit.bandwidth
 
 
+@uncompiled(_WHY_EAGER)
+def learned_for_targets(setup: Setup, targets: Tensor) -> Bandwidth:
+    """What `learn_bandwidth` gives by default for targets (*batch, n, t)."""
+    _require_readable(setup)
+    fit = learn(setup, None, None, "auto", None, True, True, learn_regression, targets=targets)
+    return fit.bandwidth
+
+
 def read_or_learn(
     samples: ArrayLike,
     bandwidth: BandwidthLike,
