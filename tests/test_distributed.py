@@ -100,6 +100,55 @@ def compare_learning(cuts, rank):
         assert torch.equal(first, found.bandwidth.scale)
 
 
+def compare_predictions(cuts, rank):
+    """The first shard lacks a class, one query is out of reach, and one rank has no queries."""
+    mine, asked = slice(*cuts[rank : rank + 2]), [slice(0, 7), slice(0, 0), slice(0, 0)][rank]
+    labels = torch.cat([torch.arange(30) % 2, torch.arange(30) % 3]) * 2
+    x, samples = torch.rand(7, 2).double(), torch.rand(N, 2).double()
+    x[0] = 9
+    weights = torch.rand(N).double().index_fill(0, torch.tensor([0, 40]), 0)
+    tensors = [x, samples, weights, torch.randn(N, 2).double(), torch.rand(3).double()]
+
+    def answers(api, x, samples, weights, targets, priors, labels):
+        yield api.classify(x, samples, labels)
+        compact = {"weights": weights, "kernel": "biweight"}
+        yield api.classify(x, samples, labels.numpy().astype(str), 1 + priors[0], **compact)
+        yield api.classify(x, samples, labels, 0.3, priors=priors, weights=weights)
+        yield api.regress(x, samples, targets[:, 0])
+        yield api.regress(x, samples, targets, 1 + priors[0], **compact)
+
+    parts = [asked, mine, mine, mine, slice(None)]
+    whole = [x.clone().requires_grad_() for x in tensors]
+    local = [x[part].clone().requires_grad_() for x, part in zip(tensors, parts, strict=True)]
+    for expected, found in zip(
+        answers(tp, *whole, labels), answers(distributed, *local, labels[mine]), strict=True
+    ):
+        assert_close(found, expected[asked])
+        upstream = torch.randn(expected.shape).double()
+        wanted = torch.autograd.grad(expected, whole, upstream, materialize_grads=True)
+        actual = torch.autograd.grad(found, local, upstream[asked], materialize_grads=True)
+        assert_close(list(actual), [x[part] for x, part in zip(wanted, parts, strict=True)])
+
+    sizes = pd.Categorical(["s", "m", "l"] * 20, ["s", "m", "l"], ordered=True)
+    frame = pd.DataFrame({"x": samples[:, 0].numpy(), "size": sizes})
+    unseen = pd.DataFrame({"x": [0.2, 0.7], "size": ["xl" if rank == 0 else "m", "s"]})
+    found = distributed.regress(unseen, frame[mine], samples[mine, 1])
+    assert_close(found, tp.regress(unseen, frame, samples[:, 1]))
+
+
+def compare_learning_by_name(cuts, rank):
+    mine, samples = slice(*cuts[rank : rank + 2]), torch.randn(N, 1).double()
+    targets, x = samples[:, 0].sin() + 0.3 * torch.randn(N), samples[:5]
+    close = {"rtol": 1e-3, "atol": 1e-3}
+    found = distributed.classify(x, samples[mine], targets[mine] > 0, "learn")
+    assert_close(found, tp.classify(x, samples, targets > 0, "learn"), **close)
+    found = distributed.regress(x, samples[mine], targets[mine], "learn")
+    fit = tp.learn_bandwidth(samples, targets=targets)
+    assert_close(found, tp.regress(x, samples, targets, fit), **close)
+    found = distributed.log_density(x, samples[mine], "learn")
+    assert_close(found, tp.log_density(x, samples, "learn"), **close)
+
+
 def compare_mixed_input(cuts, rank):
     """Each rank gives its weights in another form, and one has a query that is not finite."""
     mine, counts = slice(*cuts[rank : rank + 2]), torch.arange(N) % 5
@@ -143,6 +192,18 @@ def raise_together(rank):
         torch.func.jacrev(distributed.loo_log_density)(
             rows
         ) if odd else distributed.loo_log_density(rows)
+    labels = [0, 1, 0, 1, 1]
+    for changed, cause in [
+        ({"labels": labels[odd:]}, "labels has shape"),
+        ({"labels": list("ababb") if odd else labels}, "the ranks have both"),
+        ({"priors": [1, 1 + odd]}, "agree on priors"),
+        ({"labels": [labels] * 2 if odd else labels}, "not a batch"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            distributed.classify(rows, rows, **{"labels": labels} | changed)
+    for targets, cause in [(rows / (rank - 1), "must be finite"), (learned, "agree on targets")]:
+        with pytest.raises(ValueError, match=cause):
+            distributed.regress(rows, rows, targets)
     with pytest.raises(ValueError, match="agree on robust"):
         distributed.learn_bandwidth(rows, robust=odd)
 
@@ -261,6 +322,9 @@ def process(rank, cuts, store):
     dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
     compare_gradients(cuts, rank)
     compare_learning(cuts, rank)
+    compare_predictions(cuts, rank)
+    if size == 3:
+        compare_learning_by_name(cuts, rank)
     compare_mixed_input(cuts, rank)
     raise_together(rank)
     fall_out_of_step(rank)

@@ -17,10 +17,10 @@ from torchparzen._engine import Pairs, Settings, Totals
 from torchparzen._estimate.categories import continuous_part, with_codes_apart
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.folding import folded_sum
-from torchparzen._estimate.partition import Partition, sum_by_class
+from torchparzen._estimate.partition import Partition, sum_by_class, sum_small_classes
 from torchparzen._estimate.von_mises_fisher import log_shrinkage
 from torchparzen._estimate.whitening import split_tril, whiten, whitened_sum
-from torchparzen._kernels import Kernel
+from torchparzen._kernels import GAUSSIAN, Kernel
 
 Labels = tuple[Tensor, Tensor]  # the groups of the queries, and of the samples
 
@@ -162,6 +162,9 @@ def _sum_each_class(
         pairs, shear = whiten(kernel, pairs, shear, settings.may_sync), None
     elif shear is not None and shear.ndim > 2:
         shear = shear.unsqueeze(-3)
+    is_free = kernel is GAUSSIAN and data.domain is None and settings.backend == "auto"
+    if is_free and (sums := sum_small_classes(pairs, partition)) is not None:
+        return sums.to(dtype)
 
     def summer(blocks: Pairs) -> Tensor:
         return _sum_here(kernel, blocks, shear, settings, data).log_sum
