@@ -175,3 +175,12 @@ def allowance(expected, dtype, peak):
     depth = (peak - expected).clamp_min(0)
     promise = 1e-4 + 1e-5 * depth if dtype == torch.float32 else 1e-10 * (1 + depth)
     return promise + torch.finfo(dtype).eps * expected.abs()
+
+
+def on_arrays(function, *arguments, **options):
+    """One of these functions, from and to NumPy."""
+
+    def put(x):
+        return torch.tensor(x.copy()) if type(x).__name__ == "ndarray" else x
+
+    return function(*map(put, arguments), **{k: put(x) for k, x in options.items()}).numpy()

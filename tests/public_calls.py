@@ -108,6 +108,18 @@ def distribution(put):
         yield tp.Parzen(samples[:, 0], 0.2, kernel=kernel).cdf(0.4)
 
 
+def regions(put):
+    samples, tilted = put(CLEAN).requires_grad_(), tp.Bandwidth(scale_tril=TRIL)
+    parzen = tp.Parzen(samples, tilted, weights=WEIGHTS)
+    yield from with_gradients(parzen.box_prob(-np.inf, X), samples)
+    (x, y), density = parzen.grid(8)
+    yield from (x, y, density, (parzen.log_level(0.5, draws=2000) - 0.3).round())
+    wide = tp.Bandwidth.from_covariance(np.eye(4) + 1)
+    yield tp.Parzen(put(np.c_[CLEAN, CORRELATED]), wide).box_prob(0, 1)
+    yield tp.Parzen(samples, 0.15, weights=WEIGHTS, bounds=(0, 1), periodic=[True, False]).modes()
+    yield tp.Parzen(put(np.c_[CLEAN[:, 0], CLASSES]), 0.3, categorical=[1]).modes()
+
+
 def _fit(*arguments, **keywords):
     fit = tp.learn_bandwidth(*arguments, **keywords)
     assert fit.converged
@@ -181,7 +193,7 @@ def plots(put):
     yield put(np.interp(0.4, *curve.T))
     yield put(tp.plot.history(fit, ax=axes[1]).lines[0].get_ydata()[-1])
     yield put(tp.plot.bandwidth_curve(samples, ax=axes[2]).lines[0].get_ydata().max())
-    assert tp.plot.density(samples, 0.2, ax=axes[3]).collections
+    assert tp.plot.density(samples, 0.2, groups=put(GROUPS[:12] > 0), ax=axes[3]).collections
     yield put(tp.plot.density(put(GROUPS), ax=axes[5], categorical=[0]).containers[0].datavalues)
     classifier = tp.nn.ParzenClassifier(samples, np.arange(12) % 2, 0.2)
     assert tp.plot.decision_regions(classifier, ax=axes[4]).collections
@@ -194,6 +206,7 @@ CALLS = [
     rules,
     information,
     distribution,
+    regions,
     learning,
     modules,
     estimators,

@@ -261,7 +261,7 @@ def test_what_has_no_exact_answer_is_refused():
     for call in (
         lambda: radial.marginal(0),
         lambda: radial.condition(0, 0.5),
-        lambda: tilted.box_prob(0, 1),
+        lambda: tp.Parzen(tilted.samples, tilted.bandwidth, kernel="hypercube").box_prob(0, 1),
     ):
         with pytest.raises(NotImplementedError, match="no closed form"):
             call()

@@ -41,7 +41,7 @@ class Parzen(Distribution):
     """A Parzen-window estimate as a distribution.
 
     Values follow the `torch.distributions` rule, (*sample, *batch, d); samples of shape (n,)
-    give an empty event shape. Whatever has no exact answer for a kernel raises
+    give an empty event shape. A method that does not serve a kernel raises
     `NotImplementedError`.
 
     In a tensor, a categorical feature holds codes and an ordered one ranks. Every method takes

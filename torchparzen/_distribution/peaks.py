@@ -4,15 +4,16 @@ import numpy as np
 import torch
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from torchparzen._distribution.categories import coding_of
 from torchparzen._distribution.climbing import Places, climb, joined
+from torchparzen._distribution.grids import as_numpy
 from torchparzen._distribution.landscape import Landscape
 from torchparzen._distribution.sampling import draw, own_generator
 from torchparzen._distribution.shapes import PART, in_parts
-from torchparzen._engine import kth_nearest
 from torchparzen._estimate.estimate import Estimate
 
 POINTED = ("exponential", "linear")
@@ -35,9 +36,10 @@ def _starts(land: Landscape, generator: torch.Generator) -> tuple[Tensor, Tensor
     return x[rows], widths[rows]
 
 
-def _nearest(queries: Tensor, points: Tensor, k: int) -> Tensor:
-    size = points.abs().max().clamp_min(1)
-    return kth_nearest(queries / size, points / size, k)
+def _nearest(queries: Tensor, points: Tensor, count: int) -> Tensor:
+    """Indices (count, m) into the points. A tree on the host gives all ranks in one search."""
+    rows = KDTree(as_numpy(points)).query(as_numpy(queries), range(1, count + 1))[1]
+    return torch.tensor(rows.T, device=points.device)
 
 
 def _cusps(land: Landscape) -> Places:
@@ -78,7 +80,7 @@ def _settled(land: Landscape, found: Places, generator: torch.Generator) -> Plac
         widths, aside = land.widths(x), torch.empty_like(x).normal_(generator=generator)
         aside = aside * (NUDGE * widths[:, None] / aside.norm(dim=1, keepdim=True))
         again = climb(land, land.moved(x, aside), widths)
-        former = _nearest(land.chart(again.points), land.chart(found.points), 1)
+        former = _nearest(land.chart(again.points), land.chart(found.points), 1)[0]
         offsets = land.offsets(land.folded(found.points[former]), land.folded(again.points))
         is_near = land.whitened(offsets).norm(dim=1) < NEAR * again.widths
         is_back = is_near | ((again.heights - found.heights[former]).abs() < land.noise)
@@ -97,9 +99,7 @@ def _distinct(land: Landscape, found: Places) -> Places:
     if (count := len(found.points)) == 1:
         return found
     x, heights, chart = found.points, found.heights, land.chart(found.points)
-    others = torch.cat(
-        [_nearest(chart, chart, k) for k in range(1, min(count, NEIGHBOURS + 1) + 1)]
-    )
+    others = _nearest(chart, chart, min(count, NEIGHBOURS + 1)).flatten()
     own = torch.arange(len(others), device=x.device) % count
     high, low = own.minimum(others), own.maximum(others)
     offsets = land.offsets(x[low], x[high])
