@@ -65,14 +65,6 @@ def _for_classes(
 
 @uncompiled(_WHY_EAGER)
 def learned_for_targets(setup: Setup, targets: Tensor) -> Bandwidth:
-    """For each problem, the bandwidth that best predicts its targets (*batch, n, t)."""
-    _require_readable(setup)
-    fit = learn(setup, None, None, "auto", None, True, True, learn_regression, targets=targets)
-    return fit.bandwidth
-
-
-@uncompiled(_WHY_EAGER)
-def learned_for_targets(setup: Setup, targets: Tensor) -> Bandwidth:
     """What `learn_bandwidth` gives by default for targets (*batch, n, t)."""
     _require_readable(setup)
     fit = learn(setup, None, None, "auto", None, True, True, learn_regression, targets=targets)

@@ -19,6 +19,7 @@ from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.selection import apply_rule
 from torchparzen._frames import as_frame, boxed, column_names, row_index
+from torchparzen._learning.named import learned
 from torchparzen._matching import by_row
 from torchparzen.plot._bandwidth import learned_estimate
 from torchparzen.plot._marks import PLAIN, distinct_colours, shortened
@@ -80,7 +81,7 @@ def _with_own_bandwidth(part: Setup, whole: Setup, rule: Any) -> Estimate:
         pooled = apply_rule(whole.data, whole.kernel, "scott" if is_learned else rule)
         return part.estimate(Bandwidth.unchecked(pooled.factor, pooled.is_matrix))
     if is_learned:
-        return learned_estimate(part)
+        return learned_estimate(part) if rule is None else part.estimate(learned(part))
     return part.estimate(apply_rule(part.data, part.kernel, rule))
 
 
