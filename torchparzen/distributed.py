@@ -10,6 +10,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,22 +21,34 @@ from torchparzen._bandwidth.value import Bandwidth, BandwidthLike, given_bandwid
 from torchparzen._codings import united
 from torchparzen._compat import is_eager, may_differentiate, uncompiled
 from torchparzen._engine import Settings, check_device
+from torchparzen._estimate.bayes import log_posteriors
 from torchparzen._estimate.cataloguing import recoded, weighed_codings
 from torchparzen._estimate.data import Data
-from torchparzen._estimate.estimate import Setup
+from torchparzen._estimate.estimate import Estimate, Setup
 from torchparzen._estimate.groups import row_labels
 from torchparzen._estimate.lockstep import Lockstep
 from torchparzen._estimate.process_group import GroupShards, as_one_node
 from torchparzen._estimate.queries import over_any_shape
 from torchparzen._estimate.reading import Inputs, Options, read_inputs
+from torchparzen._estimate.regression import regress_at_points
 from torchparzen._estimate.selection import apply_rule
+from torchparzen._estimate.targets import read_targets
 from torchparzen._estimate.weights import GivenWeights
+from torchparzen._frames import column_names
 from torchparzen._inputs import ArrayLike
 from torchparzen._kernels import get_kernel
+from torchparzen._learning.episodes import read_classes
 from torchparzen._learning.fit import BandwidthFit, learn, read_held_out
+from torchparzen._learning.gathering import learned_from_all
+from torchparzen._learning.named import (
+    asks_to_learn,
+    learned,
+    learned_for_classes,
+    learned_for_targets,
+)
 from torchparzen._tensors import widest_float
 
-__all__ = ["learn_bandwidth", "log_density", "loo_log_density"]
+__all__ = ["classify", "learn_bandwidth", "log_density", "loo_log_density", "regress"]
 
 _CALLS = itertools.count()
 _COLUMNS = "the columns and their order"  # on which a rank that has an array has no say
@@ -48,24 +61,31 @@ def _role(tensor: Tensor | None) -> str:
     return "differentiated" if tensor.requires_grad and torch.is_grad_enabled() else "given"
 
 
+def _fingerprint(tensor: Tensor | None) -> str:
+    """Of a tensor that every process must hold alike."""
+    if tensor is None:
+        return _role(tensor)
+    digest = hashlib.sha256(tensor.detach().cpu().double().numpy().tobytes())
+    return f"value {digest.hexdigest()[:8]}, {_role(tensor)}"
+
+
+def _require_one_problem(is_batched: bool) -> None:
+    if is_batched:
+        raise ValueError(
+            "torchparzen.distributed takes one problem, with samples of shape (n, d), not a batch."
+        )
+
+
 def _facts(inputs: Inputs, groups: ArrayLike | None, queries: Tensor | None) -> dict[str, Any]:
     """What the processes must agree on, after the checks that one can make alone."""
     (data, weights, bandwidth), samples = inputs, inputs.rows.samples
     values = None if weights is None else weights.checked()
     labels = None if groups is None else row_labels(data, groups)
     batched = [x.ndim > 1 for x in (values, labels) if x is not None]
-    if data.batch_shape or any(batched) or (bandwidth is not None and bandwidth.batch_shape):
-        raise ValueError(
-            "torchparzen.distributed takes one problem, with samples of shape (n, d), not a batch."
-        )
-    window = None
-    if bandwidth is not None:
-        digest = hashlib.sha256(bandwidth.factor.detach().cpu().double().numpy().tobytes())
-        window = (
-            f"value {digest.hexdigest()[:8]}",
-            _role(bandwidth.factor),
-            _role(bandwidth.per_sample),
-        )
+    _require_one_problem(
+        bool(data.batch_shape or any(batched) or (bandwidth and bandwidth.batch_shape))
+    )
+    window = bandwidth and (_fingerprint(bandwidth.factor), _role(bandwidth.per_sample))
     # Differentiated weights take other collective operations than their logarithms do.
     may_be_dormant = weights is not None and not weights.are_logs and may_differentiate(values)
     return {
@@ -152,6 +172,40 @@ def _setup(inputs: Inputs, options: Options) -> Setup:
     return Setup(inputs.rows.weighted(inputs.weights), get_kernel(options.kernel), settings)
 
 
+def _require_queries(x: ArrayLike | None) -> None:
+    if x is None:
+        raise TypeError("x is None; a rank with no queries passes an array of no rows.")
+
+
+def _answer(
+    steps: Lockstep,
+    inputs: Inputs,
+    bandwidth: BandwidthLike,
+    options: Options,
+    fit: Callable[[Setup], Bandwidth],
+    job: Callable[..., Tensor],
+    *operands: Tensor | None,
+) -> Tensor:
+    """``job(estimate, *operands)`` on all shards. `fit` gives a bandwidth that is to be learned."""
+    data, weights, window = inputs
+    if asks_to_learn(bandwidth):
+        with torch.no_grad():
+            window = fit(_setup(inputs, options))
+
+    def run(points: Tensor, values: Any, factor: Any, per_sample: Any, *rest: Any) -> Tensor:
+        given = weights and weights._replace(values=values)
+        setup = _setup(Inputs(replace(data, samples=points), given, None), options)
+        estimate = setup.estimate(
+            apply_rule(setup.data, setup.kernel, str(bandwidth))
+            if window is None
+            else Bandwidth.unchecked(factor, window.is_matrix, per_sample)
+        )
+        return job(estimate, *rest)
+
+    lengths = (None, None) if window is None else (window.factor, window.per_sample)
+    return as_one_node(steps, run, data.samples, weights and weights.values, *lengths, *operands)
+
+
 def _scores(
     samples: ArrayLike,
     bandwidth: BandwidthLike,
@@ -162,32 +216,28 @@ def _scores(
     groups: ArrayLike | None = None,
 ) -> Tensor:
     """The log density at `x`, or that of each sample from the other groups."""
+
+    def score(estimate: Estimate, queries: Tensor | None) -> Tensor:
+        if queries is None:
+            return estimate.leave_out(groups)
+        return over_any_shape(estimate.at, queries, is_batched=False)
+
     steps = Lockstep(group)
     with steps.together():
-        if x is None and not leaves_out:
-            raise TypeError("x is None; a rank with no queries passes an array of no rows.")
+        if not leaves_out:
+            _require_queries(x)
         call = {"the function": "loo_log_density" if leaves_out else "log_density"}
         inputs, queries = _read_shard(steps, call, samples, bandwidth, options, groups, x)
-        data, weights, window = inputs
+        fit = partial(learned, groups=groups)
+        return _answer(steps, inputs, bandwidth, options, fit, score, queries)
 
-        def score(
-            points: Tensor, queries: Any, values: Any, factor: Any, per_sample: Any
-        ) -> Tensor:
-            given = weights and weights._replace(values=values)
-            setup = _setup(Inputs(replace(data, samples=points), given, None), options)
-            estimate = setup.estimate(
-                apply_rule(setup.data, setup.kernel, str(bandwidth))
-                if window is None
-                else Bandwidth.unchecked(factor, window.is_matrix, per_sample)
-            )
-            if queries is None:
-                return estimate.leave_out(groups)
-            return over_any_shape(estimate.at, queries, is_batched=False)
 
-        lengths = (None, None) if window is None else (window.factor, window.per_sample)
-        return as_one_node(
-            steps, score, data.samples, queries, weights and weights.values, *lengths
-        )
+def _all_classes(steps: Lockstep, own: list[Any]) -> list[Any]:
+    steps.meet("the classes")
+    classes = set().union(*steps.gather_objects(own))
+    if len({isinstance(label, str) for label in classes}) > 1:
+        raise ValueError("labels must be all integers or all strings, but the ranks have both.")
+    return sorted(classes)
 
 
 @uncompiled(_WHY_EAGER)
@@ -239,6 +289,97 @@ def loo_log_density(
         kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
     )
     return _scores(samples, bandwidth, options, group, leaves_out=True, groups=groups)
+
+
+@uncompiled(_WHY_EAGER)
+def classify(
+    x: ArrayLike,
+    samples: ArrayLike,
+    labels: ArrayLike,
+    bandwidth: BandwidthLike = "scott",
+    *,
+    priors: ArrayLike | None = None,
+    group: dist.ProcessGroup | None = None,
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
+    method: str = "auto",
+    backend: str = "auto",
+) -> Tensor:
+    """`torchparzen.classify` at this process's queries, from every process's samples.
+
+    The classes are those of all shards together. Every process gives the same `priors`.
+    """
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
+    steps = Lockstep(group)
+    with steps.together():
+        _require_queries(x)
+        call = {"the function": "classify"}
+        inputs, queries = _read_shard(steps, call, samples, bandwidth, options, None, x)
+        partition, log_priors = read_classes(
+            labels, priors, inputs.rows, partial(_all_classes, steps)
+        )
+        _require_one_problem(
+            partition.places.ndim > 1 or (log_priors is not None and log_priors.ndim > 1)
+        )
+        _agree(steps, {"priors": _fingerprint(log_priors)})
+
+        def fit(setup: Setup) -> Bandwidth:
+            to_classes = partial(learned_for_classes, log_priors=log_priors)
+            return learned_from_all(setup, partition.places, to_classes)
+
+        def job(estimate: Estimate, queries: Tensor, logs: Tensor | None) -> Tensor:
+            logs = None if logs is None else estimate.data.shards.spread(logs)
+            return log_posteriors(estimate, partition, logs, queries)
+
+        return _answer(steps, inputs, bandwidth, options, fit, job, queries, log_priors)
+
+
+@uncompiled(_WHY_EAGER)
+def regress(
+    x: ArrayLike,
+    samples: ArrayLike,
+    targets: ArrayLike,
+    bandwidth: BandwidthLike = "scott",
+    *,
+    group: dist.ProcessGroup | None = None,
+    kernel: str = "gaussian",
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    bounds: Any = None,
+    periodic: Any = False,
+    categorical: Any = None,
+    spherical: bool = False,
+    method: str = "auto",
+    backend: str = "auto",
+) -> Tensor:
+    """`torchparzen.regress` at this process's queries, from every process's samples and targets."""
+    options = Options(
+        kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+    )
+    steps = Lockstep(group)
+    with steps.together():
+        _require_queries(x)
+        call, options = {"the function": "regress"}, options._replace(targets=targets)
+        inputs, queries = _read_shard(steps, call, samples, bandwidth, options, None, x)
+        given = read_targets(targets, inputs.rows.samples, inputs.rows.index)
+        _require_one_problem(given.values.ndim > 2)
+        form = ("one" if given.is_single else given.values.shape[-1], _role(given.values))
+        _agree(steps, {"targets": form, _COLUMNS: column_names(targets, "targets")})
+
+        def fit(setup: Setup) -> Bandwidth:
+            return learned_from_all(setup, given.values, learned_for_targets)
+
+        def job(estimate: Estimate, queries: Tensor, values: Tensor) -> Tensor:
+            return regress_at_points(estimate, given._replace(values=values), queries)
+
+        return _answer(steps, inputs, bandwidth, options, fit, job, queries, given.values)
 
 
 @uncompiled(_WHY_EAGER)

@@ -57,27 +57,33 @@ def _of_tensor(labels: Tensor) -> Found:
     return found, torch.searchsorted(classes, labels.contiguous())
 
 
-def find_classes(labels: ArrayLike, data: Data) -> Found:
+def _as_array(labels: ArrayLike) -> np.ndarray:
+    """Of Python's objects, unless its dtype shows that all are integers or all strings."""
+    if hasattr(labels, "__array__") and not np.ma.is_masked(labels):
+        values = np.asarray(labels)
+        if values.dtype.kind in "biuU":
+            return values
+        if values.ndim > 1:
+            return values.astype(object)
+    if isinstance(labels, list | tuple) and labels and hasattr(labels[0], "__array__"):
+        labels = [as_list(part, "labels") for part in labels]
+    return np.array(as_list(labels, "labels"), dtype=object)
+
+
+def _find_classes(labels: ArrayLike, data: Data) -> Found:
     """For labels (*batch, n) in any form."""
     samples = data.samples
     if labels is None:
         raise TypeError("labels is None; give an integer or a string for each sample.")
     if isinstance(labels, Tensor):
         return _of_tensor(_whole_numbers(labels, samples))
-    labels = by_row(labels, data.index, "labels")
-    values = np.asarray(labels) if hasattr(labels, "__array__") else None
-    if values is None or values.dtype.kind not in "biuU":
-        listed = [as_list(x, "labels") for x in labels] if type(labels) in (list, tuple) else labels
-        values = np.array(
-            as_list(listed, "labels") if values is None or values.ndim < 2 else values, dtype=object
-        )
-    classes, places = distinct_labels(values, "labels")
+    classes, places = distinct_labels(_as_array(by_row(labels, data.index, "labels")), "labels")
     found = torch.as_tensor(places, device=samples.device)
     require_one_per_row(found, samples.shape[-2], "labels")
     return classes, found
 
 
-def among(found: Found, classes: list[Any]) -> Tensor:
+def _among(found: Found, classes: list[Any]) -> Tensor:
     """The samples' places in a longer list of classes."""
     own, places = found
     if own == classes:
@@ -103,13 +109,17 @@ def _declared(priors: ArrayLike, present: list[Any]) -> list[Any]:
 def _read(
     labels: ArrayLike, priors: ArrayLike | None, data: Data, unite: Callable[..., Any] | None
 ) -> tuple[Partition, Tensor | None]:
-    found = find_classes(labels, data)
+    found = _find_classes(labels, data)
     classes = found[0] if unite is None else unite(found[0])
+    if not classes and priors is None and data.count:
+        raise ValueError(
+            "labels is an empty batch, which names no class; give priors to count them."
+        )
     log_priors = None
     if priors is not None:
         classes = _declared(priors, classes)
         log_priors = read_log_priors(in_class_order(priors, classes), len(classes), data.samples)
-    return Partition(among(found, classes), len(classes)), log_priors
+    return Partition(_among(found, classes), len(classes)), log_priors
 
 
 def _without_reading(
@@ -134,7 +144,7 @@ def read_classes(
     unite: Callable[[list[Any]], list[Any]] | None = None,
 ) -> tuple[Partition, Tensor | None]:
     """The samples' classes and any log priors. `unite` adds the classes of other shards."""
-    if isinstance(labels, Tensor) and isinstance(priors, Tensor | list | tuple):
-        if is_traced() or not readable(unwrapped(labels)):
-            return _without_reading(labels, priors, data.samples)
+    is_counted = isinstance(labels, Tensor) and isinstance(priors, Tensor | list | tuple)
+    if is_counted and (is_traced() or not readable(unwrapped(labels))):
+        return _without_reading(labels, priors, data.samples)
     return _read(labels, priors, data, unite)

@@ -1,8 +1,6 @@
 """A bandwidth given by name: "learn", or one of the rules, which the layers below know."""
 
-import itertools
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
@@ -15,7 +13,6 @@ from torchparzen._learning.classes import Classes, class_bandwidths
 from torchparzen._learning.fit import learn
 from torchparzen._learning.regression import learn_regression
 from torchparzen._learning.single import Outcome, Request
-from torchparzen._tensors import broadcast_batches
 
 _WHY_EAGER = (
     "bandwidth='learn' reads the samples, which a tracer or torch.func cannot allow; call "
@@ -43,21 +40,27 @@ def learned(setup: Setup, structure: str = "auto", groups: ArrayLike | None = No
 def learned_for_classes(setup: Setup, places: Tensor, log_priors: Tensor | None) -> Bandwidth:
     """For each problem, the bandwidth that a classifier's classes would share."""
     _require_readable(setup)
-    data, of_priors = setup.data, () if log_priors is None else log_priors.shape[:-1]
-    batch = broadcast_batches(samples=data.batch_shape, labels=places.shape[:-1], priors=of_priors)
-    indices = itertools.product(*map(range, batch))  # the order in which problems are fitted
+    carried = {"places": places[..., None]}
+    if log_priors is not None:
+        carried["log_priors"] = log_priors[..., None]
+    return learn(setup, None, None, "auto", None, True, True, _for_classes, **carried).bandwidth
 
-    def fit_one(one: Setup, _: Any, __: Any, request: Request) -> Outcome:
-        index, logs = next(indices), one.data.log_weights
-        present = slice(None) if logs is None else logs.isfinite()
-        kept, own = places.expand(*batch, -1)[index][present].unique(return_inverse=True)
-        priors = None if log_priors is None else log_priors.detach().expand(*batch, -1)[index][kept]
-        task = Classes(replace(one, data=one.data.copied(lambda x: x[present])), own, None, priors)
-        found = class_bandwidths(task, "learn", "auto", True, request.on_evaluation)[0]
-        return Outcome(found, [0.0], True, [])
 
-    data = replace(data, samples=data.samples.expand(*batch, -1, -1))
-    return learn(replace(setup, data=data), None, None, "auto", None, True, True, fit_one).bandwidth
+def _for_classes(
+    setup: Setup,
+    _: None,
+    __: None,
+    request: Request,
+    places: Tensor,
+    log_priors: Tensor | None = None,
+) -> Outcome:
+    logs = setup.data.log_weights
+    present = slice(None) if logs is None else logs.isfinite()
+    kept, own = places[present, 0].unique(return_inverse=True)
+    setup = replace(setup, data=setup.data.copied(lambda rows: rows[present]))
+    task = Classes(setup, own, None, None if log_priors is None else log_priors[kept, 0])
+    found = class_bandwidths(task, "learn", "auto", True, request.on_evaluation)[0]
+    return Outcome(found, [0.0], True, [])
 
 
 @uncompiled(_WHY_EAGER)
