@@ -19,6 +19,7 @@ from benchmarks import (
     outliers,
     processes,
     real,
+    regions,
     tables,
 )
 
@@ -38,6 +39,7 @@ SECTIONS = {
     "labels": labels.main,
     "tables": tables.main,
     "directions": directions.main,
+    "regions": regions.main,
     "information": information.main,
     "classes": classification.accuracy,
     "outliers": outliers.ranking,

@@ -55,6 +55,15 @@ def densities(put):
     assert tp.plan(x, samples) == ("torch", "direct")
 
 
+def posteriors(put):
+    x, samples, weights = (put(a).requires_grad_() for a in (X, CLEAN, WEIGHTS))
+    found = tp.classify(x, samples, CLASSES, weights=weights, priors=[1, 2])
+    yield from with_gradients(found[:, 0], x, samples, weights)
+    yield tp.classify(x, put(MANY), put(np.arange(300) // 140).long(), 0.5, kernel="student")
+    yield tp.classify(put(MIXED), TABLE, np.array(["no", "yes"])[CLASSES])
+    yield tp.density(x, samples, 2 * tp.Bandwidth(scale_tril=TRIL) / put([1, 2]))
+
+
 def rules(put):
     samples = put(CLEAN)
     yield tp.select_bandwidth(samples, "silverman", structure="full", weights=WEIGHTS).covariance
@@ -181,6 +190,7 @@ def plots(put):
 CALLS = [
     directions,
     densities,
+    posteriors,
     rules,
     information,
     distribution,

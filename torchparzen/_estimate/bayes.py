@@ -70,18 +70,16 @@ def log_posteriors(
     if estimate.data.codings is not None:
         estimate = replace(estimate, ignores_unseen=True)
     joint = estimate.class_sums(partition, x).movedim(0, -1)
-    if log_priors is None and joint.is_cpu and readable(joint):
+    may_look = joint.is_cpu and estimate.data.divided is None and readable(joint)
+    if log_priors is None and may_look and all_finite(joint):
         # The sums hold the classes' weights already, so only an unreached query needs them.
-        if estimate.data.divided is None and all_finite(joint):
-            return joint.log_softmax(-1)
+        return joint.log_softmax(-1)
     logs = log_class_weights(estimate.data, partition)[..., None, :]
     if log_priors is None:
         return normalised(joint, logs)
     absent = logs == -math.inf
     log_priors = log_priors[..., None, :].to(joint).where(~absent, -math.inf)
     best = log_priors.amax(-1)
-    require(best, best != -math.inf, "The largest log prior of a class with samples", _SOME_PRIOR)
+    rule = "priors must be positive for some class that has samples"
+    require(best, best != -math.inf, "The largest log prior", rule)
     return normalised(joint + (log_priors - logs.masked_fill(absent, 0)), log_priors)
-
-
-_SOME_PRIOR = "priors must be positive for some class that has samples"

@@ -15,10 +15,13 @@ from torch.utils.checkpoint import checkpoint
 from torchparzen._compat import is_eager, may_differentiate, readable
 from torchparzen._engine import PAIR_AXES, Pairs, detached
 from torchparzen._process import interruptibly
-from torchparzen._tensors import take_rows
+from torchparzen._tensors import broadcast_batches, take_rows, widest_float
 
 BLOCK_OVERHEAD = 48  # samples that cost as much as starting another block does
 MOST_COPIED = 2**23  # coordinates of the queries, over all blocks that are summed together
+FEW_PAIRS, MOST_PAIRS = 2**14, 2**22  # that are always, and that are ever, held all at once
+# A sample's squared norm, in bandwidths, up to which float64 products keep the accuracy promise.
+LARGEST_NORM = {torch.float32: 1e8, torch.float64: 1e4}
 
 
 class Partition(NamedTuple):
@@ -106,6 +109,34 @@ def _in_blocks(pairs: Pairs, rows: Tensor, is_padding: Tensor | None) -> Pairs:
         return pairs
     logs = pairs.samples.new_zeros(()) if pairs.log_weights is None else pairs.log_weights
     return pairs._replace(log_weights=torch.where(is_padding, -math.inf, logs))
+
+
+def sum_small_classes(pairs: Pairs, partition: Partition) -> Tensor | None:
+    """The Gaussian's log sums from one matrix product, where that is accurate and saves work.
+
+    A class of a few samples in many features is a poor block: the queries, which every block
+    reads anew, then outweigh the pairs.
+    """
+    queries, samples, width, logs = pairs[:4]
+    (n, d), places = samples.shape[-2:], partition.places
+    is_plain = pairs.stretch is None and pairs.penalties is None
+    if not is_plain or widest_float(samples.device) is not torch.float64 or not is_eager():
+        return None
+    batch = broadcast_batches(pairs=pairs.batch_shape, labels=places.shape[:-1])
+    size = math.prod(batch) * queries.shape[-2] * n
+    is_worth = size <= FEW_PAIRS or (2 * n <= partition.classes * d and size <= MOST_PAIRS)
+    if not (size and is_worth and readable(samples, width)):
+        return None
+    lengths = width.double()[..., None, :]
+    queries, samples = queries / lengths, samples / lengths
+    norms = torch.linalg.vecdot(samples, samples)
+    if not norms.max().item() <= LARGEST_NORM[width.dtype]:
+        return None
+    offsets = norms / -2 if logs is None else logs - norms / 2
+    terms = queries @ samples.mT + offsets[..., None, :]
+    sums = Partition(places[..., None, :], partition.classes).log_totals(terms)
+    sums = sums - torch.linalg.vecdot(queries, queries)[..., None] / 2
+    return sums.movedim(-1, 0)
 
 
 def sum_by_class(summer: Callable[[Pairs], Tensor], pairs: Pairs, partition: Partition) -> Tensor:

@@ -16,9 +16,9 @@ from torchparzen._tensors import broadcast_batches
 
 def overall_mean(data: Data, values: Tensor) -> Tensor:
     """Of values (*batch, n, t) under the samples' weights, as (*batch, 1, t)."""
-    if (shares := data.shares()) is None:
-        return values.mean(-2, keepdim=True)
-    return (shares.to(values)[..., None] * values).sum(-2, keepdim=True)
+    shares, shards = data.shares(), data.shards
+    parts = values / data.count if shares is None else shares.to(values)[..., None] * values
+    return shards.spread(shards.total(parts.sum(-2, keepdim=True)))
 
 
 def _unranked(data: Data, x: Tensor) -> Tensor | None:
@@ -27,7 +27,7 @@ def _unranked(data: Data, x: Tensor) -> Tensor | None:
     if not any(is_ordered) or not readable(x):
         return None
     unranked = (x == math.inf) & torch.tensor(is_ordered, device=x.device)
-    return unranked if unranked.any() else None
+    return unranked if data.shards.total(unranked.sum()) else None
 
 
 def predict(estimate: Estimate, values: Tensor, x: Tensor) -> Tensor:
@@ -40,10 +40,12 @@ def predict(estimate: Estimate, values: Tensor, x: Tensor) -> Tensor:
     means = estimate.local_mean(values, x, elsewhere=overall_mean(estimate.data, values))
     if (unranked := _unranked(estimate.data, x)) is None:
         return means
-    for lacking in unranked.flatten(0, -2).cpu().unique(dim=0):
+    # All shards take part in every sum, so each goes through the patterns of all.
+    patterns = unranked.flatten(0, -2).cpu().unique(dim=0).to(x.device)
+    for lacking in torch.cat(list(estimate.data.shards.each(patterns))).cpu().unique(dim=0):
         if lacking.any() and (kept := (~lacking).nonzero()[:, 0].tolist()):
             is_alike = (unranked == lacking.to(x.device)).all(-1, keepdim=True)
-            rows = is_alike.reshape(-1, x.shape[-2]).any(0).nonzero()[:, 0]
+            rows = is_alike[None, ..., 0].flatten(0, -2).any(0).nonzero()[:, 0]
             found = predict(estimate.select(kept), values, x[..., rows, :][..., kept])
             found = found.where(is_alike[..., rows, :], means[..., rows, :])
             means = means.index_copy(-2, rows, found)
@@ -53,6 +55,11 @@ def predict(estimate: Estimate, values: Tensor, x: Tensor) -> Tensor:
 def regress_at(estimate: Estimate, targets: Targets, x: ArrayLike) -> Tensor:
     """At queries as users give them, by the shape rules of `regress`."""
     points = estimate.data.accept(x, "x", estimate.settings.may_sync)
+    return regress_at_points(estimate, targets, points)
+
+
+def regress_at_points(estimate: Estimate, targets: Targets, points: Tensor) -> Tensor:
+    """The same at queries (..., d) that the data have accepted."""
     estimate, values = estimate.to(points.dtype), targets.values.to(points.dtype)
     batch = broadcast_batches(samples=estimate.batch_shape, targets=values.shape[:-2])
     if points.ndim == 2 or (batch and points.ndim > 2):
