@@ -155,6 +155,9 @@ def estimators(put):
     yield put(classifier.predict_proba(X))
     classifier.set_params(categorical=[2]).fit(np.c_[CLEAN, GROUPS], CLASSES)
     yield put(classifier.predict_proba(np.c_[X, range(5)]))
+    detector = tp.sklearn.ParzenOutlierDetector(bandwidth=0.3, categorical=[2], device=like.device)
+    detector.partial_fit(np.c_[CLEAN, GROUPS], sample_weight=WEIGHTS)
+    yield put(detector.decision_function(np.r_[np.c_[X, range(5)], np.c_[CLEAN, GROUPS]]))
 
 
 def directions(put):

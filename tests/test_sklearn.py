@@ -11,11 +11,16 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import torchparzen as tp
-from torchparzen.sklearn import KernelDensity, KNeighborsDensity, ParzenClassifier
+from torchparzen.sklearn import (
+    KernelDensity,
+    KNeighborsDensity,
+    ParzenClassifier,
+    ParzenOutlierDetector,
+)
 
 
 def expected_failures(estimator):
-    if isinstance(estimator, ParzenClassifier) and estimator.bandwidth == "learn":
+    if not isinstance(estimator, KernelDensity) and getattr(estimator, "bandwidth", 0) == "learn":
         reason = (
             "weights are relative, not counts: they choose another bandwidth than repeated rows do"
         )
@@ -30,6 +35,7 @@ def expected_failures(estimator):
         KNeighborsDensity(),
         ParzenClassifier(),
         ParzenClassifier(1.0),
+        ParzenOutlierDetector(),
     ],
     expected_failed_checks=expected_failures,
 )

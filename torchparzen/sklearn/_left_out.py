@@ -47,7 +47,8 @@ class DistinctRows(NamedTuple):
     def places(self, x: Tensor) -> np.ndarray:
         """The place of each row that is one of these, and -1 for the others."""
         x = (x - self.centre) / self.unit
-        nearest = kth_nearest(*(p.clamp(-FARTHEST, FARTHEST) for p in (x, self.points)), 1)
+        queries, points = (p.clamp(-FARTHEST, FARTHEST) for p in (x, self.points))
+        nearest = kth_nearest(queries, points, 1)
         is_same = (x - self.points[nearest]).abs().amax(1) <= SAME_ROW
         return nearest.where(is_same, -1).cpu().numpy()
 

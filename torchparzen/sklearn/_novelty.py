@@ -1,7 +1,8 @@
-"""Log densities that stay finite, and comparable, for a category that no other row has."""
+"""Log densities that stay finite, and comparable, for a kind of value that no other row has."""
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,10 +10,35 @@ from torch import Tensor
 
 from torchparzen._codings import UNSEEN
 from torchparzen._estimate.categories import log_masses, penalties
+from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate
 
 NO_DENSITY = float(np.finfo(np.float32).min)  # scikit-learn's metrics refuse -inf
 UNSEEN_ROWS = 0.5  # a new category is at most as likely as so many rows
+
+
+def log_chance_of_new(data: Data) -> float:
+    shares = data.shares()
+    return math.log(UNSEEN_ROWS * (1 / data.count if shares is None else float(shares @ shares)))
+
+
+class Constants(NamedTuple):
+    """The continuous features that never varied. Their lengths are borrowed from other features,
+    in other units, so any change in one counts as a new category does."""
+
+    features: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray, continuous: list[int]) -> "Constants":
+        features = np.intersect1d(np.flatnonzero((rows == rows[0]).all(0)), continuous).astype(int)
+        return cls(features, rows[0, features])
+
+    def changes(self, x: Tensor) -> np.ndarray:
+        """In how many of them each row differs by more than float32's rounding."""
+        if not len(self.features):
+            return np.zeros(len(x))
+        return (~np.isclose(x.cpu().numpy()[:, self.features], self.values, 1e-6, 0)).sum(1)
 
 
 def _are_new(
@@ -46,12 +72,10 @@ def _without_new(
     if not data.categorical:
         return x, 0.0
     are_new = torch.as_tensor(_are_new(estimate, x, query_labels, labels), device=x.device)
-    shares = data.shares()
-    share = 1 / data.count if shares is None else float(shares.square().sum())
     logs = -penalties(data, bandwidth) - log_masses(data, bandwidth)
     x = x.clone()
     x[:, data.categorical] = x[:, data.categorical].masked_fill(are_new, UNSEEN)
-    return x, (are_new * logs.clamp_max(math.log(UNSEEN_ROWS * share))).sum(1)
+    return x, (are_new * logs.clamp_max(log_chance_of_new(data))).sum(1)
 
 
 def _finite(scores: Tensor) -> np.ndarray:

@@ -141,27 +141,27 @@ class Windowed(Estimator):
 
     def _unfitted_copy(self) -> Self:
         other = object.__new__(type(self))
-        vars(other).update({k: x for k, x in vars(self).items() if not _needs_a_fit(k)})
+        other.__dict__.update({k: x for k, x in vars(self).items() if not _needs_a_fit(k)})
         other._pending = None
         return other
 
-    def _fitted_on(self, rows: Rows) -> Self:
+    def _fit_all(self, rows: Rows) -> None:
         self._batches, self._batch_codings, self._codings = [rows], rows.codings, rows.codings
         self._fit(rows)
-        return self
 
     def _fit_anew(
         self, X: ArrayLike, y: Any = NO_TARGET, sample_weight: Any = None, groups: Any = None
     ) -> Self:
         other = self._unfitted_copy()
-        self.__dict__ = vars(other._fitted_on(other._read(X, y, sample_weight, groups, False)))
+        other._fit_all(other._read(X, y, sample_weight, groups, is_part=False))
+        self.__dict__ = other.__dict__
         return self
 
     def _add(
         self, X: ArrayLike, y: Any = NO_TARGET, sample_weight: Any = None, groups: Any = None
     ) -> Self:
         other = self._unfitted_copy()
-        rows = other._read(X, y, sample_weight, groups, True)
+        rows = other._read(X, y, sample_weight, groups, is_part=True)
         other._batch_codings = rows.codings
         if self._batches:
             order = self._order_of_columns(X, y, other)
@@ -177,7 +177,7 @@ class Windowed(Estimator):
         other._batches = self._batches or []
         other._batches.append(rows)
         other._pending = self.get_params(deep=False)
-        self.__dict__ = vars(other)
+        self.__dict__ = other.__dict__
         return self
 
     def _order_of_columns(self, X: ArrayLike, y: Any, other: Self) -> Any:
@@ -185,7 +185,7 @@ class Windowed(Estimator):
         self._check_features(X, y, reset=False)
         order = column_order(other._columns, self._columns, "X")
         other._columns = self._columns
-        vars(other).pop("feature_names_in_", None)
+        other.__dict__.pop("feature_names_in_", None)
         if "feature_names_in_" in vars(self):
             other.feature_names_in_ = self.feature_names_in_  # type: ignore[has-type]
         return order
@@ -194,9 +194,9 @@ class Windowed(Estimator):
         """Make the fit that `partial_fit` put off, with the parameters of that call."""
         if (parameters := self._pending) is not None:
             other = self._unfitted_copy()
-            vars(other).update(parameters)
-            other._fitted_on(joined(other._batches or [], other._batch_codings))
-            self.__dict__ = vars(other) | self.get_params(deep=False)
+            other.__dict__.update(parameters)
+            other._fit_all(joined(other._batches or [], other._batch_codings))
+            self.__dict__ = other.__dict__ | self.get_params(deep=False)
 
     def _queries(self, X: ArrayLike) -> Tensor:
         self._catch_up()

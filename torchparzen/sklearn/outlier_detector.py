@@ -18,7 +18,13 @@ from torchparzen._inputs import ArrayLike
 from torchparzen._learning.supervised import scaled
 from torchparzen.sklearn._base import Density
 from torchparzen.sklearn._left_out import DistinctRows, LeftOut, left_out
-from torchparzen.sklearn._novelty import NO_DENSITY, scores_left_out, scores_of_new
+from torchparzen.sklearn._novelty import (
+    NO_DENSITY,
+    Constants,
+    log_chance_of_new,
+    scores_left_out,
+    scores_of_new,
+)
 from torchparzen.sklearn._rows import Rows
 from torchparzen.sklearn._windowed import Windowed
 
@@ -183,6 +189,10 @@ class ParzenOutlierDetector(OutlierMixin, Windowed, Density):
         self._codings = estimate.data.codings
         self.bandwidth_ = estimate.bandwidth.scale.cpu().numpy()[: self.n_features_in_]
 
+        # A bandwidth that was given says what is near, in a constant feature too.
+        is_chosen = isinstance(self.bandwidth, str) and not self._has_places
+        features = estimate.data.continuous if is_chosen else []
+        self._constants = Constants.of(rows.values[weights > 0], features)
         self._distinct, places = DistinctRows.of(points, estimate, weights)
         out = left_out(estimate, places, weights, self._group_numbers(rows))
         self._distinct_scores, as_new = np.empty((2, len(out.rows)))
@@ -211,11 +221,12 @@ class ParzenOutlierDetector(OutlierMixin, Windowed, Density):
         return max(_quantile(scores, weights, self.contamination), NO_DENSITY / 2)
 
     def _scores(self, x: Tensor) -> np.ndarray:
-        places = self._distinct.places(x)
+        places, changes = self._distinct.places(x), self._constants.changes(x)
         scores = self._distinct_scores[places]
-        if len(new := np.flatnonzero(places < 0)):
-            rows = x[torch.as_tensor(new, device=x.device)]
-            scores[new] = scores_of_new(self.density_._estimate(), rows)
+        if len(new := np.flatnonzero((places < 0) | (changes > 0))):
+            estimate, rows = self.density_._estimate(), x[torch.as_tensor(new, device=x.device)]
+            scores[new] = scores_of_new(estimate, rows)
+            scores += changes * log_chance_of_new(estimate.data)
         return scores
 
     def _log_density(self, x: Tensor) -> Tensor:
