@@ -20,6 +20,7 @@ from benchmarks import (
     processes,
     real,
     regions,
+    regression,
     tables,
 )
 
@@ -42,9 +43,12 @@ SECTIONS = {
     "regions": regions.main,
     "information": information.main,
     "classes": classification.accuracy,
+    "classify": episodes.main,
     "outliers": outliers.ranking,
     "alarms": outliers.false_alarms,
-    "classify": episodes.main,
+    "regression": regression.accuracy,
+    "regress": regression.speed,
+    "regressor": regression.fitting,
     "features": interfaces.features,
     "interfaces": interfaces.interfaces,
     "start": processes.start_up_and_memory,

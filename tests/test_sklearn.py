@@ -16,6 +16,7 @@ from torchparzen.sklearn import (
     KNeighborsDensity,
     ParzenClassifier,
     ParzenOutlierDetector,
+    ParzenRegressor,
 )
 
 
@@ -36,6 +37,8 @@ def expected_failures(estimator):
         ParzenClassifier(),
         ParzenClassifier(1.0),
         ParzenOutlierDetector(),
+        ParzenRegressor(),
+        ParzenRegressor(1.0),
     ],
     expected_failed_checks=expected_failures,
 )

@@ -11,9 +11,9 @@ from torchparzen import nn
 from torchparzen._bandwidth.value import BandwidthLike
 from torchparzen._distribution.parzen import Parzen
 from torchparzen._estimate.estimate import Estimate, Setup
-from torchparzen._estimate.reading import Options, read_estimate, read_setup
+from torchparzen._estimate.reading import Options, read_setup
 from torchparzen._inputs import ArrayLike
-from torchparzen._learning.named import asks_to_learn
+from torchparzen._learning.named import read_or_learn
 from torchparzen.plot._bandwidth import learned_estimate
 from torchparzen.plot._categories import bars, table
 from torchparzen.plot._contours import GROUP_LEVELS, LEVELS, contours
@@ -51,14 +51,10 @@ def _estimates_of(
         whole = source._estimate
     else:
         source, groups = without_group_column(source, groups)
-        if (
-            bandwidth is None
-            or asks_to_learn(bandwidth)
-            or (isinstance(bandwidth, str) and groups is not None)
-        ):
+        if bandwidth is None or (isinstance(bandwidth, str) and groups is not None):
             whole = read_setup(source, options)
         else:
-            whole = read_estimate(source, bandwidth, options)
+            whole = read_or_learn(source, bandwidth, options)
     batch = whole.batch_shape if isinstance(whole, Estimate) else whole.data.batch_shape
     require_features(whole.data, batch, (1, 2))
     if groups is not None:

@@ -7,5 +7,12 @@ with needs_extra("sklearn"):
     from torchparzen.sklearn.kernel_density import KernelDensity
     from torchparzen.sklearn.neighbors_density import KNeighborsDensity
     from torchparzen.sklearn.outlier_detector import ParzenOutlierDetector
+    from torchparzen.sklearn.regressor import ParzenRegressor
 
-__all__ = ["KNeighborsDensity", "KernelDensity", "ParzenClassifier", "ParzenOutlierDetector"]
+__all__ = [
+    "KNeighborsDensity",
+    "KernelDensity",
+    "ParzenClassifier",
+    "ParzenOutlierDetector",
+    "ParzenRegressor",
+]
