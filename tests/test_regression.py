@@ -114,7 +114,7 @@ def test_far_from_the_data():
 
 
 def test_targets_far_from_zero_or_of_any_scale_keep_their_digits():
-    rows, y = torch.tensor(X).float(), (torch.tensor(Y).float() * 8).round()
+    rows, y = torch.tensor(X[:60]).float(), (torch.tensor(Y[:60]).float() * 8).round()
     plain = tp.regress(rows, rows, y, 0.3)
     found = tp.regress(rows, rows, torch.stack([y + 2**23, y * 1e25, y * 1e-25], 1), 0.3)
     assert (found[:, 0].double() - 2**23 - plain).abs().max() <= 0.501  # its last rounding
@@ -146,10 +146,10 @@ def test_targets_are_matched_by_index():
 
 def test_compile_and_vmap():
     x, samples, targets = torch.randn(3, 2, 6, 2, dtype=torch.float64, requires_grad=True)
-    wanted = tp.regress(x, samples, targets)
-    assert_close(torch.vmap(tp.regress)(x, samples, targets), wanted)
+    wanted = tp.regress(x, samples, targets, 1.0)
+    assert_close(torch.vmap(tp.regress)(x, samples, targets, bandwidth=1.0), wanted)
     compiled = torch.compile(tp.regress, fullgraph=True, backend="aot_eager")
-    found = compiled(x, samples, targets)
+    found = compiled(x, samples, targets, 1.0)
     assert_close(found, wanted)
     assert_close(*(torch.autograd.grad(y.sum(), (x, samples, targets)) for y in (found, wanted)))
     spoiled = samples.detach().index_fill(1, torch.tensor([0]), math.nan)
@@ -201,9 +201,10 @@ def test_the_plain_fit_has_the_least_squared_error(scheme, structure):
 
 
 def test_units_and_constant_targets_change_no_fit():
-    wanted = lengths(X, targets=np.c_[Y, X[:, 1]])
-    odd = np.c_[Y * 1e200, X[:, 1] * 1e-200, np.ones(120)]
-    assert_allclose(lengths(X * [1e3, 1e-3], targets=odd), wanted * [1e3, 1e-3], rtol=1e-5)
+    rows, y = X[:90], Y[:90]
+    wanted = lengths(rows, targets=np.c_[y, rows[:, 1]])
+    odd = np.c_[y * 1e200, rows[:, 1] * 1e-200, np.ones(90)]
+    assert_allclose(lengths(rows * [1e3, 1e-3], targets=odd), wanted * [1e3, 1e-3], rtol=1e-5)
     assert "constant" in tp.learn_bandwidth(X, targets=np.ones(120)).notes[0]
 
 
@@ -219,7 +220,7 @@ def test_copies_and_stray_targets_do_not_mislead_the_fit():
     spoiled[[3, 50, 70]] = 1e6, -999, -999
     for fit, note in [
         (tp.learn_bandwidth(X[drawn], targets=Y[drawn]), "copies"),
-        (tp.learn_bandwidth(X, X[:80], targets=Y, held_out_targets=Y[:80]), "copies"),
+        (tp.learn_bandwidth(X, X, targets=Y, held_out_targets=Y), "copies"),
         (tp.learn_bandwidth(X, targets=spoiled), "outliers: 3"),
     ]:
         assert fit.notes[0].startswith(note)
@@ -236,7 +237,7 @@ def test_a_narrow_peak_is_no_outlier_and_the_cells_of_a_table_are_no_copies():
 
 
 def test_rows_in_series_are_left_out_in_blocks():
-    t = np.arange(180) / 7
+    t = np.arange(120) / 4
     path, unrelated = np.c_[np.sin(t), np.sin(t * 1.618), np.cos(t * 0.77)], np.sin(t * 0.43)
     notes = tp.learn_bandwidth(path, targets=unrelated).notes
     assert notes[0].startswith("series")

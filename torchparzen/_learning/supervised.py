@@ -33,7 +33,7 @@ BULK = 6.0  # robust deviations beyond which a value does not add to its feature
 FLAT = 2.0  # intervals, at which width a window is flat between its bounds
 FEW_ROWS, MOST_TRIED = 2000, 100  # up to so many rows and features, each feature is tried alone
 NARROW, WIDE = 0.2, 2.0  # deviations: the length of the feature that is tried, and of the others
-MARGIN = 5.0  # nats over all scored rows, by which that second fit must win
+MARGIN = 1.5  # nats, times the log of the number of features tried, by which that fit must win
 
 # From the continuous features' deviations to a matrix that may suit the predicted quantity.
 MatrixShape = Callable[[Tensor], Bandwidth]
@@ -292,7 +292,8 @@ def fit_shared(
     penalised: bool = True,
     restarts: bool = False,
 ) -> Outcome:
-    """The `groups` are those of the scored rows."""
+    """The `groups` are those of the scored rows. Unless it is `penalised`, the fit is the plain
+    maximiser. If it `restarts`, it also tries the features one at a time."""
     kernel, data = likelihood.setup.kernel, likelihood.setup.data
     # The Gaussian's score is smooth at every size, so it finds the shape for all kernels.
     gaussian = likelihood.with_kernel(GAUSSIAN)
@@ -310,7 +311,8 @@ def fit_shared(
     history = first.history + objective.history[1:]
     if restarts and (second := _from_one_feature(objective, family)) is not None:
         settled = ascend(second, ENOUGH / rows)
-        if second.best_value > objective.best_value + MARGIN / rows:
+        margin = MARGIN * math.log(len(data.continuous)) / rows
+        if second.best_value > objective.best_value + margin:
             objective, converged, history = second, settled, history + second.history[-1:]
     if kernel is not GAUSSIAN:
         start = scaled(objective.result(), 1 / _deviation(likelihood), data)
