@@ -258,8 +258,9 @@ def learn_bandwidth(
         if labels is not None or held_out_labels is not None:
             raise ValueError("Give labels or targets, not both.")
         both = _read_both_targets(setup.data, targets, held_out, held_out_targets)
-        choices = (structure, adaptive, robust, progress)
-        return learn(setup, held_out, groups, *choices, learn_regression, **both)
+        return learn(
+            setup, held_out, groups, structure, adaptive, robust, progress, learn_regression, **both
+        )
     if labels is None and held_out_labels is None:
         return learn(setup, held_out, groups, structure, adaptive, robust, progress)
     labels = by_row(labels, setup.data.index, "labels")

@@ -112,7 +112,8 @@ def learn_regression(
         raise ValueError(
             "adaptive=True does not go with targets, which give no per-sample factors."
         )
-    data, notes, scored = setup.data, [], None
+    data, scored = setup.data, None
+    notes: list[str] = []
     own = torch.arange(data.count, device=targets.device)
     samples = _examples(data.samples, data.log_weights, targets, own if groups is None else groups)
     if held_out is not None and held_out_targets is not None:
