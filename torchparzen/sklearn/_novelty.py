@@ -90,7 +90,17 @@ def scores_of_new(estimate: Estimate, x: Tensor) -> np.ndarray:
 
 def scores_left_out(estimate: Estimate, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Of the samples `rows`, each from the samples whose label is not its own."""
-    samples = estimate.data.samples
-    chosen, groups = (torch.as_tensor(x, device=samples.device) for x in (rows, labels))
-    x, logs = _without_new(estimate, samples[chosen], labels[rows], labels)
-    return _finite(replace(estimate, ignores_unseen=True).leave_out_at(x, chosen, groups) + logs)
+    data, scores = estimate.data, np.empty(len(rows))
+    _, places, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    is_plain = sizes[places[rows]] == 1
+    # Only leaving out every row in turn can take the lattice, and so linear time.
+    if not data.categorical and is_plain.sum() > data.count / 2:
+        scores[is_plain] = _finite(estimate.leave_out())[rows[is_plain]]
+    else:
+        is_plain[:] = False
+    if len(rest := rows[~is_plain]):
+        chosen, groups = (torch.as_tensor(x, device=data.samples.device) for x in (rest, labels))
+        x, logs = _without_new(estimate, data.samples[chosen], labels[rest], labels)
+        found = replace(estimate, ignores_unseen=True).leave_out_at(x, chosen, groups)
+        scores[~is_plain] = _finite(found + logs)
+    return scores

@@ -6,7 +6,6 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_array
 
-from torchparzen import nn
 from torchparzen._estimate.regression import predict
 from torchparzen._frames import read_frame, row_index
 from torchparzen._inputs import ArrayLike
@@ -107,14 +106,7 @@ class ParzenRegressor(MultiOutputMixin, RegressorMixin, Windowed):
     def _fit(self, rows: Rows) -> None:
         self._targets = self._tensor(rows.y, "y")
         bandwidth = self._learned_or_given(rows, targets=self._targets)
-        is_rule = isinstance(bandwidth, str) and self.structure != "auto"
-        self.density_ = nn.ParzenDensity(
-            self._table(rows),
-            bandwidth,
-            structure=self.structure if is_rule else None,
-            learn_bandwidth=False,
-            **self._options(rows.weights),
-        )
+        self.density_ = self._density(rows, bandwidth)
         self._codings = self.density_._estimate().data.codings
         # A place has three lengths, all equal.
         self.bandwidth_ = self.density_.bandwidth.scale.cpu().numpy()[: self.n_features_in_]
