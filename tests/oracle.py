@@ -181,6 +181,6 @@ def on_arrays(function, *arguments, **options):
     """One of these functions, from and to NumPy."""
 
     def put(x):
-        return torch.tensor(x.copy()) if type(x).__name__ == "ndarray" else x
+        return torch.tensor(np.array(x)) if isinstance(x, np.ndarray | float) else x
 
     return function(*map(put, arguments), **{k: put(x) for k, x in options.items()}).numpy()

@@ -113,7 +113,7 @@ def regions(put):
     parzen = tp.Parzen(samples, tilted, weights=WEIGHTS)
     yield from with_gradients(parzen.box_prob(-np.inf, X), samples)
     (x, y), density = parzen.grid(8)
-    yield from (x, y, density, (parzen.log_level(0.5, draws=2000) - 0.3).round())
+    yield from (x, y, density, parzen.log_level(0.5, draws=2000).round())
     wide = tp.Bandwidth.from_covariance(np.eye(4) + 1)
     yield tp.Parzen(put(np.c_[CLEAN, CORRELATED]), wide).box_prob(0, 1)
     yield tp.Parzen(samples, 0.15, weights=WEIGHTS, bounds=(0, 1), periodic=[True, False]).modes()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import ndimage, optimize
+from scipy import ndimage
 from torch.testing import assert_close
 
 import torchparzen as tp
@@ -22,23 +22,17 @@ def modes(*arguments, **options):
     return tp.Parzen(*arguments, backend="torch", **options).modes()
 
 
-def grid_peaks(log_density, low, high):
+def grid_peaks(log_density, low, high, count=100):
     """A grid's local maxima, polished, since a ridge that runs askew has false ones."""
-    grid = np.stack(np.meshgrid(*np.linspace(low, high, 100).T, indexing="ij"), -1)
-    logs = log_density(grid.reshape(-1, 2)).reshape(100, 100)
-    peaks = []
-    for x in grid[(logs == ndimage.maximum_filter(logs, 3, mode="nearest")) & (logs > -20)]:
-        simplex = x + 0.01 * np.eye(3, 2) * np.sign((low + high) / 2 - x)
-        peaks.append(
-            optimize.minimize(
-                lambda x: -log_density(x[None])[0],
-                x,
-                method="Nelder-Mead",
-                bounds=np.c_[low, high],
-                options={"initial_simplex": simplex, "fatol": 1e-7},
-            ).x
-        )
-    return np.array(peaks)
+    grid = np.stack(np.meshgrid(*np.linspace(low, high, count).T, indexing="ij"), -1)
+    logs = log_density(grid.reshape(-1, 2)).reshape(count, count)
+    peaks = grid[(logs == ndimage.maximum_filter(logs, 3, mode="nearest")) & (logs > -20)]
+    around = np.mgrid[-3:4, -3:4].reshape(2, -1).T
+    for step in [0.01] * 12 + [0.002] * 5 + [0.0004] * 5:
+        near = (peaks[:, None] + step * around).clip(low, high)
+        best = log_density(near.reshape(-1, 2)).reshape(len(peaks), -1).argmax(1)
+        peaks = near[range(len(peaks)), best]
+    return peaks
 
 
 def distances(found, expected):
@@ -78,9 +72,16 @@ def test_a_matrix_within_bounds_has_peaks_on_them():
         )
 
     found = modes(ROWS, tp.Bandwidth(scale_tril=TRIL), bounds=(low, high))
-    apart = distances(found, grid_peaks(log_density, low, high))
+    apart = distances(found, grid_peaks(log_density, low, high, 50))
     assert max(apart.min(0).max(), apart.min(1).max()) < 2e-3
     assert (np.minimum(found.numpy() - low, high - found.numpy()) < 1e-5).any()
+
+
+def test_a_thin_ridge_and_its_mirror_image_are_climbed_to_the_top():
+    window = tp.Bandwidth(scale_tril=[[0.2, 0], [0.2, 0.001]])
+    found = modes([[0.3, 0.3], [0.4, 0.4]], window, bounds=([0, None], [1, None]))
+    assert found[0].tolist() == pytest.approx([0.35, 0.35], abs=1e-6)
+    assert (found[1:, 0].minimum(1 - found[1:, 0]) < 1e-6).all()  # where the two cross
 
 
 def test_a_peak_across_the_cut_is_one():

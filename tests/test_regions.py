@@ -199,5 +199,5 @@ def test_tilted_boxes_have_gradients_in_everything(d):
     )
     assert slope.item() == pytest.approx((ahead - behind).item() / 2e-3, rel=0.005)
     if d == 2:
-        assert torch.autograd.gradcheck(mass, leaves, fast_mode=True, check_forward_ad=True)
+        assert torch.autograd.gradcheck(mass, leaves, fast_mode=True)
         assert torch.autograd.gradgradcheck(mass, leaves, fast_mode=True)

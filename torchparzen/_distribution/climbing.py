@@ -55,7 +55,7 @@ def _proposed(slope: Tensor, rate: Tensor, steps: Tensor, bends: Tensor) -> Tens
 def climb(land: Landscape, x: Tensor, widths: Tensor) -> Places:
     """Where climbers from the points `x` come to rest. Those that meet go on as one."""
     (height, slope), width = land.height_and_slope(x), widths[:, None]
-    longest, shortest = LONGEST_STEP * land.root_d, torch.finfo(x.dtype).eps ** 0.5 * 4
+    longest, shortest = LONGEST_STEP * land.root_d, torch.finfo(x.dtype).eps ** 0.5 / 4
     rate, radius = width.square(), longest * width
     steps = bends = x.new_zeros(len(x), MEMORY, x.shape[1])
     rested = []

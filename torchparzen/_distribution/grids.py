@@ -156,6 +156,8 @@ def covering_axes(estimate: Estimate, points: int | Sequence[int]) -> tuple[Tens
     data = estimate.data
     if (d := data.samples.shape[-1]) > 3:
         raise NotImplementedError(f"grid takes one to three features, not {d}; use marginal first.")
+    if 0 in estimate.batch_shape:
+        raise ValueError("An empty batch has no mass for a grid to cover.")
     counts, found = _counts(points, d - data.spherical), []
     require_memory(
         math.prod(counts[k] for k in data.continuous[: len(counts)]), data.samples, "This grid"

@@ -110,7 +110,7 @@ class Landscape:
 
     def one_for_each_cell(self, x: Tensor, widths: Tensor, merit: Tensor, size: float) -> Tensor:
         """The best rows of cells whose diagonal is `size` of the rows' widths, at most."""
-        x, octaves = self.folded(x), widths.log2().floor()[:, None]
+        octaves = widths.log2().floor()[:, None]
         cells = self.whitened(x - self.origin) * (self.root_d / size) / octaves.exp2()
         cells = cells.round().clamp(-(2.0**62), 2.0**62).where(self.is_free > 0, x)
         keys = (torch.cat([cells, octaves], 1).long() * self._hash).sum(1)

@@ -367,7 +367,8 @@ class Parzen(Distribution):
         features that have no limit.
 
         A Gaussian with a full matrix is integrated numerically. The absolute error is under 1e-8
-        while the boxes limit up to three features, and under 1e-3 with more.
+        while the boxes limit up to three features. With more it is usually under 1e-4, and about
+        1e-3 for a nearly singular matrix.
         """
         self._require_flat("box_prob")
         self._require_product("box_prob", unless=self._form.kernel is GAUSSIAN)

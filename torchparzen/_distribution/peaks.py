@@ -1,5 +1,7 @@
 """The modes of an estimate: where to climb from, and which resting places are distinct peaks."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from scipy import sparse
@@ -29,7 +31,8 @@ ON_THE_WAY = (1 / 256, 1 / 32, 1 / 8, 0.3, 0.5, 0.8)  # to a higher peak, where 
 
 def _starts(land: Landscape, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Draws find the peaks between the samples, and samples the peaks of little mass."""
-    draws = draw(land.estimate, (), DRAWS, generator)
+    # Not folded into the bounds, where a draw would lie on a ridge of the opposite tilt.
+    draws = draw(replace(land.estimate, data=replace(land.data, domain=None)), (), DRAWS, generator)
     x = torch.cat([land.data.samples, draws])
     widths = torch.cat([land.sample_widths, land.widths(draws)])
     rows = land.one_for_each_cell(x, widths, torch.zeros_like(widths), START_CELL)
@@ -52,8 +55,7 @@ def _cusps(land: Landscape) -> Places:
     short = torch.finfo(x.dtype).eps ** 0.25 * widths[:, None]
     aside = land.height(land.moved(x, short * normalize(slopes, dim=1)))
     found = Places(x, heights, widths).take((aside < heights) | (slopes == 0).all(1))
-    found = found.take((_in_best_categories(land, found.points) == found.points).all(1))
-    return found.take(land.one_for_each_cell(found.points, found.widths, found.heights, NEAR))
+    return found.take((_in_best_categories(land, found.points) == found.points).all(1))
 
 
 def _in_best_categories(land: Landscape, x: Tensor) -> Tensor:
@@ -76,7 +78,7 @@ def _settled(land: Landscape, found: Places, generator: torch.Generator) -> Plac
     """Climb again from beside each place until all come back, which none does to a saddle."""
     done = []
     for _ in range(MOST_ROUNDS):
-        x = _in_best_categories(land, land.folded(found.points))
+        x = _in_best_categories(land, found.points)
         widths, aside = land.widths(x), torch.empty_like(x).normal_(generator=generator)
         aside = aside * (NUDGE * widths[:, None] / aside.norm(dim=1, keepdim=True))
         again = climb(land, land.moved(x, aside), widths)
@@ -95,6 +97,7 @@ def _distinct(land: Landscape, found: Places) -> Places:
     """Without the places from which a higher one, or an equal one, is reached with no valley."""
     found = found._replace(points=land.folded(found.points))
     found = found._replace(heights=land.height(found.points))
+    found = found.take(land.one_for_each_cell(found.points, found.widths, found.heights, NEAR))
     found = found.take(found.heights.argsort(descending=True, stable=True))
     if (count := len(found.points)) == 1:
         return found
