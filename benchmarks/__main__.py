@@ -16,9 +16,11 @@ from benchmarks import (
     kinds,
     labels,
     learning,
+    outliers,
     processes,
     real,
     regions,
+    regression,
     tables,
 )
 
@@ -42,6 +44,11 @@ SECTIONS = {
     "information": information.main,
     "classes": classification.accuracy,
     "classify": episodes.main,
+    "outliers": outliers.ranking,
+    "alarms": outliers.false_alarms,
+    "regression": regression.accuracy,
+    "regress": regression.speed,
+    "regressor": regression.fitting,
     "features": interfaces.features,
     "interfaces": interfaces.interfaces,
     "start": processes.start_up_and_memory,
