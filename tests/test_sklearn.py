@@ -11,11 +11,17 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import torchparzen as tp
-from torchparzen.sklearn import KernelDensity, KNeighborsDensity, ParzenClassifier, ParzenRegressor
+from torchparzen.sklearn import (
+    KernelDensity,
+    KNeighborsDensity,
+    ParzenClassifier,
+    ParzenOutlierDetector,
+    ParzenRegressor,
+)
 
 
 def expected_failures(estimator):
-    if isinstance(estimator, ParzenClassifier | ParzenRegressor) and estimator.bandwidth == "learn":
+    if not isinstance(estimator, KernelDensity) and getattr(estimator, "bandwidth", 0) == "learn":
         reason = (
             "weights are relative, not counts: they choose another bandwidth than repeated rows do"
         )
@@ -30,6 +36,7 @@ def expected_failures(estimator):
         KNeighborsDensity(),
         ParzenClassifier(),
         ParzenClassifier(1.0),
+        ParzenOutlierDetector(),
         ParzenRegressor(),
         ParzenRegressor(1.0),
     ],
