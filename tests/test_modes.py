@@ -22,10 +22,10 @@ def modes(*arguments, **options):
     return tp.Parzen(*arguments, backend="torch", **options).modes()
 
 
-def grid_peaks(log_density, low, high, count=100):
+def grid_peaks(log_density, low, high):
     """A grid's local maxima, polished, since a ridge that runs askew has false ones."""
-    grid = np.stack(np.meshgrid(*np.linspace(low, high, count).T, indexing="ij"), -1)
-    logs = log_density(grid.reshape(-1, 2)).reshape(count, count)
+    grid = np.stack(np.meshgrid(*np.linspace(low, high, 100).T, indexing="ij"), -1)
+    logs = log_density(grid.reshape(-1, 2)).reshape(100, 100)
     peaks = grid[(logs == ndimage.maximum_filter(logs, 3, mode="nearest")) & (logs > -20)]
     around = np.mgrid[-3:4, -3:4].reshape(2, -1).T
     for step in [0.01] * 12 + [0.002] * 5 + [0.0004] * 5:
@@ -72,7 +72,7 @@ def test_a_matrix_within_bounds_has_peaks_on_them():
         )
 
     found = modes(ROWS, tp.Bandwidth(scale_tril=TRIL), bounds=(low, high))
-    apart = distances(found, grid_peaks(log_density, low, high, 50))
+    apart = distances(found, grid_peaks(log_density, low, high))
     assert max(apart.min(0).max(), apart.min(1).max()) < 2e-3
     assert (np.minimum(found.numpy() - low, high - found.numpy()) < 1e-5).any()
 

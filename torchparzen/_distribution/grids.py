@@ -145,7 +145,7 @@ def _upper_end(estimate: Estimate, windows: Windows) -> float:
 def _counts(points: Any, axes: int) -> list[int]:
     counts = points.tolist() if hasattr(points, "tolist") else points
     counts = counts if isinstance(counts, list | tuple) else [counts] * axes
-    if len(counts) != axes or not all(isinstance(x, Integral) and x > 1 for x in counts):
+    if len(counts) != axes or not all(isinstance(x, Integral) and int(x) > 1 for x in counts):
         raise ValueError(
             f"points={points!r} must be a whole number above one, or one for each of {axes} axes."
         )
