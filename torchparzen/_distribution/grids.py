@@ -145,7 +145,7 @@ def _upper_end(estimate: Estimate, windows: Windows) -> float:
 def _counts(points: Any, axes: int) -> list[int]:
     counts = points.tolist() if hasattr(points, "tolist") else points
     counts = counts if isinstance(counts, list | tuple) else [counts] * axes
-    if len(counts) != axes or not all(isinstance(x, Integral) and x > 1 for x in counts):
+    if len(counts) != axes or not all(isinstance(x, Integral) and int(x) > 1 for x in counts):
         raise ValueError(
             f"points={points!r} must be a whole number above one, or one for each of {axes} axes."
         )
@@ -156,6 +156,8 @@ def covering_axes(estimate: Estimate, points: int | Sequence[int]) -> tuple[Tens
     data = estimate.data
     if (d := data.samples.shape[-1]) > 3:
         raise NotImplementedError(f"grid takes one to three features, not {d}; use marginal first.")
+    if 0 in estimate.batch_shape:
+        raise ValueError("An empty batch has no mass for a grid to cover.")
     counts, found = _counts(points, d - data.spherical), []
     require_memory(
         math.prod(counts[k] for k in data.continuous[: len(counts)]), data.samples, "This grid"
