@@ -6,6 +6,7 @@ reported in the table. ``--rehearse`` goes through the same steps on the CPU at 
 
 import argparse
 import contextlib
+import itertools
 import math
 import sys
 import traceback
@@ -163,6 +164,38 @@ def serves_everything_above_the_engine(device, size):
         )
 
 
+def every_job_agrees_at_scale(device, size):
+    """Values and gradients on the planner's own routes, against chunked torch in float64."""
+    labels = torch.randint(16, (size,), device=device)
+    targets = torch.randn(size, 16, device=device)
+
+    def coded(points):
+        return torch.cat([points, (3 * points[:, :1].detach().float()).floor()], 1)
+
+    jobs = {
+        "one target": lambda x, rows, **how: tp.regress(x, rows, targets[:, 0].to(x), **how),
+        "16 targets": lambda x, rows, **how: tp.regress(x, rows, targets.to(x), **how),
+        "classes": lambda x, rows, **how: tp.classify(x, rows, labels, **how),
+        "a category": lambda x, rows, **how: tp.log_density(
+            coded(x), coded(rows), categorical=[-1], **how
+        ),
+        "bounds": lambda x, rows, **how: tp.log_density(x, rows, bounds=(0, 1), **how),
+        "the sphere": lambda x, rows, **how: tp.log_density(x, rows, spherical=True, **how),
+    }
+    for (name, job), d in itertools.product(jobs.items(), (2, 8, 40)):
+        x, samples = torch.rand(2, size, d, device=device)
+        results = []
+        for queries, backend in [(x, "auto"), (x[:32].double(), "torch")]:
+            leaves = [points.to(queries).clone().requires_grad_() for points in (queries, samples)]
+            found = job(*leaves, bandwidth=0.03 * d**0.5, backend=backend)[:32]
+            pulls, pushes = torch.autograd.grad(found.square().sum(), leaves)
+            results.append([found.double(), pulls[:32].double(), pushes.double()])
+        (found, *slopes), (exact, *exact_slopes) = results
+        torch.testing.assert_close(found, exact, atol=2e-4, rtol=2e-5, msg=f"{name}, d={d}")
+        for got, want in zip(slopes, exact_slopes, strict=True):
+            assert (got - want).norm() <= 1e-3 * want.norm(), (name, d)
+
+
 def never_waits_for_the_card(device, size):
     """Only the first call of each kind may, to plan."""
     for d, options in [(3, {}), (3, {"structure": "full", "learn_weights": True}), (64, {})]:
@@ -207,6 +240,7 @@ def checks(device, rehearse):
         never_waits_for_the_card,
         addresses_many_elements,
         serves_everything_above_the_engine,
+        every_job_agrees_at_scale,
     ]
     whole += [] if rehearse else [replays_from_a_graph_on_its_own_stream]
     return found | {check.__name__: partial(check, device, size) for check in whole}

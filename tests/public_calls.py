@@ -257,7 +257,7 @@ def stray_lengths(device):
         assert_close(list(found(*case)), expected, rtol=1e-3, atol=1e-4)
 
 
-def on_the_stand_in(call, device):
+def like_the_cpu(call, device):
     """With defaults that would spoil any tensor made without a device or a dtype."""
     expected = results(call, torch.float64)
     torch.set_default_dtype(torch.float64)
@@ -280,4 +280,4 @@ if __name__ == "__main__":
         torch.ones(2, device=DEVICE) + torch.ones(2)
     stray_lengths(DEVICE)
     for each in CALLS:
-        on_the_stand_in(each, DEVICE)
+        like_the_cpu(each, DEVICE)

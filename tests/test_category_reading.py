@@ -104,7 +104,7 @@ def test_one_feature_of_labels(series):
         [1, 2],
         (-1, -2),
         ["kind", 2],
-        {"flag", "kind"},
+        pytest.param({"flag", "kind"}, id="a set"),  # whose text differs between processes
         pd.Index(["kind", "flag"]),
         [False, True, True],
         np.array([False, True, True]),

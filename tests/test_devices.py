@@ -62,6 +62,12 @@ def test_torch_s_defaults_change_no_bit(call):
     assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
+@pytest.mark.parametrize("call", public_calls.CALLS, ids=lambda call: call.__name__)
+def test_a_card_agrees_with_the_cpu(call):
+    public_calls.like_the_cpu(call, torch.device("cuda", 0))
+
+
 def test_a_second_device_without_float64():
     command = [sys.executable, "-m", "tests.public_calls"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=PACKAGE.parent)

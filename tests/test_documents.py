@@ -22,7 +22,7 @@ def name(path):
     return path.name
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name)
 def test_the_code_on_a_page_runs(page):
     exec("\n".join(blocks(page)), {})
 
