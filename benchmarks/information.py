@@ -82,7 +82,7 @@ def known(title, cases, repeats=5):
             a = source.rvs((repeats, n, pairs), random_state=rng)
             b = given(a).rvs(a.shape, random_state=rng)
             ours = tp.mutual_information(a, b).numpy()
-            theirs = list(map(neighbours, a, b)) if pairs == 1 else None
+            theirs = list(map(neighbours, a, b, strict=True)) if pairs == 1 else None
             cells += [
                 "" if x is None else f"{np.mean(x):.2f} ± {np.std(x):.2f}" for x in (ours, theirs)
             ]

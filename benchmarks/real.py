@@ -82,7 +82,7 @@ def rounding_step(values):
 def scipy_score(train, test):
     try:
         return gaussian_kde(train.T).logpdf(test.T).mean()
-    except (np.linalg.LinAlgError, ValueError):  # it refuses a singular covariance
+    except np.linalg.LinAlgError, ValueError:  # it refuses a singular covariance
         return np.nan
 
 

@@ -72,7 +72,7 @@ class Case(NamedTuple):
         return 2 * torch.rand(batch, *[sizes[axis] for axis in axes], dtype=self.dtype) - 1
 
     def sweep(self):
-        x = Pairs(*map(self.draw, Pairs._fields, PAIR_AXES))
+        x = Pairs(*map(self.draw, Pairs._fields, PAIR_AXES, strict=True))
         # Most queries have some samples inside a compact kernel, but not all of them.
         reach = {"gaussian": 0.15 * self.d**0.5, "hypercube": 3.2}.get(self.kernel, self.d**0.5)
         optional = {

@@ -94,7 +94,7 @@ def test_linearize_can_be_used_twice(inputs):
 
 def test_a_subclass_with_no_memory_of_its_own(inputs):
     inputs, others = ([x * factor for x in inputs] for factor in (1, 1.5))
-    found = with_gradients(ours, *map(TwoTensor, inputs, others))
+    found = with_gradients(ours, *map(TwoTensor, inputs, others, strict=True))
     assert_close([x.a for x in found], list(with_gradients(exact, *inputs)))
     assert_close([x.b for x in found], list(with_gradients(exact, *others)))
 
@@ -112,7 +112,9 @@ def test_symbolic_zeros_as_tangents_and_gradients(inputs):
 
     tangents = [torch.randn_like(inputs[0]), *map(zeros_like, inputs[1:])]
     with forward_ad.dual_level():
-        found = forward_ad.unpack_dual(ours(*map(forward_ad.make_dual, inputs, tangents))).tangent
+        found = forward_ad.unpack_dual(
+            ours(*map(forward_ad.make_dual, inputs, tangents, strict=True))
+        ).tangent
     assert_close(found, func.jvp(exact, inputs, tuple(x.clone() for x in tangents))[1])
     result = ours(*(tensors := leaves(inputs)))
     assert not any(x.any() for x in torch.autograd.grad(result, tensors, zeros_like(result)))

@@ -57,7 +57,7 @@ class Coding:
     @classmethod
     def of(
         cls, labels: Sequence[Any], is_ordered: bool = False, is_declared: bool = False
-    ) -> "Coding":
+    ) -> Coding:
         """For distinct labels in any order. Only a dtype's order means something."""
         keeps_order = is_ordered or (is_declared and not _are_own_codes(labels))
         return cls(tuple(labels if keeps_order else _in_order(labels)), is_ordered, is_declared)
@@ -100,7 +100,7 @@ def _as_text(code_of: dict[Any, int], label: Any, unseen: float) -> float:
     return unseen if isinstance(label, int | float) else code_of.get(str(label), unseen)
 
 
-Codings = tuple[Coding | None, ...]  # None for a feature of plain numbers
+type Codings = tuple[Coding | None, ...]  # None for a feature of plain numbers
 
 
 def categorical_features(codings: Codings | None) -> list[int]:

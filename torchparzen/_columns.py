@@ -1,14 +1,12 @@
 """Read one column of labels, from a frame or an array, without a step of Python for each row."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy import narwhals.stable.v2 as nw
 
 from torchparzen._codings import plain_label
 from torchparzen._frames import row_index
-
-if TYPE_CHECKING:
-    from narwhals.stable.v2 import Series
 
 
 class Factors(NamedTuple):
@@ -63,9 +61,7 @@ def _of_arrow(column: Any) -> Factors:
     return Factors(whole.dictionary.to_pylist(), places, is_declared, whole.type.ordered)
 
 
-def _of_series(column: "Series[Any]") -> Factors:
-    import narwhals.stable.v2 as nw
-
+def _of_series(column: nw.Series[Any]) -> Factors:
     native, dtype = column.to_native(), column.dtype
     if row_index(native) is not None and hasattr(native, "cat"):
         return _of_pandas(native)
@@ -87,7 +83,7 @@ def _of_series(column: "Series[Any]") -> Factors:
     return Factors(list(enum.categories), places.fill_null(-1).to_numpy(), is_declared)
 
 
-def factorised(column: "Series[Any] | np.ndarray", owner: str) -> Factors:
+def factorised(column: nw.Series[Any] | np.ndarray, owner: str) -> Factors:
     try:
         found = _tidied(_of_array(column) if isinstance(column, np.ndarray) else _of_series(column))
     except (TypeError, NotImplementedError) as error:
@@ -98,12 +94,10 @@ def factorised(column: "Series[Any] | np.ndarray", owner: str) -> Factors:
     return found
 
 
-def may_hold_labels(column: "Series[Any] | np.ndarray") -> bool:
+def may_hold_labels(column: nw.Series[Any] | np.ndarray) -> bool:
     """By its dtype, or for Python objects by whether any is text or all are bools."""
     if isinstance(column, np.ndarray):
         return column.dtype.kind in "UT" or (column.dtype == object and _has_labels(column))
-    import narwhals.stable.v2 as nw
-
     native = column.to_native()
     if row_index(native) is not None and native.dtype == object:
         return _has_labels(native.to_numpy())

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import count
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +17,6 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _detect_infra_mode, is_in_torch_dispatch_mode
 
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _MODE, _SUBCLASS = torch._C._TorchDispatchModeKey, torch._C.DispatchKey.Python
 # The marks of a tensor whose memory, if it has any, does not hold its values.
@@ -46,7 +44,7 @@ def is_traced() -> bool:
     )
 
 
-def uncompiled(
+def uncompiled[**Arguments, Result](
     reason: str,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """`torch.compiler.disable`, which is slow to import, once a compiler calls the function.
@@ -65,11 +63,6 @@ def uncompiled(
         return call
 
     return decorate
-
-
-def is_exporting() -> bool:
-    """Under `torch.compile`, torch 2.11's public function of this name is true too."""
-    return torch.compiler._is_exporting_flag
 
 
 def has_memory(*tensors: Tensor | None) -> bool:
@@ -175,7 +168,7 @@ def is_mapped(*tensors: Tensor | None) -> bool:
 
 def may_differentiate(*tensors: Tensor | None) -> bool:
     """Whether a derivative by any of these might be asked for, in either mode."""
-    if is_exporting() and torch.is_grad_enabled():
+    if torch.compiler.is_exporting() and torch.is_grad_enabled():
         return True  # whatever the example inputs require
     if transformed():
         if torch.compiler.is_compiling() or _count_transforms("Vmap") < _count_transforms():

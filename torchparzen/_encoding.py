@@ -35,7 +35,7 @@ from torchparzen._matching import (
 
 _GIVE_CODES = "Labels cannot be read in a graph; give a tensor, with codes for the labels."
 
-Column = Any  # a Narwhals series, or an array with a value for each row
+type Column = Any  # a Narwhals series, or an array with a value for each row
 
 
 def listed_features(categorical: Any, columns: Names | None, d: int) -> list[int]:

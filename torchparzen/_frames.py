@@ -6,13 +6,11 @@ Narwhals is imported when a frame first needs it, so that tensors and arrays nev
 import re
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from narwhals.stable.v2 import DataFrame, Series
+lazy import narwhals.stable.v2 as nw
 
 _NEVER_FRAMES = (Tensor, np.ndarray, list, tuple, int, float, str, range, np.generic, Mapping)
 _STORED_INDEX = re.compile(r"__index_level_\d+__")  # how Arrow keeps the index of a pandas frame
@@ -23,12 +21,10 @@ def _may_be_frame(value: Any) -> bool:
     return value is not None and not isinstance(value, _NEVER_FRAMES)
 
 
-def as_frame(value: Any, name: str) -> "DataFrame[Any] | Series[Any] | None":
+def as_frame(value: Any, name: str) -> nw.DataFrame[Any] | nw.Series[Any] | None:
     """A frame or a series of any library in Narwhals' terms; None for anything else."""
     if not _may_be_frame(value):
         return None
-    import narwhals.stable.v2 as nw
-
     if hasattr(type(value), "to_native") and row_index(value.to_native()) is not None:
         raise TypeError(f"{name} is wrapped, which hides its index; call .to_native() on it.")
     is_stream = False
@@ -88,11 +84,11 @@ def _require_exact(floats: np.ndarray, originals: Any, owner: str) -> None:
             )
 
 
-def _owner(column: "Series[Any]", name: str) -> str:
+def _owner(column: nw.Series[Any], name: str) -> str:
     return f"{name} has a column" + ("" if column.name in (None, "") else f" {column.name!r}")
 
 
-def _from_objects(column: "Series[Any]", name: str) -> np.ndarray:
+def _from_objects(column: nw.Series[Any], name: str) -> np.ndarray:
     nulls = column.is_null().to_list()
     values = [np.nan if null else x for x, null in zip(column.to_list(), nulls, strict=True)]
     floats = np.empty(len(values))
@@ -105,10 +101,8 @@ def _from_objects(column: "Series[Any]", name: str) -> np.ndarray:
     return floats
 
 
-def read_column(column: "Series[Any]", name: str) -> np.ndarray:
+def read_column(column: nw.Series[Any], name: str) -> np.ndarray:
     """One column of the argument `name` as the narrowest floats that hold it. A null is NaN."""
-    import narwhals.stable.v2 as nw
-
     if (dtype := column.dtype).is_float():
         return column.to_numpy()
     nulls = column.null_count()

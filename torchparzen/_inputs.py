@@ -12,7 +12,7 @@ from torchparzen._compat import readable, transformed
 from torchparzen._frames import read_frame
 from torchparzen._tensors import converted, widest_float
 
-ArrayLike = Any  # a tensor, a NumPy array, a frame or a series, a number or nested lists
+type ArrayLike = Any  # a tensor, a NumPy array, a frame or a series, a number or nested lists
 
 
 def is_plain(value: Any) -> bool:

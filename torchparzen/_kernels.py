@@ -15,7 +15,7 @@ import torch
 from numpy.polynomial import Polynomial
 from torch import Tensor
 
-Formula = Callable[[Any, Any], tuple[Any, Any]]
+type Formula = Callable[[Any, Any], tuple[Any, Any]]
 
 
 def root(t: Tensor) -> Tensor:
@@ -113,7 +113,7 @@ class Kernel(ABC):
         self.name = name
         self.formula = formula
 
-    def __reduce__(self) -> tuple[Callable[[str], "Kernel"], tuple[str]]:
+    def __reduce__(self) -> tuple[Callable[[str], Kernel], tuple[str]]:
         return get_kernel, (self.name,)
 
     @abstractmethod

@@ -15,7 +15,7 @@ from torchparzen._codings import Codings
 from torchparzen._frames import as_list, column_names, read_frame, row_index
 from torchparzen._inputs import ArrayLike, align, as_numpy, is_plain
 
-Names = tuple[Any, ...]
+type Names = tuple[Any, ...]
 
 
 class Table(NamedTuple):

@@ -8,21 +8,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchparzen._compat import is_traced, is_unwatched
 
-Result = TypeVar("Result")
-
 LONG_OPERATION = 2**20  # elements that take a tenth of a second to sort
 WAKE_SECONDS = 0.1  # a signal may go to another thread, and on Windows it ends no wait
 FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
 
-def on_threads(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
+def on_threads[Result](jobs: Sequence[Callable[[], Result]]) -> list[Result]:
     """Run each job on a new thread, and give the results in the order that they finish.
 
     Ctrl-C ends the wait but not the jobs, so each must hold on to all the memory that it uses.
@@ -53,7 +51,7 @@ def on_threads(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
     return results
 
 
-def out_of_signals_way(job: Callable[[], Result]) -> Result:
+def out_of_signals_way[Result](job: Callable[[], Result]) -> Result:
     """Run a job so that it neither delays Ctrl-C nor is left half done by it."""
     is_main = threading.current_thread() is threading.main_thread()
     return on_threads([job])[0] if is_main else job()
@@ -82,22 +80,11 @@ def search_sorted(ordered: Tensor, values: Tensor, right: bool = False) -> Tenso
     return interruptibly(torch.searchsorted, ordered, values, right=right)
 
 
-class cached_property(Generic[Result]):
-    """Python 3.11's holds one lock for all instances, which stalls threads and hangs a fork."""
-
-    def __init__(self, compute: Callable[[Any], Result]) -> None:
-        self._compute = compute
-
-    def __get__(self, instance: Any, owner: Any = None) -> Result:
-        value = vars(instance)[self._compute.__name__] = self._compute(instance)
-        return value
-
-
 _compiling = threading.RLock()
 _held_over_fork: list[Any] = []
 
 
-def undisturbed(job: Callable[[], Result]) -> Result:
+def undisturbed[Result](job: Callable[[], Result]) -> Result:
     """Import or compile. Numba would not recover from a Ctrl-C or a fork in the middle."""
 
     def locked() -> Result:

@@ -100,6 +100,6 @@ def sheather_jones_bandwidth(
     values, weights = (
         x.cpu().reshape(-1, x.shape[-1]) for x in torch.broadcast_tensors(values, weights)
     )
-    found = list(map(solve_one, values, weights, spread.deviation.flatten().tolist()))
+    found = list(map(solve_one, values, weights, spread.deviation.flatten().tolist(), strict=True))
     scale = spread.deviation.new_tensor(found).view(spread.deviation.shape)
     return Bandwidth.unchecked(scale / math.sqrt(kernel.variance(1)))

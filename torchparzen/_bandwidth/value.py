@@ -33,12 +33,12 @@ class Scalable:
     __array_ufunc__ = None
     __pandas_priority__ = 5000
 
-    def __mul__(self, factor: ArrayLike) -> "Bandwidth":
+    def __mul__(self, factor: ArrayLike) -> Bandwidth:
         return _scaled(as_bandwidth(self), factor, torch.mul)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, factor: ArrayLike) -> "Bandwidth":
+    def __truediv__(self, factor: ArrayLike) -> Bandwidth:
         return _scaled(as_bandwidth(self), factor, torch.div)
 
 
@@ -127,7 +127,7 @@ class Bandwidth(Scalable):
             self.factor = require_positive(self.factor, "bandwidth")
 
     @classmethod
-    def from_covariance(cls, covariance: ArrayLike) -> "Bandwidth":
+    def from_covariance(cls, covariance: ArrayLike) -> Bandwidth:
         """The bandwidth whose ``L Lᵀ`` is this symmetric positive definite matrix."""
         matrix = as_tensor(_rows_as_columns(covariance, "covariance"), "covariance")
         _require_square(matrix, "covariance")
@@ -149,7 +149,7 @@ class Bandwidth(Scalable):
     @classmethod
     def unchecked(
         cls, factor: Tensor, is_matrix: bool = False, per_sample: Tensor | None = None
-    ) -> "Bandwidth":
+    ) -> Bandwidth:
         """Build without reading any value, from tensors known to be valid."""
         bandwidth = object.__new__(cls)
         bandwidth.factor, bandwidth.is_matrix, bandwidth.per_sample = factor, is_matrix, per_sample
@@ -179,19 +179,19 @@ class Bandwidth(Scalable):
             return tuple(batch)
         return broadcast_batches(bandwidth=batch, per_sample=self.per_sample.shape[:-1])
 
-    def to(self, *args: Any, **kwargs: Any) -> "Bandwidth":
+    def to(self, *args: Any, **kwargs: Any) -> Bandwidth:
         """The same bandwidth on another device or in another dtype, as `Tensor.to`."""
         per_sample = None if self.per_sample is None else self.per_sample.to(*args, **kwargs)
         moved = self.unchecked(self.factor.to(*args, **kwargs), self.is_matrix, per_sample)
         moved.columns, moved.index, moved._needs_names = self.columns, self.index, self._needs_names
         return moved
 
-    def of_rows(self, rows: Tensor) -> "Bandwidth":
+    def of_rows(self, rows: Tensor) -> Bandwidth:
         """The bandwidth for some of the samples, given by indices or a mask."""
         per_sample = None if self.per_sample is None else self.per_sample[..., rows]
         return labelled(self.unchecked(self.factor, self.is_matrix, per_sample), self.columns, None)
 
-    def of_features(self, features: list[int]) -> "Bandwidth":
+    def of_features(self, features: list[int]) -> Bandwidth:
         """The bandwidth of some features, in this order. A matrix keeps their covariance."""
         if not self.is_matrix:
             return self.unchecked(self.factor[..., features], False, self.per_sample)
@@ -200,7 +200,7 @@ class Bandwidth(Scalable):
         factor = upper.mT * upper.diagonal(dim1=-2, dim2=-1).sign()[..., None, :]
         return self.unchecked(factor, True, self.per_sample)
 
-    def fitted_to(self, samples: Tensor) -> "Bandwidth":
+    def fitted_to(self, samples: Tensor) -> Bandwidth:
         """With the samples' dtype, device and d features, after checking that it suits them."""
         n, d = samples.shape[-2:]
         factor, per_sample = self.factor, self.per_sample
@@ -363,7 +363,7 @@ class HoldsBandwidth(Scalable):
     bandwidth: Bandwidth
 
 
-BandwidthLike = str | Bandwidth | HoldsBandwidth | ArrayLike
+type BandwidthLike = str | Bandwidth | HoldsBandwidth | ArrayLike
 
 
 def as_bandwidth(value: Bandwidth | ArrayLike) -> Bandwidth:

@@ -19,7 +19,7 @@ class Places(NamedTuple):
     heights: Tensor  # (k,)
     widths: Tensor  # (k,), the per-sample factor that prevails there
 
-    def take(self, rows: Tensor) -> "Places":
+    def take(self, rows: Tensor) -> Places:
         return Places(*(x[rows] for x in self))
 
 

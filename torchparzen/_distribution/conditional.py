@@ -74,7 +74,7 @@ class Conditional:
     @classmethod
     def of(
         cls, estimate: Estimate, given: list[int], rest: list[int], values: Tensor
-    ) -> "Conditional":
+    ) -> Conditional:
         broadcast_batches(distribution=estimate.batch_shape, values=values.shape[:-1])
         joint, count = _snapshot(estimate.select(given + rest)), len(given)
         bandwidth, slope = joint.bandwidth, None
@@ -143,7 +143,7 @@ class Conditional:
         found = self._in_parts(function, self._stacked(self.batch_shape))
         return found.reshape((*self.batch_shape, found.shape[-1]))
 
-    def marginal(self, features: list[int], is_scalar: bool) -> "Conditional":
+    def marginal(self, features: list[int], is_scalar: bool) -> Conditional:
         """Of some of the remaining features."""
         count, rest = self.values.shape[-1], self.rest.select(features)
         has_slope = self.slope is not None and bool(rest.data.continuous)

@@ -59,7 +59,7 @@ class Windows(NamedTuple):
     deviations: np.ndarray
     shares: np.ndarray
 
-    def _few(self) -> "Windows":
+    def _few(self) -> Windows:
         """At evenly spaced quantiles, if there are many."""
         if len(self.centres) <= MOST_WINDOWS:
             return self
@@ -111,7 +111,7 @@ class Windows(NamedTuple):
         parts = (x[start : start + MOST_WINDOWS + 1] for start in starts)
         return sum(few._misplaced(part[:-1], part[1:]).sum() for part in parts) < MISPLACED
 
-    def wrapped(self, axis: Axis) -> "Windows":
+    def wrapped(self, axis: Axis) -> Windows:
         """With the copies that reach across the cut of a periodic feature."""
         if not axis.periodic:
             return self

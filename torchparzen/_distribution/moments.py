@@ -14,7 +14,7 @@ from torchparzen._estimate.scatter import scatter, weighted_sum
 from torchparzen._estimate.shards import WHOLE
 from torchparzen._tensors import widest_float
 
-Moment = Literal["mean", "variance", "covariance"]
+type Moment = Literal["mean", "variance", "covariance"]
 
 
 def _folded(

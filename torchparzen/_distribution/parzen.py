@@ -34,7 +34,7 @@ from torchparzen._kernels import GAUSSIAN, Student
 from torchparzen._learning.named import read_or_learn
 from torchparzen._tensors import broadcast_batches
 
-Features = int | str | Sequence[int | str]
+type Features = int | str | Sequence[int | str]
 
 
 class Parzen(Distribution):
@@ -107,7 +107,7 @@ class Parzen(Distribution):
         return self._form.data.samples.shape[-1]
 
     @classmethod
-    def _of(cls, estimate: Estimate, batch: Sequence[int] = (), validate: bool = False) -> "Parzen":
+    def _of(cls, estimate: Estimate, batch: Sequence[int] = (), validate: bool = False) -> Parzen:
         parzen = cls.__new__(cls)
         parzen._adopt(estimate, batch, validate)
         return parzen
@@ -151,10 +151,10 @@ class Parzen(Distribution):
         kernel, shape = self._form.kernel.name, tuple(self._form.data.samples.shape)
         return f"Parzen(samples={shape}, {self.bandwidth}, kernel={kernel!r})"
 
-    def _with_batch(self, batch: Sequence[int]) -> "Parzen":
+    def _with_batch(self, batch: Sequence[int]) -> Parzen:
         return Parzen._of(self._form, batch, self._validate_args)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Parzen":
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Parzen:
         expanded = self._with_batch(batch_shape)
         if expanded.batch_shape != tuple(batch_shape):
             raise ValueError(
@@ -504,7 +504,7 @@ class Parzen(Distribution):
             )
         return [int(k) % d for k in chosen]
 
-    def marginal(self, features: Features) -> "Parzen":
+    def marginal(self, features: Features) -> Parzen:
         """The distribution of some features. A single index gives an empty event shape."""
         self._require_flat("A marginal")
         kept, form = self._indices(features), self._form
@@ -517,12 +517,12 @@ class Parzen(Distribution):
         )
         return self._marginal(kept, not _is_several(features))
 
-    def _marginal(self, features: list[int], is_scalar: bool) -> "Parzen":
+    def _marginal(self, features: list[int], is_scalar: bool) -> Parzen:
         estimate = self._form.select(features)
         data = replace(estimate.data, is_scalar=is_scalar)
         return Parzen._of(replace(estimate, data=data), self.batch_shape, self._validate_args)
 
-    def condition(self, features: Features, values: ArrayLike) -> "Parzen":
+    def condition(self, features: Features, values: ArrayLike) -> Parzen:
         """The distribution of the other features, given the `values` of these.
 
         `values` has shape (..., len(features)), or (...) for a single index; its leading axes

@@ -33,7 +33,7 @@ class Series(NamedTuple):
     @classmethod
     def if_cheaper(
         cls, kernel: Student, axis: Axis, centres: Tensor, scales: Tensor, rings: int
-    ) -> "Series | None":
+    ) -> Series | None:
         """None for kernels so narrow that their `rings` of images cost less."""
         wide, lowest = widest_float(centres.device), math.pi * (1 + axis.periodic)
         centres, scales = (centres.to(wide) - axis.low) / axis.length, scales.to(wide) / axis.length

@@ -51,7 +51,7 @@ def support_of(estimate: Estimate) -> constraints.Constraint:
     if estimate.data.spherical:
         return SPHERE
     data, axes = estimate.data, axes_of(estimate)
-    parts = list(map(_of_feature, axes, data.codings or [None] * len(axes)))
+    parts = list(map(_of_feature, axes, data.codings or [None] * len(axes), strict=True))
     if data.is_scalar:
         return parts[0]
     if all(part is constraints.real for part in parts):

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+lazy from scipy.stats import qmc
 
 from torchparzen._compat import readable
 from torchparzen._engine import detached, map_queries
@@ -119,8 +120,6 @@ def _over_cube(
 
 @functools.lru_cache(1)
 def _sobol(count: int, d: int) -> np.ndarray:
-    from scipy.stats import qmc
-
     return qmc.Sobol(d, seed=0).random_base2(math.ceil(math.log2(count)))[:count]
 
 

@@ -4,7 +4,6 @@ On a GPU such a call takes as long as its Python does, so this route passes by t
 others share. It serves the plainest operands, and leaves higher derivatives to the reduction.
 """
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from torchparzen._engine.reduction import sum_pairs
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import checked_batch
 from torchparzen._kernels import Kernel
+lazy from torchparzen._engine.backends.cuda import at_once as launches
 
 DIFFERENTIABLE = 4  # the first operands of `Pairs`
 
@@ -29,13 +29,6 @@ class Request(NamedTuple):
     log_divisor: float
     settings: Settings
     backend: backends.TritonBackend
-
-
-@cache
-def _launches() -> Any:
-    from torchparzen._engine.backends.cuda import at_once
-
-    return at_once
 
 
 def log_density_at_once(
@@ -70,13 +63,13 @@ def log_density_at_once(
 
 
 def _evaluate(request: Request, needs: tuple[bool, ...]) -> tuple[Tensor, Any]:
-    call, results, kept = _launches().evaluating(*request[:4], needs)
+    call, results, kept = launches.evaluating(*request[:4], needs)
     call.run(results)
     return results, kept
 
 
 def _pull(request: Request, pairs: Pairs, kept: Any, gain: Tensor, needs: Any) -> list[Any]:
-    call, found = _launches().pulling(request.kernel, pairs, kept, gain, needs)
+    call, found = launches.pulling(request.kernel, pairs, kept, gain, needs)
     call.run(gain)
     return found
 

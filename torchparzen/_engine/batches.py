@@ -14,8 +14,8 @@ from torch import Tensor
 from torchparzen._engine.backends.dense import tile_elements
 from torchparzen._engine.problem import batch_shape_of
 
-Tensors = Sequence[Any]  # None where an operand is absent
-Axes = tuple[str, ...]  # the last axes of each tensor, named as in `Pairs`
+type Tensors = Sequence[Any]  # None where an operand is absent
+type Axes = tuple[str, ...]  # the last axes of each tensor, named as in `Pairs`
 
 
 def aligned(tensors: Tensors, axes: Axes, rank: int) -> list[Any]:

@@ -5,6 +5,7 @@ Gradients and tangents are dictionaries by the name of a field of `Pairs`.
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,9 +15,8 @@ from torchparzen._engine.backends.product_form import centre
 from torchparzen._engine.problem import Pairs
 from torchparzen._engine.sweep import Drift, Runner, Sums, Sweep, Upstream
 from torchparzen._kernels import Kernel
-from torchparzen._process import cached_property
 
-ByName = dict[str, Tensor]
+type ByName = dict[str, Tensor]
 
 POSITIONS = frozenset({"queries", "samples", "width", "stretch"})
 # Whose gradients the forward sweep can gather.

@@ -33,7 +33,7 @@ class Limits(NamedTuple):
     steepest: float  # one over the width from which a Gaussian is flat
 
     @classmethod
-    def of(cls, low: float, high: float, periodic: bool, dtype: torch.dtype) -> "Limits":
+    def of(cls, low: float, high: float, periodic: bool, dtype: torch.dtype) -> Limits:
         """What the dtype cannot hold of a bound is kept in what is added."""
         far = torch.finfo(dtype).max / 16
         near_low, near_high = (_rounded(x, dtype) if abs(x) < far else 0.0 for x in (low, high))

@@ -135,7 +135,7 @@ class Outline(NamedTuple):
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, grid: Grid) -> "Outline":
+    def of(cls, grid: Grid) -> Outline:
         half = grid.origin.new_tensor([size / 2 for size in grid.shape])
         return cls(grid.origin.addcdiv(half, grid.per_length), half, grid.shape)
 

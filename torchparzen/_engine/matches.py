@@ -22,7 +22,7 @@ from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Sweep
 from torchparzen._kernels import Kernel
 
-Summer = Callable[[Pairs, Settings], Totals]
+type Summer = Callable[[Pairs, Settings], Totals]
 
 MOST_CODES = 3
 LEAST_PAIRS = 2**24  # under which planning the parts takes longer than they could save

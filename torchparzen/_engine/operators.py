@@ -21,7 +21,7 @@ from torchparzen._engine.problem import PAIR_AXES, Pairs, batch_shape_of
 from torchparzen._engine.settings import Settings
 from torchparzen._kernels import get_kernel
 
-Job = Callable[..., list[Tensor]]  # takes its tensors and its plain options by name
+type Job = Callable[..., list[Tensor]]  # takes its tensors and its plain options by name
 JOBS: dict[str, Job] = {}
 
 

@@ -30,7 +30,7 @@ class Frame(NamedTuple):
         return min(2 * _CHUNK_BITS, 62 // d)
 
     @classmethod
-    def around(cls, samples: Tensor, width: Tensor) -> "Frame":
+    def around(cls, samples: Tensor, width: Tensor) -> Frame:
         """Cells about square in bandwidths, over many times the range of most samples."""
         ranked = probe(samples, 256).sort(0).values
         trim = len(ranked) // 20
@@ -54,7 +54,7 @@ class Order(NamedTuple):
     keys: Tensor  # each point's place on the curve, ascending
 
     @classmethod
-    def of(cls, points: Tensor, frame: Frame) -> "Order":
+    def of(cls, points: Tensor, frame: Frame) -> Order:
         d = points.shape[1]
         bits, table = Frame.bits(d), _spread_bits(d, points.device)
         keys = torch.zeros(len(points), dtype=torch.int64, device=points.device)

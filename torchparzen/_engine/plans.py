@@ -1,15 +1,13 @@
 """What a module remembers from looking at its data, so that later calls need not wait for a GPU."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from torchparzen._compat import version
 
 STEPS_PER_PLAN = 32  # an optimiser moves its parameters a little at a time
-
-Planned = TypeVar("Planned")
 
 
 class PlanMemo:
@@ -42,7 +40,7 @@ class PlanMemo:
             self._plans, self._steps = {}, 0
         self._fixed, self._learned = fixed, learned
 
-    def recall(self, kind: Hashable, plan: Callable[[], Planned]) -> Planned:
+    def recall[Planned](self, kind: Hashable, plan: Callable[[], Planned]) -> Planned:
         plans = self._plans
         if kind not in plans:
             plans[kind] = plan()

@@ -46,7 +46,7 @@ class Pairs(NamedTuple):
     sample_codes: Annotated[Tensor | None, "nf"] = None
     penalties: Annotated[Tensor | None, "f"] = None
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Pairs":
+    def map(self, function: Callable[[Tensor], Tensor]) -> Pairs:
         return Pairs._make(None if field is None else function(field) for field in self)
 
     @property

@@ -30,7 +30,7 @@ from torchparzen._engine.weightings import sum_weightings
 from torchparzen._kernels import Kernel
 from torchparzen._tensors import widest_float
 
-Router = Callable[[Settings], Runner]  # makes what runs the sweeps of one call
+type Router = Callable[[Settings], Runner]  # makes what runs the sweeps of one call
 
 
 def sum_pairs(kernel: Kernel, pairs: Pairs, settings: Settings) -> Totals:

@@ -39,7 +39,7 @@ class Push(NamedTuple):
     moving: tuple[int, ...]
 
 
-Steps = tuple[Pull | Push, ...]
+type Steps = tuple[Pull | Push, ...]
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class RowMap:
             inputs[index] = x if x.requires_grad else x.requires_grad_()
         return [inputs[index] for index in chosen], self.function(inputs)
 
-    def pullback(self, wanted: tuple[int, ...]) -> "RowMap":
+    def pullback(self, wanted: tuple[int, ...]) -> RowMap:
         def function(tensors: Tensors) -> Tensors:
             nested = torch.is_grad_enabled()
             with torch.enable_grad():
@@ -142,7 +142,7 @@ class RowMap:
             steps=(*self.steps, Pull(wanted)),
         )
 
-    def pushforward(self, moving: tuple[int, ...]) -> "RowMap":
+    def pushforward(self, moving: tuple[int, ...]) -> RowMap:
         def function(tensors: Tensors) -> Tensors:
             # The pullback is linear in the outputs' gradients, and this is its transpose.
             nested = torch.is_grad_enabled()

@@ -76,7 +76,7 @@ class Sums(NamedTuple):
     terms: Tensor | None = None  # (batch, m, n), every f p
     unlike: Tensor | None = None  # (batch, own, codes), Σ f p over the pairs whose code differs
 
-    def fill(self, index: Any, part: "Sums") -> None:
+    def fill(self, index: Any, part: Sums) -> None:
         for whole, piece in zip(self, part, strict=True):
             if whole is not None and piece is not None:
                 whole[index] = piece
@@ -163,7 +163,7 @@ class Sweep(NamedTuple):
         """A stretch as fused kernels take it: a factor on squared distances, or on a box."""
         return stretch if stretch is None or self.kernel.box else stretch.pow(-2)
 
-    def select(self, axis: str, index: Tensor | slice) -> "Sweep":
+    def select(self, axis: str, index: Tensor | slice) -> Sweep:
         """Some queries ("m"), samples ("n") or problems ("b")."""
         upstream, drift = self.upstream, self.drift
         return self._replace(
@@ -172,10 +172,10 @@ class Sweep(NamedTuple):
             drift=drift and Drift(*select(drift, DRIFT_AXES, axis, index)),
         )
 
-    def select_own(self, index: Tensor | slice) -> "Sweep":
+    def select_own(self, index: Tensor | slice) -> Sweep:
         return self.select("n" if self.owns_samples else "m", index)
 
-    def select_other(self, index: Tensor | slice) -> "Sweep":
+    def select_other(self, index: Tensor | slice) -> Sweep:
         return self.select("m" if self.owns_samples else "n", index)
 
     def empty_sums(self, *parts: int) -> Sums:
@@ -284,7 +284,7 @@ def _check_tree(sweep: Sweep, tree: Tree) -> None:
         require(f"The tree's {name}", getattr(tree, name), shape, dtype, own.device)
 
 
-Runner = Callable[[Sweep], Sums]
+type Runner = Callable[[Sweep], Sums]
 
 
 def merge(parts: Sums) -> Sums:

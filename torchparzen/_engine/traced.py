@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchparzen._compat import is_exporting, is_traced
+from torchparzen._compat import is_traced
 from torchparzen._engine import masses, neighbours, operators, reduction
 from torchparzen._engine.boxes import Boxes
 from torchparzen._engine.problem import Pairs, Totals
@@ -47,7 +47,7 @@ def kth_nearest(queries: Tensor, samples: Tensor, k: int) -> Tensor:
 
 def detached(tensor: Tensor) -> Tensor:
     """`Tensor.detach` for where a gradient depends on it: export's decompositions drop that."""
-    if not is_exporting():
+    if not torch.compiler.is_exporting():
         return tensor.detach()
     return call_operator("detached", {}, {"tensor": tensor.detach()})[0]
 
@@ -70,7 +70,7 @@ def trace(name: str, options: dict[str, Any], tensors: dict[str, Tensor]) -> lis
             "whose program can be saved and trained, or torch.compile(model)."
         )
     # `torch.compile` keeps the backward pass. It gains from seeing each sweep, and small sums.
-    compiled = torch.compiler.is_compiling() and not is_exporting()
+    compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
     if compiled and name == "sum_pairs":
         return operators.JOBS[name](**options, **tensors)
     return operators.record(name, options, tensors)

@@ -16,7 +16,7 @@ from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Sweep
 from torchparzen._kernels import Kernel
 
-Summer = Callable[[Pairs, Settings], Totals]
+type Summer = Callable[[Pairs, Settings], Totals]
 
 FEW_QUERIES = 32  # for each weighting; with more, a problem fills a kernel's lanes by itself
 # A weighting's share of the common sum below which it is summed again by itself. Terms

@@ -63,7 +63,7 @@ class Data:
         n = self.samples.shape[-2]
         return n if self.divided is None else self.divided.count(n, self.samples.device)[1]
 
-    def weighted(self, given: GivenWeights | None) -> "Data":
+    def weighted(self, given: GivenWeights | None) -> Data:
         """These rows, of which there must be some, with these weights."""
         if self.count == 0:
             raise ValueError("samples is empty; an estimate needs at least one row.")
@@ -71,7 +71,7 @@ class Data:
             return self
         return replace(self, weights=given.normalised(self.samples, self.shards))
 
-    def with_rows(self, samples: Tensor, log_weights: Tensor | None) -> "Data":
+    def with_rows(self, samples: Tensor, log_weights: Tensor | None) -> Data:
         """Other rows of the same features, with relative log weights."""
         given = None if log_weights is None else GivenWeights(log_weights, are_logs=True)
         return replace(self, samples=samples, weights=None, index=None).weighted(given)
@@ -89,16 +89,16 @@ class Data:
             return values.mean(-1)
         return (values.where((shares > 0) | values.isfinite(), 0) * shares.to(values)).sum(-1)
 
-    def to(self, dtype: torch.dtype) -> "Data":
+    def to(self, dtype: torch.dtype) -> Data:
         weights = None if self.weights is None else self.weights.to(dtype, self.shards)
         return replace(self, samples=self.samples.to(dtype), weights=weights)
 
-    def copied(self, pick: Callable[[Tensor], Tensor]) -> "Data":
+    def copied(self, pick: Callable[[Tensor], Tensor]) -> Data:
         """The rows that `pick` takes of (*batch, n, columns), free of graphs and inference mode."""
         logs = None if self.weights is None else pick(self.weights.logs.detach()[..., None])[..., 0]
         return self.with_rows(pick(self.samples.detach()).clone(), logs)
 
-    def select(self, features: list[int]) -> "Data":
+    def select(self, features: list[int]) -> Data:
         """Some of the features. Those of directions become plain numbers."""
         domain = self.domain and self.domain.select(features)
         columns = self.columns and tuple(self.columns[k] for k in features)

@@ -92,7 +92,7 @@ class Domain:
         """How many features lie between two bounds, and so have endless images."""
         return sum(axis.length < math.inf for axis in self.axes)
 
-    def select(self, features: list[int]) -> "Domain | None":
+    def select(self, features: list[int]) -> Domain | None:
         axes = tuple(self.axes[feature] for feature in features)
         return None if all(axis.is_open for axis in axes) else Domain(axes)
 

@@ -39,7 +39,7 @@ class Setup:
     kernel: Kernel
     settings: Settings
 
-    def estimate(self, bandwidth: Bandwidth) -> "Estimate":
+    def estimate(self, bandwidth: Bandwidth) -> Estimate:
         return Estimate(self.data, bandwidth, self.kernel, self.settings)
 
 

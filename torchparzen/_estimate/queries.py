@@ -8,7 +8,7 @@ from torch import Tensor
 from torchparzen._compat import readable
 from torchparzen._inputs import all_finite
 
-LogDensity = Callable[[Tensor], Tensor]  # from queries (*batch, m, d) to (*batch, m)
+type LogDensity = Callable[[Tensor], Tensor]  # from queries (*batch, m, d) to (*batch, m)
 
 
 def over_any_shape(function: LogDensity, points: Tensor, is_batched: bool) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchparzen._process import interruptibly, search_sorted
 
-Operands = Sequence[Tensor | None]
+type Operands = Sequence[Tensor | None]
 
 
 class Shards:

@@ -23,7 +23,7 @@ from torchparzen._estimate.von_mises_fisher import log_shrinkage
 from torchparzen._estimate.whitening import split_tril, whiten, whitened_sum
 from torchparzen._kernels import GAUSSIAN, Kernel
 
-Labels = tuple[Tensor, Tensor]  # the groups of the queries, and of the samples
+type Labels = tuple[Tensor, Tensor]  # the groups of the queries, and of the samples
 
 
 def sum_kernels(

@@ -31,7 +31,7 @@ class Weights:
     dormant: Tensor | None = None  # (*batch, n), in the widest dtype
 
     @classmethod
-    def from_logs(cls, logs: Tensor, shards: Shards = WHOLE) -> "Weights":
+    def from_logs(cls, logs: Tensor, shards: Shards = WHOLE) -> Weights:
         """From relative log weights. A problem whose weights are invalid gets NaN throughout."""
         if shards.size == 1 and not is_traced() and logs.shape[-1] <= SOFTMAX_ROWS:
             return cls(logs.log_softmax(-1))
@@ -43,13 +43,13 @@ class Weights:
         shares = self.logs.to(widest_float(self.logs.device)).exp()
         return shares if self.dormant is None else shares + self.dormant
 
-    def to(self, dtype: torch.dtype, shards: Shards) -> "Weights":
+    def to(self, dtype: torch.dtype, shards: Shards) -> Weights:
         logs = self.logs.to(dtype)
         if dtype.itemsize > self.logs.dtype.itemsize:  # make the sum one in the new digits too
             logs = logs - _total(detached(logs).exp(), shards).log()
         return Weights(logs, self.dormant)
 
-    def times(self, log_factors: Tensor) -> "Weights":
+    def times(self, log_factors: Tensor) -> Weights:
         """Each weight multiplied by a factor, in one process."""
         logs = self.logs + log_factors
         product = Weights.from_logs(logs)
@@ -59,7 +59,7 @@ class Weights:
         factors = relative.clamp_max(_largest_exponent(relative)).exp()
         return product.differentiable_in(self.shares() * factors, WHOLE)
 
-    def differentiable_in(self, relative: Tensor, shards: Shards) -> "Weights":
+    def differentiable_in(self, relative: Tensor, shards: Shards) -> Weights:
         """With the derivatives of `relative`, which are these weights up to a factor."""
         logs = detached(self.logs)
         faint = logs < FAINT

@@ -45,7 +45,7 @@ class Copies(NamedTuple):
     earlier: Tensor  # and how many of those come before it
 
     @classmethod
-    def of(cls, rows: Tensor, last: Tensor, shards: Shards) -> "Copies":
+    def of(cls, rows: Tensor, last: Tensor, shards: Shards) -> Copies:
         """Rows marked `last` count as coming after their other copies."""
         keys, order = interruptibly(torch.sort, fingerprints(rows) & ~1 | last, stable=True)
         first_key, last_key = keys & ~1, keys | 1

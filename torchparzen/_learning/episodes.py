@@ -25,7 +25,9 @@ from torchparzen._learning.labels import distinct_labels, in_class_order
 from torchparzen._matching import by_row, feature_names, is_numbered
 from torchparzen._process import interruptibly
 
-Found = tuple[list[Any], Tensor]  # labels in ascending order, and each sample's place among them
+type Found = tuple[
+    list[Any], Tensor
+]  # labels in ascending order, and each sample's place among them
 
 _WHY_EAGER = (
     "classify must read the labels to count the classes. Inside a graph, give a tensor of labels "

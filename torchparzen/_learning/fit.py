@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from tqdm import tqdm
 
 from torchparzen._bandwidth.rules import require_structure
 from torchparzen._bandwidth.value import Bandwidth, HoldsBandwidth, labelled
@@ -80,8 +81,6 @@ def learning(progress: bool, problems: int, samples: Tensor) -> Iterator[Any]:
         if not progress or work <= QUIET_WORK:
             yield lambda *_: None
             return
-        from tqdm import tqdm
-
         with tqdm(
             desc="Learning the bandwidth", unit=" passes", delay=QUIET_SECONDS, leave=False
         ) as bar:

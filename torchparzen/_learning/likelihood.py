@@ -30,7 +30,7 @@ class Scored(NamedTuple):
     floors: Tensor | None = None  # the least score of each; -inf but for lonely rows
     gaps: Tensor | None = None  # to the nearest sample that each may see, in starting bandwidths
 
-    def take(self, index: Tensor) -> "Scored":
+    def take(self, index: Tensor) -> Scored:
         fields: list[Any] = [None if part is None else part[index] for part in self]
         return Scored(*fields)
 
@@ -118,10 +118,10 @@ class Likelihood:
         """A mean so much worse than `best` that a scan of sizes need go no farther."""
         return 1.2 * best
 
-    def with_kernel(self, kernel: Kernel) -> "Likelihood":
+    def with_kernel(self, kernel: Kernel) -> Likelihood:
         return replace(self, setup=replace(self.setup, kernel=kernel))
 
-    def of(self, index: Tensor) -> "Likelihood":
+    def of(self, index: Tensor) -> Likelihood:
         """Of some of the scored rows."""
         return replace(self, scored=self.scored.take(index))
 

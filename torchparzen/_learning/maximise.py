@@ -12,7 +12,7 @@ from torchparzen._learning.objective import LOG_RANGE, Objective
 MAX_STEPS = 500
 MAX_SEARCHED = 8  # parameters that are still worth searching one by one
 
-Memory = deque[tuple[np.ndarray, np.ndarray]]  # recent steps, and the gradient that each lost
+type Memory = deque[tuple[np.ndarray, np.ndarray]]  # recent steps, and the gradient that each lost
 
 
 def _dot(left: np.ndarray, right: np.ndarray) -> float:

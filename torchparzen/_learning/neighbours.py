@@ -34,7 +34,7 @@ class Candidates(NamedTuple):
     homes: Tensor  # (n,), the same for samples that are candidates, and -1 for the others
 
     @classmethod
-    def of(cls, points: Tensor, labels: Tensor | None, shards: Shards) -> "Candidates":
+    def of(cls, points: Tensor, labels: Tensor | None, shards: Shards) -> Candidates:
         """A fold keeps groups together, if that leaves the folds of like sizes."""
         first, n = shards.count(len(points), points.device)
         places = torch.arange(first, first + len(points), device=points.device)

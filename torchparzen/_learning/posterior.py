@@ -29,7 +29,7 @@ class Labelled(NamedTuple):
     groups: Tensor  # (n,); a row is scored from the samples of other groups
 
     @classmethod
-    def of(cls, data: Data, classes: Tensor, groups: Tensor | None) -> "Labelled":
+    def of(cls, data: Data, classes: Tensor, groups: Tensor | None) -> Labelled:
         points, logs = data.samples, data.log_weights
         logs = points.new_zeros(len(points)) if logs is None else logs
         if groups is None:
@@ -37,7 +37,7 @@ class Labelled(NamedTuple):
         rows = cls(points, logs.to(widest_float(points.device)), classes, groups)
         return rows.take(logs > -math.inf)
 
-    def take(self, rows: Tensor) -> "Labelled":
+    def take(self, rows: Tensor) -> Labelled:
         return Labelled._make(field[rows] for field in self)
 
     def sizes(self, count: int = 0) -> Tensor:
@@ -54,7 +54,7 @@ class Labelled(NamedTuple):
         equal = bool((self.log_weights == self.log_weights[0]).all())
         return like.with_rows(self.points, None if equal else self.log_weights)
 
-    def thinned(self, most: int) -> "Labelled":
+    def thinned(self, most: int) -> Labelled:
         """At most so many rows, of which every class has about as many.
 
         This is priority sampling: the new weights keep every weighted sum unbiased.
@@ -124,7 +124,7 @@ class Posterior(Likelihood):
         samples: Labelled,
         held_out: Labelled | None,
         on_evaluation: Callable[[], object],
-    ) -> "Posterior | None":
+    ) -> Posterior | None:
         """None if there is nothing to tell apart, or no row can be scored from its own class."""
         scored = samples if held_out is None else held_out
         scored = scored.take(_has_classmate(scored, samples))

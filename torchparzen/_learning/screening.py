@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     places: Tensor  # each row's place before any was set aside
     labels: Tensor | None
 
-    def where(self, keep: Tensor) -> "Rows":
+    def where(self, keep: Tensor) -> Rows:
         points = replace(self.points, samples=self.points.samples[keep])
         rest: list[Any] = [None if field is None else field[keep] for field in self[1:]]
         return Rows(points, *rest)

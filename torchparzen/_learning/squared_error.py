@@ -29,10 +29,10 @@ class Examples(NamedTuple):
     def shares(self) -> Tensor:
         return self.log_weights.softmax(0)
 
-    def take(self, rows: Tensor) -> "Examples":
+    def take(self, rows: Tensor) -> Examples:
         return Examples._make(field[rows] for field in self)
 
-    def thinned(self, most: int) -> "Examples":
+    def thinned(self, most: int) -> Examples:
         """At most so many rows, with weights that keep every weighted sum unbiased."""
         if len(self.points) <= most:
             return self
@@ -44,7 +44,7 @@ class Examples(NamedTuple):
         data = like.data.with_rows(self.points, None if equal else self.log_weights)
         return replace(like, data=data)
 
-    def means_at(self, queries: "Examples", setup: Setup, bandwidth: Bandwidth) -> Tensor:
+    def means_at(self, queries: Examples, setup: Setup, bandwidth: Bandwidth) -> Tensor:
         """The targets that `regress` predicts from these rows, which are the data of `setup`."""
         estimate = replace(setup.estimate(bandwidth.to(self.points.dtype)), ignores_unseen=True)
         values, overall = (x.to(self.points) for x in (self.targets, self.shares @ self.targets))
@@ -73,7 +73,7 @@ class SquaredError(Likelihood):
         held_out: Examples | None,
         on_evaluation: Callable[[], object],
         scores_all: bool,
-    ) -> "SquaredError":
+    ) -> SquaredError:
         shares, scored = samples.shares, samples if held_out is None else held_out
         # In steps, so that a constant becomes exactly zero and no square overflows.
         origin = samples.targets[shares.argmax()]

@@ -44,7 +44,7 @@ class Fences(NamedTuple):
     high: Tensor
 
     @classmethod
-    def around(cls, targets: Tensor) -> "Fences":
+    def around(cls, targets: Tensor) -> Fences:
         low, high = (torch.stack([_upper_fence(x) for x in side.T]) for side in (-targets, targets))
         return cls(-low, high)
 

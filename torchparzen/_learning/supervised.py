@@ -36,7 +36,7 @@ NARROW, WIDE = 0.2, 2.0  # deviations: the length of the feature that is tried, 
 MARGIN = 1.5  # nats, times the log of the number of features tried, by which that fit must win
 
 # From the continuous features' deviations to a matrix that may suit the predicted quantity.
-MatrixShape = Callable[[Tensor], Bandwidth]
+type MatrixShape = Callable[[Tensor], Bandwidth]
 
 
 def effective_size(shares: Tensor) -> float:

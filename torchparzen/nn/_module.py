@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from torchparzen.nn._record import R, RecordMemo, encode
+from torchparzen.nn._record import Record, RecordMemo, encode
 from torchparzen.nn._state import Entries, Update
 
 
-class RecordedModule(nn.Module, Generic[R]):
+class RecordedModule[R: Record](nn.Module):
     """A module whose `settings` buffer is the one source of all that is not a number."""
 
     settings: Tensor

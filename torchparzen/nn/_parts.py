@@ -62,7 +62,7 @@ class Parts(NamedTuple):
     def optional(self) -> tuple[str, ...]:
         return tuple([name for name in OPTIONAL if getattr(self, name) is not None])
 
-    def checked(self, record: DensityRecord) -> "Parts":
+    def checked(self, record: DensityRecord) -> Parts:
         """With shapes that agree, in one dtype and on one device. No value is read."""
         self.check_shapes(record)
         dtype, device = self.samples.dtype, self.samples.device

@@ -10,7 +10,7 @@ import json
 import zlib
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -111,9 +111,6 @@ class ClassifierRecord(TableRecord):
     classes: tuple[Any, ...]
 
 
-R = TypeVar("R", bound=Record)
-
-
 def _plain(label: Any) -> Any:
     return label.item() if isinstance(label, np.number | np.bool_) else str(label)
 
@@ -141,7 +138,7 @@ def encode(record: Record, like: Tensor) -> Tensor:
         return torch.from_numpy(bits).to(like.device, torch.promote_types(like.dtype, torch.float))
 
 
-def decode(settings: Tensor, known: R) -> R:
+def decode[R: Record](settings: Tensor, known: R) -> R:
     """The record in a buffer, which under `vmap` all members must share.
 
     What reads as in `known` is taken from it, so labels that JSON holds as text keep their type.
@@ -163,7 +160,7 @@ def decode(settings: Tensor, known: R) -> R:
     return first
 
 
-def _opened(data: bytes, known: R) -> R:
+def _opened[R: Record](data: bytes, known: R) -> R:
     if data == known.sealed:
         return known
     text = _text_in(data[CHECK_BYTES:])
@@ -192,7 +189,7 @@ def _stamp(settings: Tensor) -> tuple[int, list[float] | None]:
     return version(settings), settings[: 8 * CHECK_BYTES].tolist() if looks else None
 
 
-class RecordMemo(Generic[R]):
+class RecordMemo[R: Record]:
     """Spares a module from decoding its buffer, and so from waiting for a GPU, at every call."""
 
     def __init__(self, record: R, settings: Tensor, is_current: bool = True) -> None:

@@ -19,7 +19,7 @@ from torchparzen.nn._record import ClassifierRecord, DensityRecord, decode
 # A shift by this share of the window moves a log density by less than float32's promised error.
 HARMLESS_SHIFT = 4e-5
 
-Entries = dict[str, Any]  # a module's own part of a state, without the prefix
+type Entries = dict[str, Any]  # a module's own part of a state, without the prefix
 
 
 class Update(NamedTuple):
@@ -43,7 +43,7 @@ def _json_of_format_1(entry: Tensor) -> Any:
     """Format 1 held JSON as one byte an entry."""
     try:
         return json.loads(bytes(entry.round().long().tolist()))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(
             "it has format 1, and its settings are damaged. That format does not survive "
             "averaging: load each state into a module, and average the modules' states."

@@ -115,7 +115,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         self._adopt(estimate, structure, learn_bandwidth, learn_samples, learn_weights)
 
     @classmethod
-    def _of(cls, estimate: Estimate, structure: str, learn_bandwidth: bool) -> "ParzenDensity":
+    def _of(cls, estimate: Estimate, structure: str, learn_bandwidth: bool) -> ParzenDensity:
         module = cls.__new__(cls)
         module._adopt(estimate, structure, learn_bandwidth, False, False)
         return module
@@ -266,7 +266,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         assert self._settings.plans is not None
         self._settings.plans.watch(parts[:4], rewritten)
 
-    def _replicate_for_data_parallel(self) -> "ParzenDensity":
+    def _replicate_for_data_parallel(self) -> ParzenDensity:
         self._watch(self._parts())  # the replicas share the plans, which are kept by device
         return super()._replicate_for_data_parallel()
 

@@ -44,7 +44,7 @@ def _estimates_of(
     source = source.distribution() if isinstance(source, nn.ParzenDensity) else source
     whole: Estimate | Setup
     if isinstance(source, Parzen):
-        if not all(map(_is_default, (bandwidth, *options), (None, *Options()))):
+        if not all(map(_is_default, (bandwidth, *options), (None, *Options()), strict=True)):
             raise ValueError(
                 "A Parzen or a ParzenDensity has its own bandwidth and options; leave them out."
             )

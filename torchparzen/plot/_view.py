@@ -62,7 +62,7 @@ class Cloud(NamedTuple):
     is_map: bool  # of the angles of directions
 
     @classmethod
-    def of(cls, estimate: Estimate) -> "Cloud":
+    def of(cls, estimate: Estimate) -> Cloud:
         (points, deviations, shares, axes), data = charted(estimate), estimate.data
         draws = Parzen._of(estimate).sample((DRAWS,), generator=own_generator(data.samples))
         draws = to_angles(draws) if data.spherical else draws.reshape(DRAWS, -1)

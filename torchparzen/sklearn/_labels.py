@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+lazy import narwhals.stable.v2 as nw
 
 from torchparzen._codings import Coding, Codings
 from torchparzen._estimate.categories import is_category
@@ -42,12 +43,10 @@ class FrameKind(NamedTuple):
     declared: dict[Any, tuple[list[Any], bool]]  # a dtype's categories, and if they are ordered
 
     @classmethod
-    def of(cls, X: ArrayLike, codings: Codings, columns: Names | None) -> "FrameKind | None":
+    def of(cls, X: ArrayLike, codings: Codings, columns: Names | None) -> FrameKind | None:
         frame: Any = as_frame(X, "X")
         if frame is None:
             return None
-        import narwhals.stable.v2 as nw
-
         declared = {}
         for name, coding in zip(columns or frame.columns, codings, strict=True):
             if coding and coding.is_declared and frame.schema[name] in (nw.Enum, nw.Categorical):

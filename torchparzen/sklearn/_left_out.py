@@ -30,7 +30,7 @@ class DistinctRows(NamedTuple):
     @classmethod
     def of(
         cls, points: Tensor, estimate: Estimate, weights: np.ndarray
-    ) -> tuple["DistinctRows", np.ndarray]:
+    ) -> tuple[DistinctRows, np.ndarray]:
         """Also each row's place among them, which is -1 if it has no weight."""
         present = weights > 0
         points = points[torch.as_tensor(np.flatnonzero(present), device=points.device)]

@@ -30,7 +30,7 @@ class Constants(NamedTuple):
     values: np.ndarray
 
     @classmethod
-    def of(cls, rows: np.ndarray, continuous: list[int]) -> "Constants":
+    def of(cls, rows: np.ndarray, continuous: list[int]) -> Constants:
         features = np.intersect1d(np.flatnonzero((rows == rows[0]).all(0)), continuous).astype(int)
         return cls(features, rows[0, features])
 

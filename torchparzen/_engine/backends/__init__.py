@@ -4,7 +4,7 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,7 +15,13 @@ from torchparzen._engine.boxes import Boxes
 from torchparzen._engine.grid import Transfer
 from torchparzen._engine.pointers import Misfit
 from torchparzen._engine.sweep import Sums, Sweep
-from torchparzen._process import cached_property, undisturbed
+from torchparzen._process import undisturbed
+lazy from torchparzen._engine.backends.cpu import backend as on_cpu
+lazy from torchparzen._engine.backends.cpu import lanes
+lazy from torchparzen._engine.backends.cpu.transfer import WindowTransfer
+lazy from torchparzen._engine.backends.cuda import backend as on_cuda
+lazy from torchparzen._engine.backends.cuda import masses, nearest
+lazy from torchparzen._engine.backends.cuda.transfer import AtomicTransfer
 
 SMALL = 2**16  # pairs times features that torch sums faster than a kernel is launched
 SMALL_ON_GPU = 2**28  # and that a GPU sums faster than it prepares their points
@@ -84,10 +90,8 @@ class _NumbaParts(NamedTuple):
 
 
 def _load_numba() -> _NumbaParts:
-    from torchparzen._engine.backends.cpu import backend, lanes, transfer
-
     lanes.register_file()  # starts LLVM
-    return _NumbaParts(backend, transfer.WindowTransfer)
+    return _NumbaParts(on_cpu, WindowTransfer)
 
 
 class NumbaBackend(TorchBackend):
@@ -118,23 +122,15 @@ class TritonBackend(TorchBackend):
         return job(*arguments)
 
     def run(self, sweep: Sweep) -> Sums:
-        from torchparzen._engine.backends.cuda import backend
-
-        return backend.run(sweep)
+        return on_cuda.run(sweep)
 
     def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
-        from torchparzen._engine.backends.cuda import nearest
-
         return (nearest if nearest.serves(sweep) else dense).kth_nearest(sweep, k)
 
     def sum_masses(self, boxes: Boxes) -> Tensor | None:
-        from torchparzen._engine.backends.cuda import masses
-
         return masses.sum_masses(boxes)
 
     def transfer(self) -> Transfer:
-        from torchparzen._engine.backends.cuda.transfer import AtomicTransfer
-
         return AtomicTransfer()
 
 
@@ -156,7 +152,7 @@ class TritonOrTorchBackend(TritonBackend):
         if not self.failed:
             try:
                 return job(*arguments)
-            except (torch.OutOfMemoryError, Misfit):
+            except torch.OutOfMemoryError, Misfit:
                 raise
             except Exception as error:  # Triton's compilers and loaders share no error class
                 self.give_up(error)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -11,7 +12,6 @@ from torchparzen._engine.backends import Backend, Costs
 from torchparzen._engine.ordering import probe
 from torchparzen._engine.settings import Settings
 from torchparzen._engine.sweep import Runner, Sweep
-from torchparzen._process import cached_property
 
 
 def every_pair_cost(sweep: Sweep, costs: Costs) -> float:
@@ -58,7 +58,7 @@ class Task:
 
 
 class Offer(NamedTuple):
-    method: "Method"
+    method: Method
     cost: float  # in nanoseconds
     start: Callable[[], Runner]  # prepares what the problem's sweeps share
 

@@ -26,7 +26,7 @@ CACHED_BYTES = 2**22  # of other points, which every panel in turn then finds in
 LEAST_TASKS = 64  # fixed, so that results do not depend on the number of threads
 INSERTED_UP_TO = 32  # nearest neighbours; more are collected
 
-Fields = dict[str, Any]
+type Fields = dict[str, Any]
 
 
 def _lanes(own: Tensor, few: bool = False) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 from numba import types
 from numba.core import ir, ir_utils
@@ -24,7 +24,6 @@ from torchparzen._engine.backends.cpu.job import COUNTER, PAUSED, STARTED, JobTy
 from torchparzen._process import undisturbed
 
 _NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Numba's passes for arrays, closures and literals, which kernels do not use and which take time.
 _UNUSED_PASSES = {
@@ -124,7 +123,7 @@ def _register(function: Any) -> None:
     lower_builtin(function, types.VarArg(types.Any))(emit)
 
 
-def compiled(function: Function) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Make a function callable from routines. Each inlines it."""
     _register(function)
     return function

@@ -42,7 +42,7 @@ class Crew:
     """The workers of one job. Each takes tasks until none is left, so any number will do."""
 
     routine: Routine
-    slots: "array[int]"
+    slots: array[int]
     tensors: list[torch.Tensor]  # that the slots point into, and a worker must keep alive
     workers: int
 

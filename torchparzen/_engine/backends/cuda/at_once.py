@@ -17,7 +17,9 @@ from torchparzen._kernels import Kernel
 
 OPTIONS = {"num_warps": IN_PLACE.warps, "num_stages": 1}
 NO_OUTPUTS = Outputs(None, None)
-Kept = tuple[Tensor, Tensor, Tensor]  # for the backward pass: the sums, the shifts and the totals
+type Kept = tuple[
+    Tensor, Tensor, Tensor
+]  # for the backward pass: the sums, the shifts and the totals
 
 
 @cache
