@@ -97,10 +97,3 @@ def test_a_saved_program_trains_in_a_process_that_only_imports_the_package(expor
         print(all(torch.allclose(p.grad, expected[name]) for name, p in module.named_parameters()))
     """
     assert run(script) == "True"
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("count", [FEW, MANY])
-def test_jit_trace_says_what_to_use(count):
-    with pytest.raises(NotImplementedError, match=r"Use torch\.export\.export"):
-        torch.jit.trace(tp.nn.ParzenDensity(points(900), 0.4), points(count))

@@ -36,7 +36,7 @@ _INDIRECT = sum(
 
 def is_traced() -> bool:
     """Whether a compiler or a tracer runs this call, to learn its steps or its shapes."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
+    if torch.compiler.is_compiling():
         return True
     return is_in_torch_dispatch_mode() and (
         _detect_infra_mode(_MODE.PROXY) is not None

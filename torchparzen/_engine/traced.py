@@ -63,12 +63,6 @@ def call_operator(name: str, options: dict[str, Any], tensors: dict[str, Any]) -
 
 
 def trace(name: str, options: dict[str, Any], tensors: dict[str, Tensor]) -> list[Tensor]:
-    if torch.jit.is_tracing():
-        raise NotImplementedError(
-            "torch.jit.trace cannot record a Parzen estimate: it would fix the number of samples "
-            "and round constants to float32. Use torch.export.export(model, example_inputs), "
-            "whose program can be saved and trained, or torch.compile(model)."
-        )
     # `torch.compile` keeps the backward pass. It gains from seeing each sweep, and small sums.
     compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
     if compiled and name == "sum_pairs":

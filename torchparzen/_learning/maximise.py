@@ -53,7 +53,8 @@ def ascend(objective: Objective, enough: float = 0.0) -> bool:
     small_gain = 1e-6 * (len(low) > MAX_SEARCHED)
     features_each = max(len(data.continuous), 1) / max(objective.family.lengths().sum(), 1)
 
-    point, memory, stride = objective.best, Memory(maxlen=20), 2 / features_each
+    point, stride = objective.best, 2 / features_each
+    memory: Memory = deque(maxlen=20)
     (value, gradient), last_gain = objective.value_and_gradient(point), math.inf
     if not math.isfinite(value):
         return False
