@@ -10,6 +10,7 @@ from torch import func
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
+import torchparzen as tp
 from tests import conformance, oracle
 from tests.test_conformance import BACKENDS, device_for
 from torchparzen._engine import Pairs, Settings, matches, sum_pairs
@@ -137,6 +138,28 @@ def test_values_on_the_lattice(backend, dtype, d, scoring):
     wanted = torch.autograd.grad(expected, list(exact.values()), upstream)
     for name, got, want in zip(exact, slopes, wanted, strict=True):
         assert (got.cpu() - want).norm() <= (1e-3 if single else 1e-8) * want.norm(), name
+
+
+@pytest.mark.parametrize(
+    ("dtype", "d", "count", "weighted"),
+    [(torch.float32, 2, 21, True), (torch.float64, 2, 5, False), (torch.float32, 1, 16, False)],
+    ids=str,
+)
+def test_many_columns_share_their_windows_on_the_lattice(dtype, d, count, weighted, monkeypatch):
+    from torchparzen._engine.backends.cpu import transfer
+
+    monkeypatch.setattr(transfer, "NODES_IN_CACHE", 0 if weighted else 2**30)  # sorted, or not
+    monkeypatch.setattr(transfer, "POINTS_PER_TASK", 16)
+    x, samples, targets = torch.randn(40, d), torch.randn(70, d), torch.randn(70, count)
+    x[0], weights = 50, torch.rand(70) if weighted else torch.ones(70)
+    logs = weights.log().double() - torch.cdist(x.double(), samples.double()) ** 2 / 2 / 0.25
+    spy = mock.patch.object(transfer, "_carry_in_lanes", wraps=transfer._carry_in_lanes)
+    with spy as carried, conformance.forcing("lattice"):
+        given = (points.to(dtype) for points in (x, samples, targets))
+        found = tp.regress(*given, 0.5, weights=weights if weighted else None, backend="numba")
+    assert carried.call_count == -(-count // 16)
+    atol = 1e-4 if dtype == torch.float32 else 1e-10
+    assert_close(found.double(), logs.softmax(1) @ targets.double(), atol=atol, rtol=0)
 
 
 @pytest.mark.parametrize("backend", ["auto", "numba"])

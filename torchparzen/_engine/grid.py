@@ -1,6 +1,7 @@
 """The geometry of a lattice, and the bound on what its truncated windows lose."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import torch
@@ -174,6 +175,21 @@ class Transfer(Protocol):
         sharpness: Tensor | None = None,
     ) -> Tensor:
         """Rows of Σ mass·exp(-a‖v‖²), then with `moments` the same times v and v²."""
+
+    def carry(
+        self, grid: Grid, sources: Tensor, weights: Tensor | None, values: Tensor, targets: Tensor
+    ) -> Tensor:
+        """At each target, the sum of the sources' values (n, c) times weight and Gaussian."""
+        found, quadrature = [], grid.precision.quadrature(len(grid.shape))
+        for column in weighted_columns(values, weights):
+            masses = self.spread(grid, sources, column).mul_(quadrature)
+            found.append(self.gather(grid, masses, targets, False))
+        return torch.cat(found, 1)
+
+
+def weighted_columns(values: Tensor, weights: Tensor | None) -> Iterator[Tensor]:
+    for column in values.T:
+        yield column.double().contiguous() if weights is None else column * weights
 
 
 def fit_grid(

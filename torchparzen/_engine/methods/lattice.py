@@ -5,19 +5,18 @@ integral converges exponentially. So the other points are *spread* onto a lattic
 weights ``exp(-v²)``, ``v`` in bandwidths, and each own point *gathers* from it with the
 same weights. A query whose error bound is too large goes to an exact method instead.
 
-All of this is linear in the weights, which may be negative. So each column of values is one more
-spread and gather.
+All of this is linear in the weights, which may be negative. So columns of values are spread and
+gathered in the same way.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchparzen._engine.grid import PRECISION, Grid, Outline, fit_grid
+from torchparzen._engine.grid import PRECISION, Grid, Outline, fit_grid, weighted_columns
 from torchparzen._engine.methods import Offer, Task
 from torchparzen._engine.methods.pruned import PrunedMethod
 from torchparzen._engine.methods.unserved import Listed, Marked, Sieve, Unserved
@@ -47,11 +46,19 @@ class Lattice:
             return replay(sweep, sweep.upstream)
         sums, sieve = self.attempt(sweep)
         if sweep.carried:
-            totals = sweep._replace(first=False, second=False)
-            columns = [self._convolved(totals, x).total for x in _weighted_columns(sweep.pairs)]
-            sums = sums._replace(carried=torch.stack(columns, -1))
+            sums = sums._replace(carried=self._carried(sweep.pairs))
         self._unserved = self._unserved or self._find_unserved(sweep.pairs, sieve, sums.total[0])
         return self._unserved.mend(sweep, sums)
+
+    def _carried(self, pairs: Pairs) -> Tensor:
+        assert pairs.values is not None
+        weights, values = _weights(pairs), pairs.values[0]
+        found = self._transfer.carry(
+            self._grid, pairs.samples[0], weights, values, pairs.queries[0]
+        )
+        if pairs.query_groups is not None:
+            found -= values if weights is None else values * weights[:, None]
+        return found[None].contiguous()
 
     def _gather(self, sweep: Sweep, masses: Tensor) -> Sums:
         points, moments = sweep.sides[0][0], sweep.first or sweep.second
@@ -128,22 +135,15 @@ class Lattice:
         if weights is None:
             weights = pairs.samples.new_ones(pairs.samples.shape[1], dtype=torch.float64)
         sums = _scaled(self._convolved(sweep, weights), upstream.gain)
-        for column, gain in zip(
-            _weighted_columns(pairs), upstream.value_gain.unbind(2), strict=True
-        ):
+        assert pairs.values is not None
+        columns = weighted_columns(pairs.values[0], weights)
+        for column, gain in zip(columns, upstream.value_gain.unbind(2), strict=True):
             _add(sums, _scaled(self._convolved(sweep, column), gain))
         return self._unserved.mend(sweep, sums)
 
 
 def _weights(pairs: Pairs) -> Tensor | None:
     return None if pairs.log_weights is None else pairs.log_weights[0].double().exp()
-
-
-def _weighted_columns(pairs: Pairs) -> Iterator[Tensor]:
-    assert pairs.values is not None
-    weights = _weights(pairs)
-    for column in pairs.values[0].T:
-        yield column.double().contiguous() if weights is None else column * weights
 
 
 def _scaled(sums: Sums, factors: Tensor) -> Sums:

@@ -22,6 +22,7 @@ DOUBLE = torch.float64
 class TransferJob(Job):
     d: int = constant()
     window: int = constant()  # nodes along an axis that one point touches
+    spacing: float = constant()  # between nodes, in bandwidths
     moments: bool = constant()
     columns: int = constant()  # of a gathered row
 
@@ -41,7 +42,6 @@ class TransferJob(Job):
 class WindowJob(TransferJob):
     """The masses are those of the nodes, padded because the lanes may reach past a window."""
 
-    spacing: float = constant()
     varied: bool = constant()  # whether each point has a sharpness
     sharpness: Any = array("length", dtype=DOUBLE)
     outer: Any = rows(4, DOUBLE)  # weights and offsets along the two outer axes
@@ -53,13 +53,13 @@ def points_of(job: TransferJob, task: int) -> tuple[int, int]:
 
 
 @compiled
-def _place(job: WindowJob, point: int, axis: int) -> float:
+def _place(job: TransferJob, point: int, axis: int) -> float:
     """In nodes from the origin."""
     return (job.points[point * job.d + axis] - job.origin[axis]) * job.per_length[axis]
 
 
 @compiled
-def _corner(job: WindowJob, point: int) -> int:
+def corner(job: TransferJob, point: int) -> int:
     """The flat index of the first node of the point's window; -1 if it leaves the grid."""
     index = 0
     for axis in range(job.d):
@@ -71,10 +71,16 @@ def _corner(job: WindowJob, point: int) -> int:
 
 
 @compiled
+def offsets_from_nodes(job: TransferJob, point: int, axis: int, nodes: Any) -> Any:
+    """In bandwidths along one axis. The nodes are counted from the first of the point's window."""
+    position = _place(job, point, axis)
+    return (position - int(position) + (job.window // 2 - 1) - nodes) * job.spacing
+
+
+@compiled
 def _window(job: WindowJob, point: int, axis: int) -> tuple[Any, Any]:
     """The weights along one axis, and the offsets from node to point in bandwidths."""
-    position, ramp = _place(job, point, axis), rows_like(job.outer, job.ramp)[0]
-    offsets = (position - int(position) + (job.window // 2 - 1) - ramp) * job.spacing
+    offsets = offsets_from_nodes(job, point, axis, rows_like(job.outer, job.ramp)[0])
     rate = job.sharpness[point] * -BITS_PER_NAT if job.varied else -BITS_PER_NAT
     return exp2(offsets * offsets * rate), offsets
 
@@ -99,7 +105,7 @@ def spread(job: WindowJob, task: int) -> None:
     across, between = numbers(job.outer), numbers(at(job.outer, 2))
     start, stop = points_of(job, task)
     for point in range(start, stop):
-        first = _corner(job, point)
+        first = corner(job, point)
         if first < 0:
             continue
         _keep_outer_windows(job, point)
@@ -150,7 +156,7 @@ def _gather_point(job: WindowJob, masses: Any, point: int, out: Any) -> None:
 def gather(job: WindowJob, task: int) -> None:
     start, stop = points_of(job, task)
     for point in range(start, stop):
-        first, out = _corner(job, point), at(job.out, point * job.columns)
+        first, out = corner(job, point), at(job.out, point * job.columns)
         if first < 0:
             for column in range(job.columns):
                 out[column] = 0.0

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchparzen._engine.backends.cuda import windows
 from torchparzen._engine.backends.cuda.launching import Call, as_constants
-from torchparzen._engine.grid import Grid
+from torchparzen._engine.grid import Grid, Transfer
 
 NODES_IN_COPIES = 2**21  # a small grid is spread onto in copies, so that fewer atomics collide
 MOST_COPIES = 256
@@ -59,9 +59,7 @@ def gathering(
     return _call(windows.gather, grid, points, sharpness, masses=masses, out=out, MOMENTS=moments)
 
 
-class AtomicTransfer:
-    """See `grid.Transfer`."""
-
+class AtomicTransfer(Transfer):
     def error(self, dtype: torch.dtype) -> float:
         return 2e-6 if dtype == torch.float32 else 1e-13
 
