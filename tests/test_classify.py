@@ -231,3 +231,16 @@ def test_without_priors_the_graph_breaks_to_count_them():
     x, samples, labels = normal(3, 2), normal(6, 2), torch.arange(6) % 3
     found = torch.compile(tp.classify, backend="eager")(x, samples, labels, WIDTH)
     assert_close(found, by_the_book(x, samples, labels, scale=WIDTH))
+
+
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_an_unseen_label_leaves_the_other_features_to_decide(is_ordered):
+    sizes = pd.Categorical(["S", "M", "M", "S"], ["S", "M"], ordered=is_ordered)
+    table, labels = pd.DataFrame({"x": [0.0, 0.4, 1.0, 1.5], "size": sizes}), [0, 0, 1, 1]
+    queries = pd.DataFrame({"x": [0.1, 1.2], "size": ["XL", "XL"]})
+    terms = torch.tensor(-((queries.x.to_numpy()[:, None] - table.x.to_numpy()) ** 2) / 2 / 0.49)
+    expected = terms.view(2, 2, 2).logsumexp(-1).log_softmax(-1)
+    assert_close(tp.classify(queries, table, labels, 0.7), expected)
+    assert_close(tp.nn.ParzenClassifier(table, labels, 0.7)(queries), expected)
+    alone = tp.nn.ParzenDensity(table[["size"]], 0.7)(queries[["size"]], ignore_unseen=True)
+    assert_close(alone, torch.zeros_like(alone))

@@ -1,7 +1,6 @@
 """Bayes' rule, for the function `classify` and for the classifier module."""
 
 import math
-from dataclasses import replace
 
 from torch import Tensor
 
@@ -10,6 +9,7 @@ from torchparzen._engine import Totals
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.partition import Partition
+from torchparzen._estimate.unseen import from_seen_features
 from torchparzen._inputs import ArrayLike, all_finite, as_tensor, require
 from torchparzen._tensors import broadcast_batches, converted, widest_float
 
@@ -67,9 +67,9 @@ def log_posteriors(
         return found.reshape(*batch, *x.shape[:-1], partition.classes)
     broadcast_batches(samples=batch, x=x.shape[:-2])
     estimate = estimate.to(x.dtype)
-    if estimate.data.codings is not None:
-        estimate = replace(estimate, ignores_unseen=True)
-    joint = estimate.class_sums(partition, x).movedim(0, -1)
+    joint = from_seen_features(
+        lambda part, x: part.class_sums(partition, x).movedim(0, -1), estimate, x
+    )
     may_look = joint.is_cpu and estimate.data.divided is None and readable(joint)
     if log_priors is None and may_look and all_finite(joint):
         # The sums hold the classes' weights already, so only an unreached query needs them.

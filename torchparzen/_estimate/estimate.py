@@ -1,7 +1,9 @@
 """The Parzen estimate, which every function, distribution and module evaluates."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -258,12 +260,11 @@ class Estimate:
                 return result
         return at_any_value(self.log_density, x, data.samples, self.settings.may_sync)
 
-    def evaluate(self, x: ArrayLike) -> Tensor:
+    def evaluate(self, x: ArrayLike, at: Callable[[Estimate, Tensor], Tensor] = at) -> Tensor:
         """The log density at queries as users give them, by the shape rules of `log_density`."""
         points = self.data.accept(x, "x", self.settings.may_sync)
-        return over_any_shape(
-            self.to(points.dtype).at, points, points.ndim > 2 and self.batch_shape != ()
-        )
+        is_batched = points.ndim > 2 and self.batch_shape != ()
+        return over_any_shape(partial(at, self.to(points.dtype)), points, is_batched)
 
     def plan(self, x: ArrayLike | None) -> Plan:
         """How `evaluate` would run, or `leave_out` if there are no queries."""

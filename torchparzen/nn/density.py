@@ -17,6 +17,7 @@ from torchparzen._engine import OrderMemo, PlanMemo
 from torchparzen._estimate.cataloguing import feature_mask
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.reading import Options
+from torchparzen._estimate.unseen import log_density_of_seen
 from torchparzen._inputs import ArrayLike
 from torchparzen._kernels import Kernel, get_kernel
 from torchparzen._learning.named import asks_to_learn, read_or_learn
@@ -277,7 +278,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         of its other features.
         """
         estimate = self._estimate()
-        return (replace(estimate, ignores_unseen=True) if ignore_unseen else estimate).evaluate(x)
+        return estimate.evaluate(x, log_density_of_seen) if ignore_unseen else estimate.evaluate(x)
 
     def loo_log_density(self, groups: ArrayLike | None = None) -> Tensor:
         """Each sample's log density from the samples outside its group."""

@@ -4,13 +4,11 @@ import importlib
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 lazy import narwhals.stable.v2 as nw
 
 from torchparzen._codings import Coding, Codings
 from torchparzen._estimate.categories import is_category
-from torchparzen._estimate.estimate import Estimate
 from torchparzen._frames import as_frame
 from torchparzen._inputs import ArrayLike
 from torchparzen._matching import Names
@@ -23,17 +21,6 @@ def unseen(codings: Codings, x: Tensor) -> Tensor:
         if coding is not None and not coding.is_ordered:
             found[:, k] = ~is_category(coding, x[:, k])
     return found
-
-
-def log_density_without(estimate: Estimate, x: Tensor, left_out: Tensor) -> Tensor:
-    """Of each row (m, d), under the estimate of only the features that are not `left_out`."""
-    scores = x.new_zeros(len(x))
-    patterns, groups = np.unique(left_out.cpu().numpy(), axis=0, return_inverse=True)
-    for group, pattern in enumerate(patterns):
-        if kept := np.flatnonzero(~pattern).tolist():
-            rows = torch.as_tensor(np.flatnonzero(groups == group), device=x.device)
-            scores[rows] = estimate.select(kept).at(x[rows][:, kept])
-    return scores
 
 
 class FrameKind(NamedTuple):

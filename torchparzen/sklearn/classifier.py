@@ -13,7 +13,6 @@ from torchparzen import nn
 from torchparzen._inputs import ArrayLike, as_numpy
 from torchparzen._learning.labels import in_class_order
 from torchparzen.sklearn._base import as_sklearn_array, refuse_masked, refuse_reordered
-from torchparzen.sklearn._labels import log_density_without, unseen
 from torchparzen.sklearn._rows import Rows
 from torchparzen.sklearn._windowed import Windowed
 
@@ -145,22 +144,7 @@ class ParzenClassifier(ClassifierMixin, Windowed):
 
     def predict_log_proba(self, X: ArrayLike) -> np.ndarray:
         """Log posteriors, in the order of `classes_`."""
-        queries = self._queries(X)
-        found = self.classifier_(queries)
-        # The module itself passes over an unseen category, but not over an ordered feature's.
-        if self._codings is not None and (rows := queries.isinf().any(1)).any():
-            x = queries[rows]
-            found[rows] = self._from_other_features(x, unseen(self._codings, x), found[rows])
-        return self._for_all_classes(found, -math.inf)
-
-    def _from_other_features(self, x: Tensor, left_out: Tensor, log_priors: Tensor) -> Tensor:
-        """Log posteriors of rows that no class reaches as they are, and that so got the priors."""
-        densities: Any = self.classifier_.densities
-        scores = torch.stack(
-            [log_density_without(d._estimate(), x, left_out) for d in densities], 1
-        )
-        joint = scores + log_priors
-        return joint.where((joint > -math.inf).any(1, keepdim=True), log_priors).log_softmax(1)
+        return self._for_all_classes(self.classifier_(self._queries(X)), -math.inf)
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """Posteriors, in the order of `classes_`."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchparzen._codings import decoded, feature_name
 from torchparzen._inputs import ArrayLike
 from torchparzen.sklearn._base import Density
-from torchparzen.sklearn._labels import FrameKind, log_density_without, unseen
+from torchparzen.sklearn._labels import FrameKind, unseen
 from torchparzen.sklearn._places import as_places
 from torchparzen.sklearn._rows import Rows
 from torchparzen.sklearn._windowed import Windowed
@@ -139,7 +139,7 @@ class KernelDensity(Windowed, Density):
             "category dtype.",
             stacklevel=3,
         )
-        return log_density_without(self.density_._estimate(), x, new)
+        return self.density_(x, ignore_unseen=True)
 
     def sample(self, n_samples: int = 1, random_state: Any = None) -> Any:
         """Draw rows from the estimate.
