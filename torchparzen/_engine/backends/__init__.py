@@ -18,6 +18,7 @@ from torchparzen._engine.sweep import Sums, Sweep
 from torchparzen._process import undisturbed
 lazy from torchparzen._engine.backends.cpu import backend as on_cpu
 lazy from torchparzen._engine.backends.cpu import lanes
+lazy from torchparzen._engine.backends.cpu import masses as masses_on_cpu
 lazy from torchparzen._engine.backends.cpu.transfer import WindowTransfer
 lazy from torchparzen._engine.backends.cuda import backend as on_cuda
 lazy from torchparzen._engine.backends.cuda import masses, nearest
@@ -86,12 +87,13 @@ class TorchBackend:
 
 class _NumbaParts(NamedTuple):
     backend: Any
+    masses: Any
     transfer: Callable[[], Transfer]
 
 
 def _load_numba() -> _NumbaParts:
     lanes.register_file()  # starts LLVM
-    return _NumbaParts(on_cpu, WindowTransfer)
+    return _NumbaParts(on_cpu, masses_on_cpu, WindowTransfer)
 
 
 class NumbaBackend(TorchBackend):
@@ -108,6 +110,9 @@ class NumbaBackend(TorchBackend):
 
     def kth_nearest(self, sweep: Sweep, k: int) -> Tensor:
         return self._loaded.backend.kth_nearest(sweep, k)
+
+    def sum_masses(self, boxes: Boxes) -> Tensor | None:
+        return self._loaded.masses.sum_masses(boxes)
 
     def transfer(self) -> Transfer:
         return self._loaded.transfer()

@@ -20,6 +20,10 @@ def floored_exp2(value: Any) -> Any:
     """The same but faster, with a tiny number in place of zero."""
 
 
+def precise_exp2(value: Any) -> Any:
+    """The same to the last place, and down to the least normal numbers."""
+
+
 def _polynomial(builder: Any, x: Any, descending: list[float]) -> Any:
     value = constant(x.type, descending[0])
     for coefficient in descending[1:]:
@@ -36,7 +40,7 @@ def _exp2_of_fraction(builder: Any, fraction: Any, lowest: float) -> Any:
     return _polynomial(builder, fraction, [*fit.tolist(), 1.0])
 
 
-def _exp2_anywhere(builder: Any, x: Any, single: bool) -> Any:
+def _exp2_anywhere(builder: Any, x: Any, single: bool, series: list[float] | None = None) -> Any:
     """Round by adding a large number, whose low bits then go into the exponent."""
     bits, mantissa = (32, 23) if single else (64, 52)
     integers, rounder = (
@@ -44,7 +48,8 @@ def _exp2_anywhere(builder: Any, x: Any, single: bool) -> Any:
         constant(x.type, 1.5 * 2**mantissa),
     )
     rounded = builder.fadd(x, rounder)
-    power = _exp2_of_fraction(builder, builder.fsub(x, builder.fsub(rounded, rounder)), -0.5)
+    rest = builder.fsub(x, builder.fsub(rounded, rounder))
+    power = _polynomial(builder, rest, series) if series else _exp2_of_fraction(builder, rest, -0.5)
     exponent = builder.shl(builder.bitcast(rounded, integers), constant(integers, mantissa))
     return builder.bitcast(builder.add(builder.bitcast(power, integers), exponent), x.type)
 
@@ -89,6 +94,14 @@ def _emit(builder: Any, x: Any, floored: bool) -> Any:
     return builder.select(wanted, _exp2_anywhere(builder, x, single), constant(x.type, 0.0))
 
 
+def _precise(builder: Any, x: Any) -> Any:
+    single = isinstance(x.type.element, ir.FloatType)
+    least, degree = (-125.0, 7) if single else (-1021.0, 13)
+    series = [math.log(2) ** k / math.factorial(k) for k in range(degree, -1, -1)]
+    wanted = builder.fcmp_ordered(">", x, constant(x.type, least))
+    return builder.select(wanted, _exp2_anywhere(builder, x, single, series), constant(x.type, 0.0))
+
+
 def _log1p(builder: Any, x: Any) -> Any:
     """Of lanes that are not negative. One plus x is split as 2^e (1 + f), with 1 + f under √2."""
     single = isinstance(x.type.element, ir.FloatType)
@@ -114,6 +127,7 @@ def _log1p(builder: Any, x: Any) -> Any:
     return builder.select(is_finite, call(builder, "fmuladd", ratio, f, doublings), x)
 
 
+define_unary(precise_exp2, _precise)
 define_unary(_kernels.log1p, _log1p)
 for _exact in (exp2, folds.power_of_two):
     define_unary(_exact, lambda builder, x: _emit(builder, x, floored=False))

@@ -1,68 +1,33 @@
 """A kernel's one-dimensional mass beyond a point, with small relative error however far out."""
 
-import math
-from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from numpy.polynomial import chebyshev
-from torch import Tensor
 
 from torchparzen._engine.backends.cuda.formulas import for_triton
 from torchparzen._engine.backends.cuda.tiles import BITS
-from torchparzen._kernels import Compact, Kernel, Student
+from torchparzen._engine.tails import fit_tail
+from torchparzen._kernels import Kernel
 
 
 class Tail(NamedTuple):
-    """A compact kernel's tail is a polynomial. Another's is a factor times how it falls.
+    """A `TailFit`, with the kernel's formula."""
 
-    That is the profile, or for the student kernel 1 / (degrees + u²)².
-    """
-
-    edge: Any  # zero if there is none
-    degrees: Any  # likewise
-    pivot: Any  # the distance, in bandwidths, that `_fitted` maps to zero
-    formula: Any
-    coefficients: Any  # ascending; for the factor, a constant or `_fitted`
+    edge: Any
+    degrees: Any
+    pivot: Any
+    coefficients: Any
     degree: Any
-
-
-def _fitted(function: Callable[[Tensor], Tensor], pivot: float, degree: int) -> tuple[float, ...]:
-    """P, for which a function of u is P(q) / (u + pivot), with q = (u - pivot) / (u + pivot).
-
-    Triton has no erfc or arctangent that every card and its interpreter share, and subtracting
-    from one would lose the tail.
-    """
-    q = chebyshev.chebpts1(256)
-    shifted = 2 * pivot / (1 - q)
-    exact = function(torch.from_numpy(shifted - pivot)).numpy() * shifted
-    return tuple(chebyshev.cheb2poly(chebyshev.chebfit(q, exact, degree)).tolist())
-
-
-def _mills_ratio(u: Tensor) -> Tensor:
-    """The Gaussian's tail over its profile."""
-    return torch.special.erfcx(u * math.sqrt(0.5)) / 2
+    formula: Any
 
 
 @cache
 def tail_of(kernel: Kernel, dtype: torch.dtype) -> Tail:
-    edge, degrees, pivot, single = 0.0, 0, 4.0, dtype == torch.float32
-    if isinstance(kernel, Compact):
-        edge, coefficients = kernel.edge, kernel.tail_coefficients()
-    elif isinstance(kernel, Student):
-        degrees, pivot = kernel.degrees, 2.0
-        coefficients = _fitted(
-            lambda u: kernel.tail(u) * (degrees + u * u) ** 2, pivot, 13 if single else 31
-        )
-    else:
-        mills = _fitted(_mills_ratio, pivot, 9 if single else 23)
-        coefficients = {"gaussian": mills, "exponential": (0.5,)}[kernel.name]
-    return Tail(
-        edge, degrees, pivot, for_triton(kernel.formula), coefficients, len(coefficients) - 1
-    )
+    fit = fit_tail(kernel, dtype)
+    return Tail(*fit, len(fit.coefficients) - 1, for_triton(kernel.formula))
 
 
 @triton.jit
