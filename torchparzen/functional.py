@@ -109,6 +109,19 @@ def density(
 ) -> Tensor:
     """The Parzen-window estimate at `x`: the exponential of `log_density`.
 
+    Far from the samples it underflows to zero, where `log_density` stays accurate.
+
+    Parameters
+    ----------
+    x, samples, bandwidth
+        As in `log_density`.
+    kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+        As in `log_density`.
+
+    Returns
+    -------
+    Tensor of shape (*batch, m)
+
     Examples
     --------
     >>> tp.density([1.0], [0.0, 1.0, 2.0], 2.0, kernel="hypercube")
@@ -178,7 +191,18 @@ def plan(
 ) -> Plan:
     """The back end and the method that `log_density` takes for these arguments.
 
-    With ``x=None`` the answer is for `loo_log_density`.
+    Parameters
+    ----------
+    x : array or None
+        The queries. With None, the answer is for `loo_log_density`.
+    samples, bandwidth
+        As in `log_density`.
+    kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+        As in `log_density`.
+
+    Returns
+    -------
+    Plan
 
     Examples
     --------
@@ -223,6 +247,10 @@ def select_bandwidth(
     samples, kernel, weights, log_weights, bounds, periodic, categorical, spherical
         As in `log_density`. With weights, n is ``(Σw)² / Σw²``.
 
+    Returns
+    -------
+    Bandwidth
+
     Examples
     --------
     >>> tp.select_bandwidth([0, 1, 2, 4, 7, 11, 16, 40])
@@ -264,6 +292,13 @@ def entropy(
     The entropy falls as a column shrinks. Under a rule, a constant column counts as the
     narrowest that the dtype can hold: it adds about -87 in float32 and -708 in float64, and
     has no gradient.
+
+    Parameters
+    ----------
+    samples, bandwidth
+        As in `log_density`.
+    kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+        As in `log_density`.
 
     Returns
     -------
@@ -358,6 +393,10 @@ def knn_log_density(x: ArrayLike, samples: ArrayLike, k: int) -> Tensor:
         As in `log_density`.
     k : int
         Between 1 and n. The root of n is a usual choice.
+
+    Returns
+    -------
+    Tensor of shape (*batch, m)
 
     Examples
     --------

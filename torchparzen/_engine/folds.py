@@ -57,7 +57,7 @@ def _rounded(x: float, dtype: torch.dtype) -> float:
 
 
 LIMITS = len(Limits._fields)
-BELOW, ABOVE, PERIOD, STEEPEST = map(Limits._fields.index, ("below", "above", "period", "steepest"))
+BELOW, PERIOD, STEEPEST = map(Limits._fields.index, ("below", "period", "steepest"))
 
 
 def choose(condition: Tensor, if_true: Any, if_false: Any) -> Tensor:

@@ -54,7 +54,8 @@ def _dense(boxes: Boxes) -> Tensor:
 def _fused(boxes: Boxes, settings: Settings) -> Tensor | None:
     if transformed() or not has_memory(*boxes.tensors.values()):
         return None
-    work = boxes.batch * boxes.ends.shape[1] * boxes.samples[0].numel()
+    # The dense formula spends about twice as much on an interval's end as a sum does on a feature.
+    work = 2 * boxes.batch * boxes.ends[0].numel() * boxes.samples.shape[1]
     try:
         return backends.choose(settings.backend, boxes.samples, work).sum_masses(boxes)
     except backends.GaveWay:

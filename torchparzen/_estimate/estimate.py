@@ -134,13 +134,20 @@ class Estimate:
         """
         # The engine's error is relative to the size of the values.
         centre = self._centre_of(values)
-        x, finite, size = made_finite(x, self.data.samples)
+        is_checked = (self.settings.may_sync or x.is_cpu) and readable(values, *self.tensors)
+        finite = None
+        if not (x.is_cpu and readable(x) and all_finite(x)):
+            x, finite, size = made_finite(x, self.data.samples)
         log_sum, means = self._sum(x, labels, values - centre)
         assert means is not None
-        log_sum = log_sum.detach().where(finite, -size)
-        if not ((self.settings.may_sync or x.is_cpu) and readable(values, *self.tensors)):
+        log_sum, means = log_sum.detach(), means + centre
+        if finite is not None:
+            log_sum = log_sum.where(finite, -size)
+        if not is_checked:
             log_sum = log_sum + self._nan_if_invalid()
-        means = (means + centre).where(log_sum[..., None] > -math.inf, elsewhere)
+        elif x.is_cpu and readable(log_sum) and all_finite(log_sum):
+            return means
+        means = means.where(log_sum[..., None] > -math.inf, elsewhere)
         return means.masked_fill(log_sum.isnan()[..., None], math.nan)
 
     def _centre_of(self, values: Tensor) -> Tensor:

@@ -32,17 +32,17 @@ from torchparzen._estimate.whitening import median_row, whitened_sum
 from torchparzen._kernels import GAUSSIAN, Kernel, Student, get_kernel
 from torchparzen._tensors import constants, require_memory, widest_float
 
-FLAT_FROM = 3  # a Gaussian this many intervals wide folds to a constant, to within 1e-19
+WIDEST_LISTED = 3  # intervals; a Gaussian so wide folds to a constant, to within 1e-19
 # Listing is refused past both of these: the coordinates of all images, and images for each query.
 MOST_COORDINATES, MOST_IMAGES = 2**24, 4096
 MOST_LISTED = 12  # bounded features, beyond which a product kernel does not try to list
 
 
 def narrowest(kernel: Kernel, domain: Domain, bandwidth: Bandwidth) -> Bandwidth:
-    """The narrowest bandwidth that folds to the same density."""
+    """The narrowest bandwidth that folds to the same density, so that few images are listed."""
     if kernel is not GAUSSIAN or bandwidth.is_matrix or bandwidth.per_sample is not None:
         return bandwidth
-    limits = constants([FLAT_FROM * axis.length for axis in domain.axes], bandwidth.factor)
+    limits = constants([WIDEST_LISTED * axis.length for axis in domain.axes], bandwidth.factor)
     return Bandwidth.unchecked(bandwidth.factor.minimum(limits))
 
 

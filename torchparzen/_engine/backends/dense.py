@@ -148,7 +148,10 @@ def totals(kernel: Kernel, pairs: Pairs) -> Totals:
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """A matrix product that neither autocast nor TF32 can coarsen."""
     wide = widest_float(left.device)
-    return torch.einsum("...ij,...jk->...ik", left.to(wide), right.to(wide)).to(left.dtype)
+    factors = left.to(wide), right.to(wide)
+    if left.ndim == right.ndim == 2:
+        return torch.mm(*factors).to(left.dtype)
+    return torch.einsum("...ij,...jk->...ik", *factors).to(left.dtype)  # which expands neither
 
 
 def _shifted_terms(sweep: Sweep, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
