@@ -1,5 +1,6 @@
 """Sphinx's settings. `make docs` builds the manual into build/docs."""
 
+import inspect
 import re
 from importlib.metadata import version as installed_version
 
@@ -19,7 +20,7 @@ autodoc_typehints = "none"  # the docstrings give shapes, which say more than th
 add_module_names = False
 maximum_signature_line_length = 80
 toc_object_entries_show_parents = "hide"
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]
 napoleon_use_param = False
 napoleon_use_rtype = False
 
@@ -35,7 +36,7 @@ def add_contents(app, page, source):
             pages = re.findall(r"^\| \[.*?\]\((\S+)\.md\)", section, re.MULTILINE)
             source[0] += contents(pages, f":caption: {section.splitlines()[0]}")
     elif page == "reference":
-        source[0] = contents(re.findall(r"\((\S+)\.rst\)", source[0])) + source[0]
+        source[0] += contents(re.findall(r"\((\S+)\.rst\)", source[0]))
 
 
 def escape_shapes(app, what, name, obj, options, lines):
@@ -43,6 +44,15 @@ def escape_shapes(app, what, name, obj, options, lines):
     for k, line in enumerate(lines):
         if not line.lstrip().startswith((">>>", "...")):
             lines[k] = re.sub(r"(`+.*?`+)|(?<=[( ])\*(?=[a-z])", lambda m: m[1] or r"\*", line)
+
+
+def skip_plain_attributes(app, what, name, obj, skip, options):
+    """They have no docstring of their own, and the class's describes the public ones."""
+    return (
+        True
+        if what == "class" and not (inspect.isroutine(obj) or isinstance(obj, property))
+        else None
+    )
 
 
 def find_in_package(app, env, node, content):
@@ -57,4 +67,5 @@ def find_in_package(app, env, node, content):
 def setup(app):
     app.connect("source-read", add_contents)
     app.connect("autodoc-process-docstring", escape_shapes, priority=400)  # before Napoleon
+    app.connect("autodoc-skip-member", skip_plain_attributes)
     app.connect("missing-reference", find_in_package)
