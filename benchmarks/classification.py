@@ -10,8 +10,8 @@ from sklearn.model_selection import StratifiedShuffleSplit
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from statsmodels import datasets as surveys
 
+from benchmarks.data import load
 from benchmarks.timing import duration, row, table
 from torchparzen.sklearn import ParzenClassifier
 
@@ -39,10 +39,6 @@ def from_frame(frame, label, without=()):
     return frame[columns].to_numpy(float), pd.factorize(frame[label])[0]
 
 
-def survey(name):
-    return getattr(surveys, name).load_pandas().data
-
-
 def design_sets():
     """The defaults were chosen with these in view."""
     pixels, digits = datasets.load_digits(return_X_y=True)
@@ -62,7 +58,7 @@ def design_sets():
 
 
 def other_sets():
-    fair, health = survey("fair"), survey("randhie")
+    fair, health = load("fair"), load("randhie")
     return {
         "penguins: species": from_frame(data.penguins, "species"),
         "diamonds: clarity": from_frame(data.diamonds, "clarity"),
@@ -73,11 +69,11 @@ def other_sets():
         "midwest: metropolitan": from_frame(data.midwest, "inmetro", ["PID"]),
         "midwest: state": from_frame(data.midwest, "state", ["PID"]),
         "txhousing: city": from_frame(data.txhousing, "city"),
-        "anes96: vote": from_frame(survey("anes96"), "vote"),
+        "anes96: vote": from_frame(load("anes96"), "vote"),
         "fair: any affair": from_frame(fair.assign(affairs=fair.affairs > 0), "affairs"),
         "randhie: any visit": from_frame(health.assign(mdvis=health.mdvis > 0), "mdvis"),
-        "modechoice: chosen": from_frame(survey("modechoice"), "choice", ["individual"]),
-        "grunfeld: firm": from_frame(survey("grunfeld"), "firm"),
+        "modechoice: chosen": from_frame(load("modechoice"), "choice", ["individual"]),
+        "grunfeld: firm": from_frame(load("grunfeld"), "firm"),
     }
 
 

@@ -66,8 +66,7 @@ def compare_bandwidths(name, train, test):
     row(name, score("scott"), score(best), score(one), score(auto))
 
 
-def main():
-    costs()
+def accuracy():
     table("Mean test log density", "Data", "Scott's rule", "Grid search", "One length", "Default")
     for name, rows in data_sets(np.random.default_rng(0)):
         compare_bandwidths(name, rows[:800], rows[800:])

@@ -8,16 +8,23 @@ from typing import NamedTuple
 import torch
 
 import torchparzen as tp
-from benchmarks import peers
-from benchmarks.timing import duration, ratio, row, seconds, table
+from benchmarks import exact, job_peers, peers, steps
+from benchmarks.comparing import Peer, Result, lazily, measure, speed_up
+from benchmarks.evaluation import scott
+from benchmarks.timing import duration, row, seconds, table
 
 
-def ours(samples, h, method="direct", backend="auto"):
-    return lambda x: tp.log_density(x, samples, h, method=method, backend=backend)
+def ours(samples, h, method="direct"):
+    return lambda x: tp.log_density(x, samples, h, method=method)
 
 
-def bare_formula(samples, h):
-    return lambda x: peers.bare_formula(x, samples, h)
+def whole(formula, is_compiled=False):
+    """A peer that holds every pair at once."""
+
+    def make(samples, h):
+        return partial(peers.compiled(formula) if is_compiled else formula, samples=samples, h=h)
+
+    return make
 
 
 def as_module(samples, h):
@@ -29,41 +36,8 @@ def neighbour(samples, h):
     return lambda x: tp.knn_log_density(x, samples, 10)
 
 
-def neighbour_by_keops(samples, h):
-    from pykeops.torch import LazyTensor
-
-    return lambda x: LazyTensor(x[:, None]).sqdist(LazyTensor(samples[None])).Kmin(10, dim=1)
-
-
-def neighbour_by_cdist(samples, h):
-    return peers.in_chunks(
-        lambda x: torch.cdist(x, samples).topk(10, largest=False)[0], samples, 2**28
-    )
-
-
-def cdf(samples, h, backend="auto"):
-    return tp.Parzen(samples, h, backend=backend).cdf
-
-
-def cdf_by_keops(samples, h):
-    """It has no erf, so this is Abramowitz and Stegun's 26.2.17, which loses the far tails."""
-    from pykeops.torch import LazyTensor
-
-    def evaluate(x):
-        u = LazyTensor(x[:, None] / h) - LazyTensor(samples[None] / h)
-        t, series = 1 / (1 + 0.2316419 * u.abs()), 1.330274429
-        for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
-            series = t * series + coefficient
-        tail = t * series * (-0.5 * u.square()).exp() * 0.3989422804
-        return u.ifelse(1 - tail, tail).sum(1)[:, 0] / len(samples)
-
-    return evaluate
-
-
-def cdf_by_ndtr(samples, h):
-    return peers.in_chunks(
-        lambda x: torch.special.ndtr((x - samples.T) / h).mean(1), samples, 2**28
-    )
+def cdf(samples, h):
+    return tp.Parzen(samples, h).cdf
 
 
 def learner(samples, h):
@@ -71,16 +45,18 @@ def learner(samples, h):
 
 
 def value(evaluate, x):
-    evaluate(x)
+    return evaluate(x)
 
 
 def gradients(evaluate, x):
+    """All that want a gradient get one, and that of the queries is returned for the check."""
+    x = x.detach().requires_grad_()
     evaluate(x).sum().backward()
+    return x.grad
 
 
 def second_derivative(evaluate, x):
-    (score,) = torch.autograd.grad(evaluate(x).sum(), x, create_graph=True)
-    score.square().sum().backward()
+    return gradients(partial(steps.squared_score, evaluate), x)
 
 
 def normal(x, samples):
@@ -102,16 +78,32 @@ def sparse(x, samples):
     return 100 * x, 100 * samples
 
 
-LARGE = {
+def tenth(make):
+    return lambda samples, h: make(samples, 10)
+
+
+DIFFERENTIABLE = {
     "PyKeOps": peers.keops,
     "torch.compile": peers.compiled_torch,
+    "compiled product": peers.compiled_product,
     "chunked torch": peers.chunked_torch,
-    "JAX": peers.jax_kde,
 }
-COMPILING = ("PyKeOps", "torch.compile", "JAX")  # too slow to rehearse; the CPU benchmarks run them
-SMALL = LARGE | {"bare formula": bare_formula}
-SEARCHES = {"PyKeOps": neighbour_by_keops, "chunked torch": neighbour_by_cdist}
-CDFS = {"PyKeOps": cdf_by_keops, "chunked torch": cdf_by_ndtr}
+LARGE = DIFFERENTIABLE | {"attention": peers.flash_attention, "JAX": peers.jax_kde}
+WHOLE = {
+    "bare formula": whole(peers.bare_formula),
+    "matrix product": whole(peers.product_formula),
+    "cdist": whole(peers.cdist_formula),
+}
+BATCHED = WHOLE | {
+    "torch.compile": whole(peers.bare_formula, is_compiled=True),
+    "compiled product": whole(peers.product_formula, is_compiled=True),
+}
+SEARCHES = {
+    "PyKeOps": tenth(job_peers.neighbour_by_keops),
+    "chunked torch": tenth(job_peers.neighbour_by_product),
+}
+CDFS = {"PyKeOps": job_peers.cdf_by_keops, "chunked torch": job_peers.cdf_by_torch}
+COMPILING = (*peers.COMPILED, "PyKeOps", "JAX")  # too slow to rehearse; the CPU benchmarks run them
 
 
 class Job(NamedTuple):
@@ -140,23 +132,33 @@ def jobs():
     yield Job("every pair", wide, wide, 784, 13)
     yield Job("every pair in float64", wide, wide, 64, 12, dtype=torch.float64)
     for size, d, target in [(n, 3, 12), (n, 16, 16), (n, 64, 32), (10**4, 784, 7)]:
-        yield Job("with gradients", size, size, d, target, gradients)
-    yield Job("second derivative", wide, wide, 3, 7, second_derivative)
+        yield Job("with gradients", size, size, d, target, gradients, peers=DIFFERENTIABLE)
+    twice = {name: LARGE[name] for name in ("PyKeOps", "chunked torch")}
+    yield Job("second derivative", wide, wide, 3, 7, second_derivative, peers=twice)
     for d, target in [(3, 2), (64, 10)]:
         yield Job("tenth neighbour", wide, wide, d, target, make=neighbour, peers=SEARCHES)
     yield Job("cdf", n, n, 1, 11, make=cdf, peers=CDFS)
     yield Job("queries that are samples", n, n, 64, None, data=the_samples)
     yield Job("300 clusters", wide, wide, 64, None, data=clusters)
-    yield Job("300 clusters with gradients", wide, wide, 64, None, gradients, data=clusters)
+    yield Job(
+        "300 clusters with gradients",
+        wide,
+        wide,
+        64,
+        None,
+        gradients,
+        ours,
+        DIFFERENTIABLE,
+        data=clusters,
+    )
     yield Job("sparse samples", n, n, 3, None, data=sparse)
     yield Job("every pair", 20_000, 20_000, 3, None)
     yield Job("every pair", 10**7, 100, 3, 0.8)
     yield Job("every pair", 100, 10**7, 3, 1.2)
     for size, d, target in [(100, 2, 0.14), (1000, 2, 0.14), (1000, 64, 0.25)]:
-        yield Job("small call", size, size, d, target, peers=SMALL)
-    yield Job("training step", 256, 256, 2, 1.0, gradients, as_module, SMALL)
-    batched = {"bare formula": bare_formula}
-    yield Job("64 problems with gradients", 512, 512, 2, 1.2, gradients, peers=batched, batch=(64,))
+        yield Job("small call", size, size, d, target, peers=LARGE | WHOLE)
+    yield Job("training step", 256, 256, 2, 1.0, gradients, as_module, DIFFERENTIABLE | WHOLE)
+    yield Job("64 problems with gradients", 512, 512, 2, 1.2, gradients, peers=BATCHED, batch=(64,))
     for d, target in [(1, 1.5), (2, 3), (3, 25)]:
         yield Job(
             'method="auto"', 10**6, 10**6, d, target, make=partial(ours, method="auto"), peers={}
@@ -165,47 +167,44 @@ def jobs():
     yield Job("learn_bandwidth", 10**6, 10**6, 2, 300, make=learner, peers={})
 
 
-def measure(job, make, x, samples):
-    """Seconds, and for a density or a cdf the largest error on a few queries."""
-    h = job.n ** (-1 / (job.d + 4))
-    evaluate, error = make(samples, h), ""
-    if job.make not in (neighbour, learner):
-        some, rows = x.detach()[..., :64, :].double(), samples.detach().double()
-        reference = cdf if job.make is cdf else ours
-        exact = reference(rows, h, backend="torch")(some)
-        error = f"{(evaluate(x).detach()[..., :64] - exact).abs().max().item():.0e}"
-    return seconds(partial(job.step, evaluate, x), 0.3 if x.is_cuda else 0), error
+def exact_answer(job, x, samples, h):
+    """For the first queries, or the whole of a batch."""
+    if job.make is neighbour:
+        return exact.knn_log_density(x, samples, 10)
+    if job.make is cdf:
+        return exact.cdf(x, samples, h)
+
+    def formula(queries, rows):
+        return job.step(partial(exact.formula, samples=rows, h=h), queries)
+
+    if job.batch:
+        return formula(exact.double(x), exact.double(samples))
+    return exact.at_queries(formula, x, samples)
 
 
-def measure_peer(job, name, x, samples):
-    """A peer that stores pairs is timed on some of the queries, and scaled."""
-    m = x.shape[-2]
-    rows = m if name == "PyKeOps" else min(m, max(100, 10**9 // job.n))
-    time, error = measure(job, job.peers[name], x[..., :rows, :], samples)
-    return time * m / rows, error
+def report_job(job, x, samples, names):
+    case, h = f"{job.name}, {job.m:,} × {job.n:,}, d={job.d}", scott(job.n, job.d)
+    target, budget = duration(job.target / 1000) if job.target else "", 0.3 * x.is_cuda
+    call = partial(job.step, job.make(samples, h), x)
+    time = seconds(call, budget)
+    if job.make is learner:
+        row(case, "torchparzen", duration(time), target, "", "")
+        return
+    expected = exact_answer(job, x, samples, h)
+    own = Result("torchparzen", time, exact.error(call(), expected))
+    row(case, own.name, own.time_cell, target, "", own.error_cell)
+    for name in names:
+        # A peer that stores pairs is timed on some of the queries.
+        rows = None if name in ("PyKeOps", "attention") else max(100, 10**9 // job.n)
+        evaluate = partial(job.step, lazily(job.peers[name], samples, h))
+        peer = Peer(evaluate, rows, has_set_up=name not in peers.COMPILED)
+        other = measure(name, peer, x, expected, budget=budget)
+        row(case, name, other.time_cell, "", speed_up(own, other), other.error_cell)
 
 
 def report(device, rehearse):
     columns = ("Job", "Library", "Time", "Target", "Over ours", "Error")
     table("The Gaussian, in float32 unless stated", *columns)
     for job in jobs():
-        x, samples = job.tensors(device, 20 if rehearse else math.inf)
-        case = f"{job.name}, {job.m:,} × {job.n:,}, d={job.d}"
-        time, error = measure(job, job.make, x, samples)
-        row(
-            case,
-            "torchparzen",
-            duration(time),
-            duration(job.target / 1000) if job.target else "",
-            "",
-            error,
-        )
-        for name in job.peers:
-            if rehearse and name in COMPILING:
-                continue
-            try:
-                other, error = measure_peer(job, name, x, samples)
-            except Exception as failure:
-                row(case, name, f"cannot run: {type(failure).__name__}", "", "", "")
-            else:
-                row(case, name, duration(other), "", ratio(other / time), error)
+        names = [name for name in job.peers if not (rehearse and name in COMPILING)]
+        report_job(job, *job.tensors(device, 20 if rehearse else math.inf), names)

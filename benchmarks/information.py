@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
-from plotnine import data
 from scipy import stats
 from sklearn.feature_selection import mutual_info_regression
 
 import torchparzen as tp
+from benchmarks.data import load
 from benchmarks.timing import duration, row, seconds, table
 
 NORMAL, UNIFORM = stats.norm(), stats.uniform()
@@ -92,7 +92,7 @@ def known(title, cases, repeats=5):
 def real():
     table("Mutual information of real columns", "Data", "Rows", "torchparzen", "scikit-learn")
     for name, *columns in REAL:
-        frame = getattr(data, name)[columns].dropna()
+        frame = load(name)[columns].dropna()
         a, b = frame.sample(min(len(frame), 5000), random_state=0).to_numpy(float).T
         found = tp.mutual_information(a, b), neighbours(a, b)
         row(f"{name}: {', '.join(columns)}", f"{len(a):,}", *(f"{x:.2f}" for x in found))
@@ -110,8 +110,7 @@ def step_cost():
         row(f"{n:,}", f"{d} + {d}", *map(duration, times))
 
 
-def main():
+def accuracy():
     known("kinds that the estimator was tuned on", TUNED_ON)
     known("other kinds", OTHERS)
     real()
-    step_cost()

@@ -33,6 +33,7 @@ def categories():
         ours, plain = seconds_each(
             partial(tp.Parzen(mixed[1], **given).log_prob, mixed[0]),
             partial(tp.Parzen(numbers[1], scale).log_prob, numbers[0]),
+            budget=0.4,
         )
         method = tp.plan(*mixed, **given).method
         row(
@@ -46,8 +47,18 @@ def categories():
 
 
 def bounds():
-    table("Every feature between two bounds", "Rows", "Features", "Time", "Over no bounds")
-    for n, d in [(300, 25), (3000, 25), (3000, 50), (3000, 4)]:
-        free = partial(tp.log_density, *torch.rand(2, n, d))
-        ours, plain = seconds_each(partial(free, bounds=(0, 1)), free)
-        row(f"{n:,}", d, duration(ours), ratio(ours / plain))
+    title = "Every feature between two bounds: uniform data, Scott's bandwidth"
+    table(title, "Rows", "Features", "Method", "Time", "Over no bounds")
+    for n, d, method in [
+        (2000, 2, "auto"),
+        (20_000, 2, "direct"),
+        (20_000, 2, "auto"),
+        (10**6, 2, "auto"),
+        (3000, 4, "auto"),
+        (300, 25, "auto"),
+        (3000, 25, "auto"),
+        (3000, 50, "auto"),
+    ]:
+        free = partial(tp.log_density, *torch.rand(2, n, d), method=method)
+        ours, plain = seconds_each(partial(free, bounds=(0, 1)), free, budget=0.4)
+        row(f"{n:,}", d, method, duration(ours), ratio(ours / plain))

@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
-from plotnine import data as ggplot
-from statsmodels import datasets
 
 import torchparzen as tp
+from benchmarks.data import load
 from benchmarks.tables import as_numbers, unordered
 from benchmarks.timing import duration, row, seconds, table
 
@@ -28,9 +27,7 @@ def cases():
         ("msleep", "sleep_total", "vore order"),
         ("mtcars", "mpg wt", "cyl am gear"),
     ]:
-        is_ggplot = hasattr(ggplot, name)
-        frame = getattr(ggplot, name) if is_ggplot else getattr(datasets, name).load_pandas().data
-        yield name, unordered(frame[f"{numbers} {labels}".split()], labels.split())
+        yield name, unordered(load(name)[f"{numbers} {labels}".split()], labels.split())
 
 
 def bandwidths(train):
@@ -70,8 +67,3 @@ def reading():
         "Python objects": frame.astype(object),
     }.items():
         row(name, duration(seconds(partial(tp.select_bandwidth, samples))))
-
-
-def main():
-    smoothing()
-    reading()

@@ -12,7 +12,7 @@ from sklearn.neighbors import LocalOutlierFactor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.real import of_statsmodels
+from benchmarks.data import load
 from benchmarks.timing import row, table
 from torchparzen.sklearn import ParzenOutlierDetector
 
@@ -33,15 +33,15 @@ def tuning_sets():
         "wine": datasets.load_wine(return_X_y=True),
         "breast cancer": datasets.load_breast_cancer(return_X_y=True),
         "digits": datasets.load_digits(return_X_y=True),
-        "voters, by vote": labelled(of_statsmodels("anes96"), "vote"),
+        "voters, by vote": labelled(load("anes96"), "vote"),
         "Midwest, by state": labelled(ggplot.midwest.drop(columns="PID"), "state"),
         "fuel economy, by drive": labelled(ggplot.mpg, "drv"),
     }
 
 
 def other_sets():
-    trips = of_statsmodels("modechoice")
-    schools, diabetes = of_statsmodels("star98"), datasets.load_diabetes(scaled=False)
+    trips = load("modechoice")
+    schools, diabetes = load("star98"), datasets.load_diabetes(scaled=False)
     return {
         "penguins": labelled(ggplot.penguins, "species"),
         "diamonds, by cut": labelled(ggplot.diamonds, "cut"),
@@ -49,9 +49,9 @@ def other_sets():
             ggplot.txhousing, "city", "sales volume median listings inventory"
         ),
         "travel, by mode": labelled(trips, "mode", "ttme invc invt gc hinc psize"),
-        "Grunfeld, by firm": labelled(of_statsmodels("grunfeld"), "firm"),
-        "affairs, by occupation": labelled(of_statsmodels("fair"), "occupation"),
-        "doctor visits, by plan": labelled(of_statsmodels("randhie"), "idp"),
+        "Grunfeld, by firm": labelled(load("grunfeld"), "firm"),
+        "affairs, by occupation": labelled(load("fair"), "occupation"),
+        "doctor visits, by plan": labelled(load("randhie"), "idp"),
         "schools, by poverty": (schools.iloc[:, 3:14].to_numpy(), schools["LOWINC"] > 60),
         "diabetes, by progression": (diabetes.data, diabetes.target > 250),
     }

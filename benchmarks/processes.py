@@ -29,11 +29,17 @@ print(time.perf_counter() - start, status("VmHWM") - memory)
     return map(float, output.split())
 
 
+def measure_again(set_up, statement):
+    """After a first run, which compiles. What that freed is handed back, to be asked for again."""
+    trim = "import ctypes; ctypes.CDLL(None).malloc_trim(0)"
+    return measure(f"import torchparzen as tp; {set_up}; {statement}; {trim}", statement)
+
+
 def start_up_and_memory():
     table("In a new process", "Case", "Time", "Peak memory added")
 
-    def report(name, *arguments, **environment):
-        time, memory = measure(*arguments, **environment)
+    def report(name, *arguments, how=measure, **environment):
+        time, memory = how(*arguments, **environment)
         row(name, duration(time), f"{memory:.0f} MB")
 
     report("import, after torch", "", "import torchparzen")
@@ -73,20 +79,24 @@ def start_up_and_memory():
         ),
     }
     for name, (set_up, statement) in shared.items():
-        # A first run compiles; what it freed is handed back, so that the second must ask again.
-        trim = "import ctypes; ctypes.CDLL(None).malloc_trim(0)"
-        report(name, f"{set_up}; {statement}; {trim}", statement)
+        report(name, set_up, statement, how=measure_again)
 
 
 def held_to_avx2():
-    """Both libraries choose their instructions when they start, so it takes a new process."""
-    limits = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    """Each library chooses its instructions when it starts, so it takes a new process."""
+    if not torch.cpu.get_capabilities().get("avx512_f"):
+        print("\nThe section avx2 is skipped: this processor has no AVX-512 to hold back.")
+        return
+    limits = {
+        "NUMBA_CPU_NAME": "haswell",
+        "NUMBA_CPU_FEATURES": "+avx2,+fma",
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "OPENBLAS_CORETYPE": "Haswell",
+    }
     script = "from benchmarks import evaluation; evaluation.untuned_sizes('Held to AVX2')"
-    subprocess.run(
-        [sys.executable, "-c", script],
-        env=os.environ | limits | {"ATEN_CPU_CAPABILITY": "avx2"},
-        check=True,
-    )
+    subprocess.run([sys.executable, "-c", script], env=os.environ | limits, check=True)
 
 
 def _rank(rank, size, folder):

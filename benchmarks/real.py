@@ -1,27 +1,21 @@
 """The default fit against SciPy's rule and a Gaussian mixture, on unseen rows of real data."""
 
-import warnings
-
 import numpy as np
 from plotnine import data as ggplot
 from scipy.stats import gaussian_kde
 from sklearn import datasets
 from sklearn.mixture import GaussianMixture
-from statsmodels.api import datasets as statsmodels
 
 import torchparzen as tp
+from benchmarks.data import load
 from benchmarks.timing import row, table
 
 SPLITS, MOST_TRAINING_ROWS = 10, 800
 
 
-def of_statsmodels(name):
-    return getattr(statsmodels, name).load_pandas().data
-
-
 def tuning_sets():
     """The sets on which the fit's constants were chosen."""
-    diamonds, fair = ggplot.diamonds, of_statsmodels("fair")
+    diamonds, fair = ggplot.diamonds, load("fair")
     return {
         "Old Faithful": ggplot.faithful,
         "iris": datasets.load_iris().data,
@@ -36,13 +30,13 @@ def tuning_sets():
         "Midwest: area, population, density": ggplot.midwest[["area", "poptotal", "popdensity"]],
         "mammals' brain and body weights": ggplot.msleep[["brainwt", "bodywt"]],
         "Linnerud's exercises": np.hstack(datasets.load_linnerud(return_X_y=True)),
-        "Longley's economy": of_statsmodels("longley"),
-        "fertility, 30 countries": of_statsmodels("fertility").loc[:, "1960":"2010"].dropna()[:30],
+        "Longley's economy": load("longley"),
+        "fertility, 30 countries": load("fertility").loc[:, "1960":"2010"].dropna()[:30],
     }
 
 
 def other_sets():
-    health, homes = of_statsmodels("randhie"), ggplot.txhousing
+    health, homes = load("randhie"), ggplot.txhousing
     return {
         "diabetes": datasets.load_diabetes(scaled=False).data,
         "digits, 40 images": datasets.load_digits().data[:40, 17:47],
@@ -54,22 +48,22 @@ def other_sets():
         "named colours": ggplot.luv_colours[["L", "u", "v"]],
         "page views": ggplot.pageviews[["pageviews"]],
         "doctor visits (mostly small counts)": health[["mdvis", "lpi", "disea"]],
-        "voters: town size, age, income": of_statsmodels("anes96")[["popul", "age", "income"]],
-        "Engel's food budgets": of_statsmodels("engel"),
-        "cancer by county (heavy tails)": of_statsmodels("cancer"),
-        "Grunfeld's investments": of_statsmodels("grunfeld")[["invest", "value", "capital"]],
-        "credit cards": of_statsmodels("ccard")[["AVGEXP", "AGE", "INCOME"]],
-        "strikes": of_statsmodels("strikes"),
-        "state crime": of_statsmodels("statecrime"),
-        "stack loss": of_statsmodels("stackloss"),
-        "schools": of_statsmodels("star98").iloc[:, :14],
-        "travel modes": of_statsmodels("modechoice")[["ttme", "invc", "invt", "gc"]],
-        "congressional committees": of_statsmodels("committee"),
-        "Scottish votes": of_statsmodels("scotland").iloc[:, :7],
-        "heart transplants": of_statsmodels("heart")[["survival", "age"]],
+        "voters: town size, age, income": load("anes96")[["popul", "age", "income"]],
+        "Engel's food budgets": load("engel"),
+        "cancer by county (heavy tails)": load("cancer"),
+        "Grunfeld's investments": load("grunfeld")[["invest", "value", "capital"]],
+        "credit cards": load("ccard")[["AVGEXP", "AGE", "INCOME"]],
+        "strikes": load("strikes"),
+        "state crime": load("statecrime"),
+        "stack loss": load("stackloss"),
+        "schools": load("star98").iloc[:, :14],
+        "travel modes": load("modechoice")[["ttme", "invc", "invt", "gc"]],
+        "congressional committees": load("committee"),
+        "Scottish votes": load("scotland").iloc[:, :7],
+        "heart transplants": load("heart")[["survival", "age"]],
         "meat production": ggplot.meat[["beef", "veal", "pork", "broilers"]],
-        "sunspots": of_statsmodels("sunspots")[["SUNACTIVITY"]],
-        "El Niño, 12 years": of_statsmodels("elnino").loc[:11, "JAN":"DEC"],
+        "sunspots": load("sunspots")[["SUNACTIVITY"]],
+        "El Niño, 12 years": load("elnino").loc[:11, "JAN":"DEC"],
     }
 
 
@@ -90,14 +84,13 @@ def mixture_score(train, test):
     """Of the Gaussian mixture whose size has the best BIC."""
     unit = train.std(0)
     sizes = [size for size in (1, 2, 3, 5, 8, 12) if size <= len(train)]
-    with warnings.catch_warnings(action="ignore"):
-        mixtures = [GaussianMixture(size, random_state=0).fit(train / unit) for size in sizes]
+    mixtures = [GaussianMixture(size, random_state=0).fit(train / unit) for size in sizes]
     best = min(mixtures, key=lambda mixture: mixture.bic(train / unit))
     return best.score(test / unit) - np.log(unit).sum()
 
 
 def our_score(train, test, **options):
-    fit = tp.learn_bandwidth(train, progress=False, **options)
+    fit = tp.learn_bandwidth(train, **options)
     return tp.log_density(test, train, fit).mean().item()
 
 

@@ -1,20 +1,22 @@
-"""Regression: its accuracy on real tables, and its time beside statsmodels and a density."""
+"""Regression: its accuracy on real tables, and its time and memory."""
 
-import warnings
 from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
-from plotnine import data as ggplot
 from sklearn.datasets import make_friedman1
+from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from statsmodels import datasets
-from statsmodels.nonparametric.kernel_regression import KernelReg
 
 import torchparzen as tp
+from benchmarks import exact, job_peers, peers
+from benchmarks.comparing import compare, comparison
+from benchmarks.data import load
+from benchmarks.evaluation import scott
+from benchmarks.processes import measure_again
 from benchmarks.timing import duration, ratio, row, seconds, seconds_each, table
 from torchparzen.sklearn import ParzenRegressor
 
@@ -37,16 +39,16 @@ def cases():
         ("star98", "NABOVE", None),
         ("engel", "foodexp", None),
     ]:
-        is_ggplot = hasattr(ggplot, name)
-        frame = getattr(ggplot, name) if is_ggplot else getattr(datasets, name).load_pandas().data
+        frame = load(name)
         frame = (frame if features is None else frame[[*features.split(), target]]).dropna()
         yield name, frame.drop(columns=target), frame[target].to_numpy(float)
 
 
 def accuracy():
     title = "Test R² on real tables"
-    table(title, "Table", "Training rows", "Features", "`ParzenRegressor`", "10 neighbours")
-    neighbours, means = make_pipeline(StandardScaler(), KNeighborsRegressor(10)), []
+    table(title, "Table", "Training rows", "Features", "`ParzenRegressor`", "Neighbours, tuned")
+    search = GridSearchCV(KNeighborsRegressor(), {"n_neighbors": [1, 3, 5, 10, 20, 40]})
+    neighbours, means = make_pipeline(StandardScaler(), search), []
     for name, frame, y in cases():
         scores, numbers = [], pd.get_dummies(frame, dtype=float)
         for seed in range(SPLITS):
@@ -63,19 +65,24 @@ def accuracy():
     row("Mean", "", "", *(f"{x:.3f}" for x in np.mean(means, 0)))
 
 
-def against_statsmodels(n=10_000, timed=500):
-    """statsmodels loops over the queries, so its time for some of them is scaled to all."""
-    title = f"`regress` at {n:,} samples and queries, in float64"
-    table(title, "Features", "`regress`", "`KernelReg`", "Speed-up", "Largest difference")
-    for d in (1, 2, 4, 8):
-        samples, x = torch.randn(2, n, d, dtype=torch.float64).numpy()
-        y, lengths = np.sin(samples.sum(1)), tp.select_bandwidth(samples).scale.numpy()
-        with warnings.catch_warnings(action="ignore"):
-            peer = KernelReg(y, samples, "c" * d, "lc", lengths)
-        ours = seconds(partial(tp.regress, x, samples, y, lengths))
-        theirs = seconds(partial(peer.fit, x[:timed]), 0, warm=False) * n / timed
-        gap = abs(tp.regress(x, samples, y, lengths)[:50].numpy() - peer.fit(x[:50])[0]).max()
-        row(d, duration(ours), duration(theirs), ratio(theirs / ours), f"{gap:.0e}")
+def against_peers():
+    comparison("`regress` with one target, and as many queries as samples")
+    sizes = [(10_000, 1), (10_000, 2), (10_000, 4), (10_000, 8), (100_000, 2)]
+    cases = [(*size, torch.float64) for size in sizes] + [(100_000, 2, torch.float32)]
+    for n, d, dtype in cases:
+        (x, samples), h = torch.randn(2, n, d, dtype=dtype), scott(n, d)
+        y = samples.sum(1, keepdim=True).sin()
+        others = job_peers.regressions(samples, y, h)
+        others["statsmodels"] = peers.on_part(
+            job_peers.regress_by_statsmodels, samples, y, h, pairs=1e6
+        )
+        compare(
+            f"{n:,} rows, d={d}, {str(dtype).removeprefix('torch.')}",
+            x,
+            exact.regress(x, samples, y, h),
+            partial(tp.regress, samples=samples, targets=y, bandwidth=h),
+            others,
+        )
 
 
 def against_a_density(n=10_000):
@@ -88,9 +95,22 @@ def against_a_density(n=10_000):
         row(d, duration(density), *(ratio(time / density) for time in others))
 
 
+def memory():
+    table("Time and memory at ten times the rows, float32", "Call", "Rows", "Time", "Memory added")
+    for name, values in [("regress", "torch.randn(n)"), ("classify", "torch.arange(n) % 4")]:
+        for d, method, least in [(2, "auto", 100_000), (8, "direct", 5000)]:
+            for n in (least, 10 * least):
+                time, megabytes = measure_again(
+                    f"n = {n}; x, samples = torch.randn(2, n, {d}); y = {values}",
+                    f"tp.{name}(x, samples, y, method={method!r})",
+                )
+                row(f"`{name}`, d={d}, {method}", f"{n:,}", duration(time), f"{megabytes:.0f} MB")
+
+
 def speed():
-    against_statsmodels()
+    against_peers()
     against_a_density()
+    memory()
 
 
 def fitting():

@@ -1,7 +1,7 @@
 """Learning and classifying on tables that mix numbers with categories."""
 
 import time
-import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from statsmodels.nonparametric.kernel_density import KDEMultivariate
 
 import torchparzen as tp
-from benchmarks.real import of_statsmodels, rounding_step
+from benchmarks.data import load
+from benchmarks.real import rounding_step
 from benchmarks.timing import duration, ratio, row, table
 
 SPLITS, MOST_TRAINING_ROWS, MOST_TEST_ROWS = 3, 1500, 4000
@@ -51,11 +52,6 @@ def timed(call):
     return call(), time.process_time() - start
 
 
-def fit_statsmodels(values, kinds):
-    with warnings.catch_warnings(action="ignore"):  # its search leaves the valid range
-        return timed(lambda: KDEMultivariate(values, kinds, bw="cv_ml"))
-
-
 def learning():
     """Test rows are spread over their rounding cells, so that a spike on ties earns nothing.
 
@@ -71,7 +67,7 @@ def learning():
         offsets = np.random.default_rng(0).random(test.shape) - 0.5
         test = test + offsets * [rounding_step(x) for x in values.T] * (letters == "c")
 
-        peer, slow = fit_statsmodels(values[:n], kinds)
+        peer, slow = timed(partial(KDEMultivariate, values[:n], kinds, "cv_ml", rng=0))
         with np.errstate(divide="ignore"):
             scores = np.log(peer.pdf(test))
         # It clips a bandwidth that its search left below zero or, for a category, above one.
@@ -80,10 +76,7 @@ def learning():
         cells = f"{scores.mean():.3f}", f"{np.median(scores):.3f}"
         row(name, "statsmodels", duration(slow), "", *cells, remark)
         for structure in ("diagonal", "auto"):
-
-            def learn(train=train, structure=structure):
-                return tp.learn_bandwidth(train, structure=structure, progress=False)
-
+            learn = partial(tp.learn_bandwidth, train, structure=structure)
             fit, fast = learn(), min(timed(learn)[1] for _ in range(3))
             scores = tp.log_density(test + offsets * (letters == "o"), train, fit).numpy()
             cells = f"{scores.mean():.3f}", f"{np.median(scores):.3f}"
@@ -92,9 +85,9 @@ def learning():
 
 def classification_cases():
     """Each has a name, a frame and the column to predict."""
-    penguins, fair = ggplot.penguins.drop(columns="year"), of_statsmodels("fair")
+    penguins, fair = ggplot.penguins.drop(columns="year"), load("fair")
     fair = fair.assign(affairs=fair.affairs > 0)
-    voters = of_statsmodels("anes96").drop(columns="logpopul")
+    voters = load("anes96").drop(columns="logpopul")
     counties = ggplot.midwest[["state", "inmetro", "area", "popdensity", "percwhite", "percollege"]]
     yield "penguins: species", unordered(penguins), "species"
     yield "penguins: sex", unordered(penguins), "sex"

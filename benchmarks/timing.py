@@ -1,6 +1,7 @@
 """Timing, and tables in Markdown."""
 
-import time
+from functools import partial
+from time import perf_counter
 
 import torch
 
@@ -9,11 +10,11 @@ def seconds(call, budget=1.0, warm=True):
     """The best of as many runs as fit in the budget, after one that compiles."""
 
     def once():
-        start = time.perf_counter()
+        start = perf_counter()
         call()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return perf_counter() - start
 
     if warm:
         once()
@@ -42,17 +43,32 @@ def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def comparison(title):
-    table(title, "Case", "torchparzen", "Peer", "Its time", "Speed-up")
-
-
-def compare(case, ours, peers):
-    """A row for our time against the fastest of the peers' times."""
-    name = min(peers, key=peers.get)
-    row(case, duration(ours), name, duration(peers[name]), ratio(peers[name] / ours))
-
-
 def seconds_each(*calls, budget=1.0):
     """The best time of each call. They take turns, so that a noisy spell slows all alike."""
     rounds = [[seconds(call, budget / 4, warm=turn == 0) for call in calls] for turn in range(4)]
     return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def seconds_scaled(evaluate, x, rows, has_set_up=True, budget=0.25):
+    """The time for all the queries, from the first `rows`. What one query takes is not scaled."""
+    some = seconds(partial(evaluate, x[:rows]), budget)
+    if rows >= len(x):
+        return some
+    if not has_set_up:
+        return some * len(x) / rows
+    one = seconds(partial(evaluate, x[:1]), budget)
+    if some < 2 * one:  # the difference would be mostly noise
+        return seconds_scaled(evaluate, x, 8 * rows, budget=budget)
+    return one + (some - one) * (len(x) - 1) / (rows - 1)
+
+
+def ratios_by_features(title, features, cases):
+    """`cases(d)` gives each row's call, and the call that is its unit of time."""
+    table(title, "Case", *(f"d={d}" for d in features))
+    cells = {}
+    for d in features:
+        for name, calls in cases(d).items():
+            time, unit = seconds_each(*calls, budget=0.1)
+            cells.setdefault(name, []).append(ratio(time / unit))
+    for name, values in cells.items():
+        row(name, *values)
