@@ -7,6 +7,7 @@ statistical accuracy. A section that is in both groups runs both parts when it i
 import os
 import platform
 import sys
+import time
 import warnings
 from pkgutil import resolve_name
 
@@ -78,11 +79,13 @@ def main(words):
     # tqdm reads this when torch imports it, and new processes inherit both.
     os.environ |= {"TQDM_DISABLE": "1", "PYTHONWARNINGS": "ignore"}
     print(header(), flush=True)
+    start = time.perf_counter()
     for part in parts:
-        run = resolve_name(f"benchmarks.{part}")
-        torch.manual_seed(0)
         with warnings.catch_warnings(action="ignore"):
+            run = resolve_name(f"benchmarks.{part}")
+            torch.manual_seed(0)
             run()
+    print(f"\nThis took {(time.perf_counter() - start) / 60:.1f} minutes.")
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def unchanged(output):
     return output
 
 
-def measure(name, peer, x, expected, read=unchanged, budget=0.25):
+def measure(name, peer, x, expected, read=unchanged, budget=0.1):
     """One peer's time and error. `read` turns its output into the form of `expected`."""
     rows = min(len(x), peer.rows or len(x))
     try:
@@ -79,7 +79,7 @@ def race(x, expected, ours, peers, read=unchanged):
     limit = min(LONGEST_RUN, CLOSE * min(times.values(), default=0))
     leaders = [name for name in sorted(times, key=times.get)[:2] if times[name] <= limit]
     calls = [*ours.values(), *(peers[name].evaluate for name in leaders)]
-    again = seconds_each(*(partial(call, x) for call in calls), budget=0.4)
+    again = seconds_each(*(partial(call, x) for call in calls), budget=0.3)
     for name, time in zip(leaders, again[len(ours) :], strict=True):
         results[name] = results[name]._replace(seconds=time, is_scaled=False)
     own = [

@@ -8,15 +8,15 @@ from torch.utils.checkpoint import checkpoint
 import torchparzen as tp
 from benchmarks import peers, steps
 from benchmarks.comparing import comparison
-from benchmarks.evaluation import N, direct, scott
+from benchmarks.evaluation import FEWER, N, direct, scott
 from benchmarks.features import compare_neighbours
 from benchmarks.timing import ratios_by_features
 from tests import oracle
 
 
 def fused_calls(d):
-    x, samples, weights = torch.randn(N, d), torch.randn(N, d), torch.rand(32, N)
-    scale = torch.full((d,), scott(N, d))
+    x, samples, weights = torch.randn(FEWER, d), torch.randn(FEWER, d), torch.rand(32, FEWER)
+    scale = torch.full((d,), scott(FEWER, d))
     given = (x, samples, scale)
     forward, one = partial(direct, *given), partial(direct, *given, weights=weights[0])
     loss = partial(steps.squared_score, direct)
@@ -40,7 +40,8 @@ def fused_calls(d):
 
 
 def fused_costs():
-    ratios_by_features("Time over a forward pass, every pair", (2, 4, 16, 64), fused_calls)
+    title = f"Time over a forward pass, every pair of {FEWER:,} points"
+    ratios_by_features(title, (2, 4, 16, 64), fused_calls)
 
 
 def mixture_head(x, samples, h, logits):

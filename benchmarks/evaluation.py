@@ -1,5 +1,6 @@
 """Evaluating a density on the CPU by summing every pair."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from benchmarks.timing import ratios_by_features
 from tests.oracle import KERNELS
 
 N = 20_000
+FEWER = 8000  # points, for the many ratios of our own calls
 CHART = Path(__file__).parents[1] / "docs" / "speed.png"
 
 
@@ -29,20 +31,26 @@ def against_peers(case, x, samples, h, names):
     return compare(case, x, expected, ours, peers.gaussians(samples, h, names))
 
 
+def contenders(d):
+    """Those that are far behind with fewer features would take minutes with more."""
+    most = {"torch.compile": 16, "scikit-learn with rtol": 8}
+    most |= dict.fromkeys(("compiled product", *peers.IN_TORCH), math.inf)
+    return [name for name in peers.CPU if d <= most.get(name, 64)]
+
+
 def every_pair():
     comparison(f"Every pair: Gaussian, float32, {N:,} samples and queries")
     rates = {}
     for d in (1, 2, 3, 8, 16, 64, 784):
-        results = against_peers(f"d={d}", *torch.randn(2, N, d), scott(N, d), peers.CPU)
+        results = against_peers(f"d={d}", *torch.randn(2, N, d), scott(N, d), contenders(d))
         rates[d] = {result.name: N * N / result.seconds for result in results if result.is_right}
     for m, n in ((10, 10**6), (10**6, 10)):
         for d in (3, 64):
             case, names = f"{m:,} queries on {n:,}, d={d}", (*peers.COMPILED, *peers.IN_TORCH)
-            against_peers(case, torch.randn(m, d), torch.randn(n, d), 0.5, (*names, "PyKeOps"))
-    for d in (1, 2, 8):
-        x, samples = torch.randn(2, N, d, dtype=torch.float64)
-        names = ("torch.compile", *peers.IN_TORCH, "SciPy", "scikit-learn")
-        against_peers(f"float64, d={d}", x, samples, scott(N, d), names)
+            against_peers(case, torch.randn(m, d), torch.randn(n, d), 0.5, names)
+    x, samples = torch.randn(2, N, 2, dtype=torch.float64)
+    names = (*peers.COMPILED, *peers.IN_TORCH, "SciPy", "scikit-learn")
+    against_peers("float64, d=2", x, samples, scott(N, 2), names)
     chart(rates)
 
 
@@ -55,7 +63,7 @@ def untuned_sizes(title):
 
 
 def chart(rates):
-    """A peer has no point where it failed or was wrong."""
+    """A peer has no point where it was left out, failed or was wrong."""
     from matplotlib import pyplot
 
     figure, ax = pyplot.subplots(figsize=(7.5, 4), layout="constrained")
@@ -74,8 +82,8 @@ def chart(rates):
 
 def relative_costs():
     def cases(d):
-        x, samples, weights = torch.randn(N, d), torch.randn(N, d), torch.rand(N)
-        scale = torch.full((d,), scott(N, d))
+        x, samples, weights = torch.randn(FEWER, d), torch.randn(FEWER, d), torch.rand(FEWER)
+        scale = torch.full((d,), scott(FEWER, d))
 
         def differentiate(*chosen):
             tensors = (x, samples, scale, weights)
@@ -91,5 +99,5 @@ def relative_costs():
             calls[kernel] = partial(direct, x, samples, bandwidth, kernel=kernel)
         return {name: (call, partial(direct, x, samples, scale)) for name, call in calls.items()}
 
-    title = "Time over our own Gaussian forward pass, every pair"
+    title = f"Time over our own Gaussian forward pass, every pair of {FEWER:,} points"
     ratios_by_features(title, (1, 3, 16, 64), cases)

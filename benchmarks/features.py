@@ -127,5 +127,5 @@ def main():
     draws(samples)
     cdf(x[:1000, :1].clone(), samples[:, :1].clone())
     estimator(x, samples)
-    for n, d in [(1000, 2), (20_000, 2), (200_000, 2), (20_000, 5), (20_000, 11), (20_000, 64)]:
+    for n, d in [(1000, 2), (20_000, 2), (200_000, 2), (20_000, 11), (20_000, 64)]:
         compare_neighbours(n, n, d, 10)

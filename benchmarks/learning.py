@@ -59,14 +59,14 @@ def by_autograd(rows, lengths):
 
 
 def ours(rows, structure):
-    return tp.learn_bandwidth(rows, structure=structure).bandwidth
+    return tp.learn_bandwidth(rows, structure=structure, progress=False).bandwidth
 
 
 def timed_fit(learn, rows):
     """The seconds and the bandwidth. A fit to fewer rows first compiles, or starts the workers."""
     found = []
     learn(rows[: len(rows) // 10])
-    return seconds(lambda: found.append(learn(rows)), 2.0, warm=False), found[0]
+    return seconds(lambda: found.append(learn(rows)), 0.5, warm=False), found[0]
 
 
 def exact_loo(rows, bandwidth, count):

@@ -6,6 +6,7 @@ function does all the set-up at each call, as `log_density` does; a `fitted_` on
 
 import contextlib
 import io
+import logging
 import math
 from functools import partial
 
@@ -42,6 +43,7 @@ def cdist_formula(x, samples, h):
 
 def compiled(function):
     """For each shape anew, and never with a silent return to eager torch."""
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it looks for CUDA
     return torch.compile(
         function, dynamic=False, fullgraph=True, isolate_recompiles=True, recompile_limit=64
     )
@@ -74,7 +76,7 @@ def chunked_torch(samples, h):
 
 def compiled_torch(samples, h, formula=bare_formula):
     fused = compiled(formula)
-    on_the_cpu = 2 * 10**7 if formula is bare_formula else 4 * 10**6  # a product stores its pairs
+    on_the_cpu = 2 * 10**7 if formula is bare_formula else 5 * 10**6  # a product stores its pairs
     # A chunk scales every sample again, so it needs enough queries to pay for that.
     elements = 2**30 if samples.is_cuda else max(on_the_cpu, 10 * len(samples))
     return in_chunks(lambda x: fused(x, samples, h), samples, elements)
@@ -248,17 +250,21 @@ COMPILED = ("torch.compile", "compiled product")
 IN_TORCH = ("flash attention", "chunked torch")
 
 
-def on_part(make, samples, *arguments, pairs=1e8, has_set_up=True):
+def on_part(make, samples, *arguments, pairs=1e8):
     """A peer that is first timed on about this many pairs, or fewer if they have many features."""
     rows = max(50, int(pairs / len(samples) / max(1, samples.shape[1] / 32)))
-    return Peer(lazily(make, samples, *arguments), rows, has_set_up)
+    return Peer(lazily(make, samples, *arguments), rows)
 
 
-def gaussians(samples, h, names=tuple(CPU)):
-    return {
-        name: on_part(CPU[name][0], samples, h, pairs=CPU[name][1], has_set_up=name not in COMPILED)
-        for name in names
-    }
+def gaussians(samples, h, names):
+    def peer(name):
+        make, pairs = CPU[name]
+        if name in COMPILED:  # whole chunks and no lone query, as each shape compiles anew
+            rows = max(10, int(pairs / len(samples)))
+            return Peer(lazily(make, samples, h), rows, has_set_up=False)
+        return on_part(make, samples, h, pairs=pairs)
+
+    return {name: peer(name) for name in names}
 
 
 def formulas(samples, h):

@@ -69,8 +69,7 @@ def per_sample_factors():
         (300_000, 1, False),
         (300_000, 2, False),
         (300_000, 2, True),
-        (10**6, 2, False),
-        (300_000, 3, False),
+        (100_000, 3, False),
     ]:
         samples, scale = torch.randn(n, d).exp(), torch.tensor(scott(n, d))
         by_place = samples.prod(1).pow(1 / d).clamp(0.1, 10)

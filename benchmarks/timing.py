@@ -45,11 +45,15 @@ def row(*cells):
 
 def seconds_each(*calls, budget=1.0):
     """The best time of each call. They take turns, so that a noisy spell slows all alike."""
-    rounds = [[seconds(call, budget / 4, warm=turn == 0) for call in calls] for turn in range(4)]
+    rounds = []
+    for turn in range(4):
+        rounds.append([seconds(call, budget / 4, warm=turn == 0) for call in calls])
+        if turn == 1 and sum(rounds[-1]) > 1:  # long calls average their own noise
+            break
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
-def seconds_scaled(evaluate, x, rows, has_set_up=True, budget=0.25):
+def seconds_scaled(evaluate, x, rows, has_set_up=True, budget=0.1):
     """The time for all the queries, from the first `rows`. What one query takes is not scaled."""
     some = seconds(partial(evaluate, x[:rows]), budget)
     if rows >= len(x):
