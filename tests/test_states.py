@@ -162,7 +162,8 @@ def test_only_the_parameters_load_and_hooks_run(name):
     module.register_load_state_dict_post_hook(lambda *_: calls.append("after"))
     state = {f"{key}!": x for key, x in source.named_parameters()}
     keys = module.load_state_dict(state, strict=False)
-    assert set(keys.missing_keys) == set(dict(module.named_buffers())) and not keys.unexpected_keys
+    saved_buffers = dict(module.named_buffers()).keys() & module.state_dict().keys()
+    assert set(keys.missing_keys) == saved_buffers and not keys.unexpected_keys
     assert calls == ["before", "after"] and torch.equal(module(queries), source(queries))
 
 

@@ -38,15 +38,16 @@ from torchparzen._tensors import broadcast_batches
 from torchparzen.nn._record import DensityRecord
 
 OPTIONAL = ("log_weights", "log_weight_offsets", "per_sample")  # each has a value for every row
-LOG_OF_ZERO = -1e30  # as it is kept: a moving average of -inf is NaN
+LOG_OF_ZERO = -1e30  # stands for -inf, whose moving average would be NaN
 
 
 def kept_logs(logs: Tensor) -> Tensor:
+    """Log weights as a module keeps them, with no -inf."""
     return logs.clamp_min(LOG_OF_ZERO)
 
 
 def true_logs(kept: Tensor) -> Tensor:
-    """With -inf for a zero, however an average has rounded or diluted it."""
+    """Undo `kept_logs`, even after an average has rounded or diluted its stand-in for -inf."""
     return torch.threshold(kept, LOG_OF_ZERO * 1e-10, -math.inf)
 
 
@@ -116,16 +117,16 @@ class Parts(NamedTuple):
         return Bandwidth.unchecked(factor, is_matrix(structure), self.per_sample)
 
     def estimate(
-        self, record: DensityRecord, settings: Settings, looks: bool, index: Any = None
+        self, record: DensityRecord, settings: Settings, may_read: bool, index: Any = None
     ) -> Estimate:
-        """Unless it `looks` at the values, bad ones give NaN instead of an error."""
+        """Bad values raise if it `may_read` them, and otherwise give NaN."""
         samples, bandwidth = self.samples, self.bandwidth(record)
-        if looks:
+        if may_read:
             require_finite_rows(samples, "samples")
             _require_valid(bandwidth)
         if record.spherical:  # learning carries samples off the sphere
-            samples = unit_rows(samples, "samples", looks)
-            bandwidth = with_one_length(bandwidth) if looks else bandwidth
+            samples = unit_rows(samples, "samples", may_read)
+            bandwidth = with_one_length(bandwidth) if may_read else bandwidth
         if record.domain is not None:
             samples = record.domain.fold(samples)  # learning may have carried one outside
         logs = None if self.log_weights is None else true_logs(self.log_weights)
@@ -145,13 +146,18 @@ class Parts(NamedTuple):
             record.spherical,
         )
         if codings is not None and data.categorical:
-            data = _with_exact_codes(data, looks)
-        if looks and weights and readable(weights.logs) and math.isnan(weights.logs.detach().sum()):
+            data = _with_exact_codes(data, may_read)
+        if (
+            may_read
+            and weights
+            and readable(weights.logs)
+            and math.isnan(weights.logs.detach().sum())
+        ):
             data.with_rows(samples, logs)  # which says what is wrong with them
         return Estimate(data, bandwidth, get_kernel(record.kernel), settings)
 
 
-def _with_exact_codes(data: Data, looks: bool) -> Data:
+def _with_exact_codes(data: Data, may_read: bool) -> Data:
     """An average of equal codes may be a rounding error off, and would then equal no query's."""
     require_exact_codes(data)
     samples = data.samples
@@ -167,7 +173,7 @@ def _with_exact_codes(data: Data, looks: bool) -> Data:
         "that feature is categorical, and has no such code. Modules with categories can be "
         "averaged only if they hold the same rows"
     )
-    codes = require(codes, valid, "samples", rule) if looks else codes.where(valid, math.nan)
+    codes = require(codes, valid, "samples", rule) if may_read else codes.where(valid, math.nan)
     return replace(data, samples=codes.where(coded, samples))
 
 

@@ -8,6 +8,7 @@ dtype, so a mean of equal records reads the same, and a mean of others fails its
 import contextlib
 import json
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Self
@@ -71,7 +72,7 @@ class TableRecord(Record):
 
 
 def listed(codings: Codings | None) -> tuple[Any, ...] | None:
-    """Of each coding its labels, or their count if they are 0, 1, 2, ..., and its order."""
+    """For each coding, its labels and whether they are ordered. Labels 0, 1, ... become a count."""
     return codings and tuple(x and (_shortened(x), x.is_ordered) for x in codings)
 
 
@@ -131,11 +132,21 @@ def _text_in(body: bytes) -> bytes:
     return body.rstrip(b"\0")
 
 
-def encode(record: Record, like: Tensor) -> Tensor:
-    """In floats, since a moving average of integers is truncated."""
-    bits = np.unpackbits(np.frombuffer(record.sealed, np.uint8), bitorder="little")
+def as_bits(data: bytes, like: Tensor) -> Tensor:
+    """One float for each bit. A moving average of integers would be truncated."""
+    bits = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")
     with torch.inference_mode(False):  # which would not count writes to it
         return torch.from_numpy(bits).to(like.device, torch.promote_types(like.dtype, torch.float))
+
+
+def starts_with(bits: Tensor, checksum: int) -> Tensor:
+    """Whether the first 32 bits are the checksum. The answer is a tensor, so it can be traced."""
+    places = torch.arange(32, device=bits.device)
+    return ((bits[:32] != 0).long() << places).sum() == checksum
+
+
+def encode(record: Record, like: Tensor) -> Tensor:
+    return as_bits(record.sealed, like)
 
 
 def decode[R: Record](settings: Tensor, known: R) -> R:
@@ -168,8 +179,7 @@ def _opened[R: Record](data: bytes, known: R) -> R:
         raise ValueError(
             "settings is damaged, or is an average of modules that differ in their kernel, "
             "structure, bounds, column names, categories, classes or in which tensors they have. "
-            "Average only modules that share these. Under DistributedDataParallel, give all ranks "
-            "tensors of the same shapes."
+            "Average only modules that share these."
         )
     if text == known.text:
         return known
@@ -185,8 +195,8 @@ def _opened[R: Record](data: bytes, known: R) -> R:
 
 def _stamp(settings: Tensor) -> tuple[int, list[float] | None]:
     """What changes with a buffer. Only its values show a write through ``.data``."""
-    looks = settings.is_cpu and settings.ndim == 1 and is_eager()
-    return version(settings), settings[: 8 * CHECK_BYTES].tolist() if looks else None
+    may_read = settings.is_cpu and settings.ndim == 1 and is_eager()
+    return version(settings), settings[: 8 * CHECK_BYTES].tolist() if may_read else None
 
 
 class RecordMemo[R: Record]:
@@ -204,8 +214,11 @@ class RecordMemo[R: Record]:
     def _keep(self, record: R) -> None:
         self.record, self._checksum = record, zlib.crc32(record.text)
 
-    def read(self, settings: Tensor) -> R | None:
-        """The record in the buffer, or None where values cannot be read."""
+    def read(self, settings: Tensor, on_rewrite: Callable[[], None]) -> R | None:
+        """The record in the buffer, or None where values cannot be read.
+
+        If the module's own buffer has been written to, `on_rewrite` is called first.
+        """
         if is_traced():
             return None
         if not isinstance(settings, Tensor):
@@ -216,6 +229,8 @@ class RecordMemo[R: Record]:
             return record
         if not readable(plain):
             return None
+        if plain is self._own:
+            on_rewrite()
         record = decode(settings, self.record)
         self._last = (plain, stamp, record)
         if plain is self._own:
@@ -224,5 +239,4 @@ class RecordMemo[R: Record]:
 
     def matches(self, settings: Tensor) -> Tensor:
         """Whether the buffer holds `record`, found without reading it."""
-        places = torch.arange(32, device=settings.device)
-        return ((settings[:32] != 0).long() << places).sum() == self._checksum
+        return starts_with(settings, self._checksum)

@@ -115,12 +115,13 @@ def _require_room_for_codes(dtype: torch.dtype, record: DensityRecord) -> None:
 
 def _estimate(parts: Parts, record: DensityRecord, device: torch.device) -> Estimate:
     moved = Parts._make(x if x is None else x.detach().to(device) for x in parts)
-    return moved.checked(record).estimate(record, Settings(), looks=True)
+    return moved.checked(record).estimate(record, Settings(), may_read=True)
 
 
 def _require_same_scores(
     exact: Estimate, given: Parts, rounded: Parts, record: DensityRecord
 ) -> None:
+    """Refuse a float64 state whose scores would change if it were rounded to float32."""
     samples, logs, factor, per_sample = exact.tensors
     try:
         its_logs: Any = _estimate(rounded, record, samples.device).data.log_weights
@@ -143,12 +144,12 @@ def _require_same_scores(
         )
 
 
-def checked_priors(log_priors: Tensor, count: int, looks: bool) -> Tensor:
+def checked_priors(log_priors: Tensor, count: int, may_read: bool) -> Tensor:
     if log_priors is None or log_priors.shape != (count,):
         shape = None if log_priors is None else tuple(log_priors.shape)
         raise ValueError(f"log_priors has shape {shape}, but there are {count} classes.")
     logs = as_tensor(log_priors, "log_priors")
-    if looks and not abs(logs.detach().max().item()) < 1e20:
+    if may_read and not abs(logs.detach().max().item()) < 1e20:
         rule = "priors must be finite and not all zero"
         require(logs, logs.abs() < 1e20 if logs.max() < 0 else logs < 1e20, "log_priors", rule)
     return logs

@@ -45,39 +45,45 @@ def _log_priors(priors: ArrayLike | None, partition: Partition, data: Data) -> T
 
 
 class ParzenClassifier(RecordedModule[ClassifierRecord]):
-    """Log posteriors from class priors and a Parzen density for each class.
+    """A Bayes classifier as a layer, with a Parzen-window density for each class.
+
+    Its forward pass gives the log probability of each class.
 
     Parameters
     ----------
     samples : array of shape (n, d) or (n,)
+        The training rows, of which the module keeps a copy.
     labels : array of shape (n,)
-        Integers or strings.
+        Each row's class, as integers or strings.
     bandwidth : str, float, array of shape (d,) or Bandwidth
-        "learn", a rule's name, or a bandwidth at which all classes start.
+        "learn", the name of a rule, or a bandwidth at which all classes start.
     shared : bool, optional
-        True learns one bandwidth that tells the classes apart, as `learn_bandwidth` does with
-        `labels`. False learns the one that suits each class's density. By default, whichever
-        gives the higher leave-one-out posterior. A rule is applied to each class unless this is
-        True.
+        True learns one bandwidth that tells the classes apart, as `torchparzen.learn_bandwidth`
+        does with `labels`. False learns for each class the one that suits its density. The default
+        tries both, and keeps the one that better predicts each row's class from the other rows.
+        A rule is applied to each class, unless this is True.
     groups : integer array of shape (n,), optional
-        While learning, score each sample from the samples outside its group.
-    priors : array of shape (classes,), optional
-        Relative, by label or in the order of `classes`. By default, shares of the weight.
+        A label for each row. While learning, rows with the same label are left out together.
+    priors : array of shape (classes,) or dict, optional
+        The classes' relative probabilities, in the order of `classes` or by label. The default is
+        each class's share of the weight.
     structure : {"auto", "scalar", "diagonal", "full", "covariance"}, optional
-        As in `learn_bandwidth` for "learn", and otherwise as in `ParzenDensity`.
+        The form of the bandwidth: as in `torchparzen.learn_bandwidth` for "learn", and otherwise
+        as in `ParzenDensity`.
     adaptive : bool, optional
-        As in `learn_bandwidth`. True gives each class a bandwidth of its own, with factors.
+        Whether "learn" widens the windows where samples are sparse. True gives each class a
+        bandwidth of its own.
     learn_bandwidth : bool, optional
-        Whether the bandwidths are parameters. By default, if the kernel has a gradient.
+        Whether the bandwidths are parameters. By default they are, if the kernel has a gradient.
     kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
-        As in `log_density`.
+        As in `torchparzen.log_density`.
 
     Attributes
     ----------
-    classes : list
-        The labels in ascending order, which is the order of the output's last axis.
     densities : ModuleList of ParzenDensity
-    shared : bool
+        The density of each class, in the order of `classes`.
+    log_priors : Tensor of shape (classes,)
+        The logarithms of the priors.
 
     Examples
     --------
@@ -180,7 +186,10 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
 
     @property
     def classes(self) -> list[Any]:
-        """The labels, in the order of the output's last axis. Assigning others renames them."""
+        """The labels, in the order of the output's last axis.
+
+        They start in ascending order. Assign as many other labels to rename the classes.
+        """
         return list(self._record().classes)
 
     @classes.setter
@@ -198,16 +207,25 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
         return all(x.per_sample is None and torch.equal(x.factor, first.factor) for x in others)
 
     def forward(self, x: ArrayLike) -> Tensor:
-        """Log posteriors (..., classes). Where every class has zero density they are the priors."""
-        (record, matches), densities, kept = (
-            self._record_for_call(),
-            self.densities,
-            self.log_priors,
-        )
+        """Give the log probability of each class at each query.
+
+        Parameters
+        ----------
+        x : array of shape (..., d)
+            The queries. One with a category that the samples lack is classified by its other
+            features.
+
+        Returns
+        -------
+        Tensor of shape (..., classes)
+            Log posteriors. Where every class has zero density, they are the log priors.
+        """
+        record, matches = self._record_for_call()
+        densities, kept = self.densities, self.log_priors
         if len(densities) != len(record.classes):
             raise ValueError(f"There are {len(densities)} densities for {self.classes}.")
-        looks = kept is not None and kept.is_cpu and readable(kept)
-        log_priors = true_logs(checked_priors(kept, len(densities), looks))
+        may_read = kept is not None and kept.is_cpu and readable(kept)
+        log_priors = true_logs(checked_priors(kept, len(densities), may_read))
         if matches is not None:
             log_priors = log_priors.where(matches, math.nan)
         if record.codings is not None:
@@ -224,11 +242,12 @@ class ParzenClassifier(RecordedModule[ClassifierRecord]):
         return classifier_update(entries, self.log_priors, self._last_record(), assign)
 
     def extra_repr(self) -> str:
+        """List the classes, for when the module is printed."""
         return f"classes={list(self._last_record().classes)}"
 
 
 def _for_each_class(coding: Coding | None, classes: int) -> Coding | None:
-    """Much text is kept once, by the classifier. Its densities then know only the codes."""
+    """The coding that each density keeps. Long lists of labels stay with the classifier alone."""
     if (
         coding is None
         or coding.has_numbers

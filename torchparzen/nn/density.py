@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 
 from torchparzen._bandwidth.parametrisation import is_matrix, zero_parameters
 from torchparzen._bandwidth.rules import require_structure
@@ -48,24 +49,42 @@ def _require_gradient(kernel: Kernel, is_needed: bool) -> None:
 
 
 class ParzenDensity(RecordedModule[DensityRecord]):
-    """A Parzen-window estimate whose forward pass gives log densities.
+    """A Parzen-window density as a layer, whose forward pass gives log densities.
 
-    It keeps a copy of the samples. The bandwidth's parameters are logarithms relative to the
+    The module keeps a copy of the samples. The bandwidth is learned as logarithms relative to the
     starting bandwidth, so one learning rate suits data in any units.
 
     Parameters
     ----------
-    samples, bandwidth
-        As in `log_density`.
-    kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
-        As in `log_density`.
+    samples : array of shape (*batch, n, d) or (n,)
+        The data, with one point in each row.
+    bandwidth : str, float, array of shape (d,) or Bandwidth
+        The starting bandwidth: a length in the data's units, one for each feature, the name of a
+        rule, or "learn" for the result of `torchparzen.learn_bandwidth`.
     structure : {"scalar", "diagonal", "full", "covariance"}, optional
-        What is learned: one factor on the lengths, each length, a whole matrix, or one
-        factor on a matrix. By default, the form in which `bandwidth` was given; for a rule,
-        "diagonal". "learn" starts from the fit of this structure, or by default from that of
-        "auto", whose form it keeps.
+        What is learned: one factor on all the lengths, each length, a whole matrix, or one factor
+        on a matrix. The default is the form in which `bandwidth` was given, and "diagonal" for a
+        rule. With "learn", the starting bandwidth is fitted with this structure too; by default
+        that fit chooses the form.
     learn_bandwidth, learn_samples, learn_weights : bool
         Which parts are parameters. The others are buffers. Categories are never learned.
+    kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+        As in `torchparzen.log_density`.
+
+    Attributes
+    ----------
+    samples : Tensor of shape (*batch, n, d)
+        The data. A category is held as its numeric code.
+    log_weights : Tensor of shape (*batch, n) or None
+        The logarithms of the relative weights that were given.
+    log_weight_offsets : Tensor of shape (*batch, n) or None
+        What `learn_weights` adds to them.
+    per_sample : Tensor of shape (*batch, n) or None
+        Each sample's factor on the bandwidth.
+    start : Tensor of shape (*batch, d) or (*batch, d, d)
+        The starting lengths, or a lower triangular matrix.
+    raw_bandwidth : Tensor
+        What has been learned on top of `start`. Zero leaves it as it is.
 
     Examples
     --------
@@ -180,7 +199,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         self._keep_codes()
 
     def _keep_codes(self) -> None:
-        """Codes have no gradient, but weight decay moves all of a parameter."""
+        """Copy learned samples that have categories, whose codes weight decay would change."""
         samples = self._parameters.get("samples")
         if samples is not None and categorical_features(self._last_record().codings):
             with torch.inference_mode(False):
@@ -210,7 +229,7 @@ class ParzenDensity(RecordedModule[DensityRecord]):
 
     @property
     def kernel(self) -> str:
-        """The kernel's name. Assigning another keeps the bandwidth as it is."""
+        """The kernel's name. You may assign another name, which leaves the bandwidth as it is."""
         return self._record().kernel
 
     @kernel.setter
@@ -221,15 +240,22 @@ class ParzenDensity(RecordedModule[DensityRecord]):
 
     @property
     def structure(self) -> str:
-        """What `raw_bandwidth` can change."""
+        """Which part of the bandwidth is learned: "scalar", "diagonal", "full" or "covariance"."""
         return self._record().structure
 
     @property
     def bandwidth(self) -> Bandwidth:
-        """The present bandwidth, differentiable in the module's parameters."""
+        """The present `Bandwidth`, through which gradients flow to the module's parameters."""
+        self._refresh_pruned()
         record = self._record()
         found = self._parts().checked(record).bandwidth(record)
         return labelled(found, record.columns, self._index)
+
+    def _refresh_pruned(self) -> None:
+        """Torch applies a pruning mask only before `forward`. Other methods need it too."""
+        for hook in self._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod):
+                hook(self, ())
 
     def _parts(self) -> Parts:
         held = self._buffers | self._parameters  # much faster than attributes
@@ -245,14 +271,8 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         parts = given.checked(record)
         if record.codings is not None:
             parts = self._with_kept_codes(parts, record)
-        if not is_traced():
-            in_group = distributed.is_available() and distributed.is_initialized()
-            if not self._is_copy_for_one_call:
-                self._watch(given, in_group)
-            if in_group and torch.is_grad_enabled():
-                # DistributedDataParallel rewrites buffers at each call, and in torch 2.11
-                # that spoils the backward pass of the calls before it.
-                parts = Parts._make(x if x is None or x.requires_grad else x.clone() for x in parts)
+        if not (self._is_replica or is_traced()):
+            self._watch(given)
         # On a GPU, reading values would stall the stream.
         estimate = parts.estimate(record, self._settings, parts.samples.is_cpu, self._index)
         if matches is None:
@@ -263,33 +283,66 @@ class ParzenDensity(RecordedModule[DensityRecord]):
             estimate, bandwidth=Bandwidth.unchecked(factor, window.is_matrix, window.per_sample)
         )
 
-    def _watch(self, parts: Parts, rewritten: bool = False) -> None:
+    def _watch(self, parts: Parts) -> None:
+        """Let the plans for a GPU be forgotten if the tensors have changed."""
         assert self._settings.plans is not None
-        self._settings.plans.watch(parts[:4], rewritten)
+        self._settings.plans.watch(parts[:4])
 
     def _replicate_for_data_parallel(self) -> ParzenDensity:
         self._watch(self._parts())  # the replicas share the plans, which are kept by device
         return super()._replicate_for_data_parallel()
 
     def forward(self, x: ArrayLike, *, ignore_unseen: bool = False) -> Tensor:
-        """The log density at `x`, with the shapes of `log_density`.
+        """Give the log density at each query.
 
-        A row with a category that the samples lack gets -inf or, with `ignore_unseen`, the density
-        of its other features.
+        Parameters
+        ----------
+        x : array of shape (*batch, m, d)
+            The queries, in any of the shapes that `torchparzen.log_density` takes.
+        ignore_unseen : bool
+            What to give a query with a category that the samples lack. False gives -inf, and True
+            the log density of its other features.
+
+        Returns
+        -------
+        Tensor of shape (*batch, m)
         """
         estimate = self._estimate()
         return estimate.evaluate(x, log_density_of_seen) if ignore_unseen else estimate.evaluate(x)
 
     def loo_log_density(self, groups: ArrayLike | None = None) -> Tensor:
-        """Each sample's log density from the samples outside its group."""
+        """Give each sample's log density as estimated from the other samples.
+
+        The negative of its mean is the loss with which to train the bandwidth. Scoring the samples
+        by `forward` would shrink it to zero, as each would lie under its own window.
+
+        Parameters
+        ----------
+        groups : integer array of shape (*batch, n), optional
+            A label for each sample. Samples with the same label are left out together.
+
+        Returns
+        -------
+        Tensor of shape (*batch, n)
+        """
+        self._refresh_pruned()
         return self._estimate().leave_out(groups)
 
     def distribution(self) -> Parzen:
-        """The present estimate as a distribution. Ask again after each optimiser step."""
+        """Give the present estimate as a distribution, to draw from or to integrate.
+
+        Returns
+        -------
+        torchparzen.Parzen
+            Gradients flow through it to the module's parameters. Ask for a new one after each
+            step of an optimiser.
+        """
+        self._refresh_pruned()
         # Its marginals and conditionals are other problems than those that were planned.
         return Parzen._of(replace(self._estimate(), settings=replace(self._settings, plans=None)))
 
     def extra_repr(self) -> str:
+        """Describe the samples, the kernel and the bandwidth, for when the module is printed."""
         try:
             record, bandwidth = self._record(), self.bandwidth
         except ValueError as error:  # printing is how one looks for the fault
@@ -306,8 +359,8 @@ class ParzenDensity(RecordedModule[DensityRecord]):
         learns = [label for name, label in LEARNABLE.items() if name in self._parameters]
         return ", ".join([*parts, f"structure={record.structure!r}", f"learns={learns}"])
 
-    def _prepare(self, state: Entries, prefix: str, *arguments: Any) -> None:
-        super()._prepare(state, prefix, *arguments)
+    def _prepare_to_load(self, state: Entries, prefix: str, *arguments: Any) -> None:
+        super()._prepare_to_load(state, prefix, *arguments)
         if prefix + "samples" in state:
             self._index = None
 
