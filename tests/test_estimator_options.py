@@ -121,7 +121,7 @@ def test_declared_classes_have_columns_before_they_have_rows():
 
 def test_batches_are_matched_by_column_and_drawn_as_frames():
     numbered = FRAME.set_axis([0, 1], axis=1)
-    estimator = KernelDensity().fit(numbered[:20]).partial_fit(numbered[20:][[1, 0]])
+    estimator = KernelDensity(bandwidth=1.0).fit(numbered[:20]).partial_fit(numbered[20:][[1, 0]])
     assert_allclose(estimator.score_samples(numbered), tp.log_density(FRAME, FRAME, 1.0))
     frame = pl.from_pandas(FRAME)
     draws = KernelDensity().partial_fit(frame[:9]).partial_fit(frame[9:]).sample(99, random_state=0)

@@ -61,7 +61,7 @@ def test_changing_the_import_keeps_the_results(kernel):
     assert ours.score(queries) == pytest.approx(theirs.score(queries))
     assert ours.bandwidth_ == theirs.bandwidth_
     added = dict.fromkeys(["structure", "adaptive", "bounds", "categorical", "device"])
-    added["periodic"] = False
+    added |= {"periodic": False, "bandwidth": None}  # which is 1.0 along numbers
     assert KernelDensity().get_params() == neighbors.KernelDensity().get_params() | added
 
 

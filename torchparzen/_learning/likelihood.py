@@ -17,9 +17,11 @@ from torchparzen._kernels import GAUSSIAN, Kernel, log_ball_volume
 from torchparzen._process import interruptibly
 from torchparzen._tensors import widest_float
 
-LONELY = 3  # starting bandwidths from all other rows, or median gaps if those are longer
-APART = 3  # times the gap of the loneliest row that is scored in full
+# A row's *gap* is its distance to the nearest sample that it may see. It is *lonely* if that is:
+LONELY = 3  # over so many starting bandwidths, and so many median gaps,
+APART = 3  # and over so many times the gap of any row that is not lonely.
 FORGIVEN = 10  # nats below its nearest-neighbour density, under which a lonely row cannot score
+LATTICE_FEATURES = 3  # the most in which the engine has a lattice
 SUBTRACTED_FROM = 3000  # rows, from which a lattice may be the fastest sum
 
 
@@ -87,7 +89,7 @@ class Likelihood:
         """Whether the engine can score all the rows in linear time, with a Gaussian kernel."""
         data = self.setup.data
         is_plain = self.scored.rows is None or self.scores_the_samples or data.domain is None
-        is_small = data.samples.shape[1] <= 3 and not data.categorical
+        is_small = data.samples.shape[1] <= LATTICE_FEATURES and not data.categorical
         return is_small and self.labels is None and is_plain
 
     def _may_subtract(self) -> bool:
@@ -122,11 +124,12 @@ class Likelihood:
         return replace(self, setup=replace(self.setup, kernel=kernel))
 
     def of(self, index: Tensor) -> Likelihood:
-        """Of some of the scored rows."""
+        """The likelihood of some of the scored rows."""
         return replace(self, scored=self.scored.take(index))
 
 
 def shares_of(log_weights: Tensor | None, rows: Tensor, shards: Shards) -> Tensor:
+    """The rows' weights in the widest dtype, summing to one over all shards."""
     shares = torch.ones(len(rows), dtype=widest_float(rows.device), device=rows.device)
     if log_weights is not None:
         shares = log_weights.to(shares).exp()
@@ -170,6 +173,17 @@ def forgiving(likelihood: Likelihood, gaps: Tensor, start: Tensor) -> Likelihood
         floors = -math.log(likelihood.setup.data.count) - volume - FORGIVEN
         floors = floors.where(gaps >= lonely[-1], -math.inf).to(likelihood.scored.points)
     return replace(likelihood, scored=likelihood.scored._replace(floors=floors, gaps=gaps))
+
+
+def outlier_notes(likelihood: Likelihood, bandwidth: Bandwidth) -> list[str]:
+    """A note, if some rows score only their floor under this bandwidth."""
+    if (floors := likelihood.scored.floors) is None:
+        return []
+    lonely = (floors > -math.inf).nonzero()[:, 0]
+    at_floor = likelihood.of(lonely).scores(bandwidth) == floors[lonely]
+    if not (count := int(likelihood.shards.total(at_floor.sum()))):
+        return []
+    return [f"outliers: {count} of the rows were too far out to widen the bandwidth"]
 
 
 def _spatial_order(points: Tensor, pieces: int) -> Tensor:

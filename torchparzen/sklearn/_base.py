@@ -19,6 +19,12 @@ from torchparzen._matching import Names, column_order, require_same_order
 from torchparzen._tensors import widest_float
 from torchparzen.sklearn._places import as_directions
 
+NO_TARGET = "no_validation"  # scikit-learn's `y` for an estimator that takes none
+
+
+def takes_targets(y: Any) -> bool:
+    return not (isinstance(y, str) and y == NO_TARGET)
+
 
 def refuse_masked(**arrays: ArrayLike) -> None:
     """scikit-learn's validation drops a mask, and would use the values beneath it."""
@@ -35,31 +41,30 @@ def refuse_reordered(X: ArrayLike, **per_row: ArrayLike) -> None:
         require_same_order(values, row_index(X), name, "X")
 
 
-def as_sklearn_array(values: ArrayLike, name: str) -> ArrayLike:
-    """A series of Polars or Arrow as a list, which every version of scikit-learn reads alike."""
-    series: Any = None if row_index(values) is not None else as_frame(values, name)
-    return series.to_list() if hasattr(series, "to_list") else values
-
-
 def checked_weights(sample_weight: ArrayLike, X: np.ndarray, may_be_zero: bool) -> np.ndarray:
-    """A fold of a search, or a batch, may have no weight at all, which scikit-learn refuses."""
+    """All the weights `may_be_zero` in a batch, or in a fold of a search."""
     refuse_masked(sample_weight=sample_weight)
-    sample_weight = as_sklearn_array(sample_weight, "sample_weight")
-    if may_be_zero and np.shape(sample_weight) == (len(X),) and not np.any(sample_weight):
-        return np.zeros(len(X))
-    return _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+    return _check_sample_weight(
+        sample_weight,
+        X,
+        dtype=np.float64,
+        ensure_non_negative=True,
+        allow_all_zero_weights=may_be_zero,
+    )
 
 
 class Estimator(BaseEstimator):
+    """Validates rows, and turns them into tensors on the estimator's `device`."""
+
     device: Any
     _columns: Names | None = None  # scikit-learn keeps the names only if all are strings
     _codings: Codings | None = None  # of the rows being fitted, and afterwards of the estimate
     _has_places = False  # whether the rows are latitudes and longitudes
 
-    def _validated(self, X: ArrayLike, y: Any = "no_validation", reset: bool = True) -> Any:
+    def _validated(self, X: ArrayLike, y: Any = NO_TARGET, reset: bool = True) -> Any:
         """The rows as float64, with codes in place of labels; and `y`, if one is given."""
         refuse_masked(X=X, y=y)
-        columns, y = column_names(X, "X"), as_sklearn_array(y, "y")
+        columns = column_names(X, "X")
         if reset:
             listed = getattr(self, "categorical", None)
             is_plain = listed is None and has_only_numbers(X)
@@ -83,19 +88,16 @@ class Estimator(BaseEstimator):
         return checked if order is None else checked[:, order]
 
     def _check_features(self, X: ArrayLike, y: Any, reset: bool) -> None:
-        """Their number and their names, but not their values."""
+        """Check the features' number and names, but not their values."""
         frame = as_frame(X, "X")
         native = X if frame is None else frame.to_native()
         validate_data(self, native, y, reset=reset, skip_check_array=True)
 
     def _checked(self, rows: Any, y: Any) -> Any:
         options = {"dtype": np.float64, "estimator": self}
-        has_y = not (isinstance(y, str) and y == "no_validation")
-        return (
-            check_X_y(rows, y, **options, **self._y_checks(y))
-            if has_y
-            else check_array(rows, **options)
-        )
+        if takes_targets(y):
+            return check_X_y(rows, y, **options, **self._y_checks(y))
+        return check_array(rows, **options)
 
     def _y_checks(self, y: Any) -> dict[str, bool]:
         is_given = not (y is None or isinstance(y, str))
@@ -114,17 +116,19 @@ class Estimator(BaseEstimator):
         if not self._needs_no_validation(X):
             check_is_fitted(self)
             X = self._validated(X, reset=False)
+        elif self.device is None and not self._has_places and X.flags.carray:
+            return torch.from_numpy(X)
         return self._points(X)
 
     def _needs_no_validation(self, X: ArrayLike) -> bool:
-        """Whether scikit-learn would pass `X` as it is. It takes longer than a small call."""
+        """Whether scikit-learn would pass `X` as it is. Asking it costs more than a small sum."""
         return (
             type(X) is np.ndarray
             and X.dtype == np.float64
             and X.ndim == 2
             and X.size > 0
             and X.shape[1] == getattr(self, "n_features_in_", None)
-            and not hasattr(self, "feature_names_in_")
+            and "feature_names_in_" not in self.__dict__
             and bool(np.isfinite(X).all())
         )
 
@@ -141,18 +145,46 @@ class Estimator(BaseEstimator):
 
 
 class Density(DensityMixin, Estimator):
+    """An estimator of a density. A subclass implements `_log_density`."""
+
     def _log_density(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _scores_to_total(self, x: Tensor) -> Tensor:
+        """What `score` adds up."""
         return self._log_density(x)
 
     def score_samples(self, X: ArrayLike) -> np.ndarray:
-        """The log density of each row."""
+        """Give the log density of each row.
+
+        Parameters
+        ----------
+        X : array or frame of shape (m, d)
+            Rows with the same columns as the training rows.
+
+        Returns
+        -------
+        ndarray of shape (m,)
+        """
         return self._log_density(self._queries(X)).cpu().numpy()
 
     def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
-        """The total log density of the rows, each times its weight."""
+        """Give the total log density of the rows.
+
+        Parameters
+        ----------
+        X : array or frame of shape (m, d)
+            Rows with the same columns as the training rows.
+        y : None
+            Ignored. Pipelines pass it.
+        sample_weight : array of shape (m,), optional
+            How much each row counts.
+
+        Returns
+        -------
+        float
+            The sum of each row's log density times its weight. Higher is better.
+        """
         scores = self._scores_to_total(self._queries(X)).cpu().numpy()
         if sample_weight is None:
             return scores.sum()

@@ -12,19 +12,24 @@ from torchparzen._codings import UNSEEN
 from torchparzen._estimate.categories import log_masses, penalties
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate
+from torchparzen.sklearn._group_sums import from_other_groups
 
 NO_DENSITY = float(np.finfo(np.float32).min)  # scikit-learn's metrics refuse -inf
 UNSEEN_ROWS = 0.5  # a new category is at most as likely as so many rows
 
 
 def log_chance_of_new(data: Data) -> float:
+    """The log of the greatest probability that a category can have if no sample has it."""
     shares = data.shares()
     return math.log(UNSEEN_ROWS * (1 / data.count if shares is None else float(shares @ shares)))
 
 
 class Constants(NamedTuple):
-    """The continuous features that never varied. Their lengths are borrowed from other features,
-    in other units, so any change in one counts as a new category does."""
+    """The continuous features that never varied.
+
+    Their lengths are borrowed from other features, in other units, and so say nothing. Any change
+    in such a feature counts as a new category does.
+    """
 
     features: np.ndarray
     values: np.ndarray
@@ -46,6 +51,8 @@ def _are_new(
 ) -> np.ndarray:
     """Whether no sample outside the query's group has its category, as (m, categorical)."""
     data = estimate.data
+    if not data.categorical:
+        return np.zeros((len(x), 0), dtype=bool)
     samples, queries = (points.cpu().numpy()[:, data.categorical] for points in (data.samples, x))
     if data.log_weights is not None:
         present = (data.log_weights > -math.inf).cpu().numpy()
@@ -60,9 +67,7 @@ def _are_new(
     return np.stack(found, 1)
 
 
-def _without_new(
-    estimate: Estimate, x: Tensor, query_labels: np.ndarray, labels: np.ndarray
-) -> tuple[Tensor, Tensor | float]:
+def _with_unseen(estimate: Estimate, x: Tensor, are_new: np.ndarray) -> tuple[Tensor, Tensor]:
     """The queries with each new category marked as unseen, and the log probability of those.
 
     That is the kernel's weight for another category, unless it is more than half a row's: a
@@ -70,12 +75,12 @@ def _without_new(
     """
     data, bandwidth = estimate.data, estimate.bandwidth
     if not data.categorical:
-        return x, 0.0
-    are_new = torch.as_tensor(_are_new(estimate, x, query_labels, labels), device=x.device)
+        return x, x.new_zeros(())
+    marked = torch.as_tensor(are_new, device=x.device)
     logs = -penalties(data, bandwidth) - log_masses(data, bandwidth)
     x = x.clone()
-    x[:, data.categorical] = x[:, data.categorical].masked_fill(are_new, UNSEEN)
-    return x, (are_new * logs.clamp_max(log_chance_of_new(data))).sum(1)
+    x[:, data.categorical] = x[:, data.categorical].masked_fill(marked, UNSEEN)
+    return x, (marked * logs.clamp_max(log_chance_of_new(data))).sum(1)
 
 
 def _finite(scores: Tensor) -> np.ndarray:
@@ -83,24 +88,30 @@ def _finite(scores: Tensor) -> np.ndarray:
 
 
 def scores_of_new(estimate: Estimate, x: Tensor) -> np.ndarray:
-    """Of rows (m, d) that are not among the samples."""
-    x, logs = _without_new(estimate, x, np.array(-1), np.zeros(estimate.data.count))
+    """The scores of rows (m, d) that are not among the samples."""
+    are_new = _are_new(estimate, x, np.array(-1), np.zeros(estimate.data.count))
+    x, logs = _with_unseen(estimate, x, are_new)
     return _finite(replace(estimate, ignores_unseen=True).at(x) + logs)
 
 
 def scores_left_out(estimate: Estimate, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Of the samples `rows`, each from the samples whose label is not its own."""
+    """The scores of the samples `rows`, each from the samples whose label is not its own."""
     data, scores = estimate.data, np.empty(len(rows))
-    _, places, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    is_plain = sizes[places[rows]] == 1
-    # Only leaving out every row in turn can take the lattice, and so linear time.
-    if not data.categorical and is_plain.sum() > data.count / 2:
-        scores[is_plain] = _finite(estimate.leave_out())[rows[is_plain]]
-    else:
-        is_plain[:] = False
-    if len(rest := rows[~is_plain]):
-        chosen, groups = (torch.as_tensor(x, device=data.samples.device) for x in (rest, labels))
-        x, logs = _without_new(estimate, data.samples[chosen], labels[rest], labels)
+    chosen, groups = (torch.as_tensor(x, device=data.samples.device) for x in (rows, labels))
+    are_new = _are_new(estimate, data.samples[chosen], labels[rows], labels)
+    has_new = are_new.any(1)
+    if has_new.any():
+        chosen = torch.as_tensor(rows[has_new], device=chosen.device)
+        x, logs = _with_unseen(estimate, data.samples[chosen], are_new[has_new])
         found = replace(estimate, ignores_unseen=True).leave_out_at(x, chosen, groups)
-        scores[~is_plain] = _finite(found + logs)
+        scores[has_new] = _finite(found + logs)
+
+    # Rows that are left out alone take one pass of the lattice, which serves every sample.
+    _, places, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    is_alone = (sizes[places[rows]] == 1) & ~has_new
+    is_alone &= is_alone.sum() > data.count / 2
+    if is_alone.any():
+        scores[is_alone] = _finite(estimate.leave_out())[rows[is_alone]]
+    if (is_grouped := ~(has_new | is_alone)).any():
+        scores[is_grouped] = _finite(from_other_groups(estimate, rows[is_grouped], labels))
     return scores

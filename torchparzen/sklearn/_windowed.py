@@ -16,19 +16,19 @@ from torchparzen._kernels import get_kernel
 from torchparzen._learning.fit import learn_bandwidth
 from torchparzen._matching import Table, column_order
 from torchparzen.sklearn._base import (
+    NO_TARGET,
     Estimator,
-    as_sklearn_array,
     checked_weights,
     refuse_masked,
     refuse_reordered,
+    takes_targets,
 )
 from torchparzen.sklearn._places import is_haversine
 from torchparzen.sklearn._rows import Rows, common_codings, joined, require_alike
 
-NO_TARGET = "no_validation"  # scikit-learn's word for it
-
 
 def _needs_a_fit(name: str) -> bool:
+    """Whether this names a fitted attribute that `partial_fit` leaves for later."""
     is_learned = name.endswith("_") and not name.startswith("_")
     return is_learned and name not in ("n_features_in_", "feature_names_in_")
 
@@ -105,6 +105,13 @@ class Windowed(Estimator):
             **self._options(rows.weights),
         )
 
+    def _keep_density(self, density: nn.ParzenDensity) -> None:
+        """Set `density_` and `bandwidth_`."""
+        self.density_ = density
+        self._codings = density._record().codings
+        # A place has three lengths, all equal.
+        self.bandwidth_: Any = density.bandwidth.scale.cpu().numpy()[: self.n_features_in_]
+
     @staticmethod
     def _group_numbers(rows: Rows) -> np.ndarray | None:
         return None if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
@@ -123,14 +130,14 @@ class Windowed(Estimator):
         """Notes the features' number and names. Only a part of the rows may have no weight."""
         self._check_parameters()
         self._has_places = is_haversine(self.metric, getattr(self, "metric_params", None))
-        has_y = not (isinstance(y, str) and y == NO_TARGET)
+        has_y = takes_targets(y)
         refuse_reordered(X, y=y if has_y else None, sample_weight=weights, groups=groups)
         values, y = self._validated(X, y) if has_y else (self._validated(X), None)
         if weights is not None:
             weights = checked_weights(weights, values, may_be_zero=is_part).copy()
         if groups is not None:
             refuse_masked(groups=groups)
-            groups = np.array(as_sklearn_array(groups, "groups"))
+            groups = np.array(groups)
             if groups.shape != (len(values),):
                 raise ValueError(f"groups has shape {groups.shape}, but X has {len(values)} rows.")
         # A pickle that held the index would need pandas, and only per-sample factors need it.

@@ -15,15 +15,27 @@ from torchparzen.sklearn._places import is_haversine
 
 
 class KNeighborsDensity(Density):
-    """The k-nearest-neighbour density; see `torchparzen.knn_log_density`.
+    """The k-nearest-neighbour density of `torchparzen.knn_log_density`, as an estimator.
+
+    It measures plain distances, so scale the features first.
 
     Parameters
     ----------
     n_neighbors : int, optional
-        By default the root of the number of rows, rounded up.
+        How many training rows the ball around a query is to hold. The default is the square root
+        of their number, rounded up.
     metric : {"euclidean", "haversine"}
-        The second takes (latitude, longitude) in radians, and gives a density per steradian.
+        With "haversine", rows are (latitude, longitude) in radians, and the density is per
+        steradian.
     device : str or torch.device, optional
+        Where to compute. The default is the CPU.
+
+    Attributes
+    ----------
+    n_neighbors_ : int
+        The number of neighbours in use.
+    samples_ : Tensor
+        The training rows. With "haversine" they are unit vectors.
 
     Examples
     --------
@@ -39,7 +51,20 @@ class KNeighborsDensity(Density):
         self.device = device
 
     def fit(self, X: ArrayLike, y: Any = None) -> Self:
-        """Keep a copy of the rows."""
+        """Keep a copy of the rows.
+
+        Parameters
+        ----------
+        X : array or frame of shape (n, d)
+            The training rows.
+        y : None
+            Ignored. Pipelines pass it.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         self._has_places = is_haversine(self.metric)
         X = self._validated(X)
         if coded := categorical_features(self._codings):

@@ -33,7 +33,7 @@ ROWS_FOR_EACH_PARAMETER = 20  # with more, a bandwidth suits its own rows no bet
 
 
 def _quantile(scores: np.ndarray, weights: np.ndarray, share: float) -> float:
-    """Between two rows, so that rounding cannot move either across it."""
+    """A weighted quantile. It lies between two scores, so rounding moves neither across it."""
     order = np.argsort(scores)
     below = np.cumsum(weights[order]) - weights[order] / 2
     return float(np.interp(share * weights.sum(), below, scores[order]))
@@ -55,24 +55,28 @@ class ParzenOutlierDetector(OutlierMixin, Windowed, Density):
     widening : float
         Multiplies the lengths that "learn" finds for the continuous features. Under the most
         likely lengths, a few outliers that lie together hide each other.
-    structure, adaptive
-        As in `learn_bandwidth`, but the default is a length for each feature.
+    structure : {"auto", "scalar", "diagonal", "full", "covariance"}, optional
+        The form of the bandwidth, as in `torchparzen.learn_bandwidth`. The default is a length for
+        each feature.
+    adaptive : bool, optional
+        Whether "learn" widens the windows where rows are sparse.
     kernel, bounds, periodic, categorical
-        As in `log_density`.
+        As in `torchparzen.log_density`.
     metric : {"euclidean", "haversine"}
-        The second takes (latitude, longitude) in radians.
+        With "haversine", rows are (latitude, longitude) in radians.
     device : str or torch.device, optional
-        Where to compute; the CPU by default.
+        Where to compute. The default is the CPU.
 
     Attributes
     ----------
     offset_ : float
-        Rows that score below this are outliers.
+        The threshold. Rows that score below it are outliers.
     training_scores_ : ndarray of shape (n,)
         What `score_samples` gives the training rows.
     bandwidth_ : ndarray of shape (d,)
-        The length along each feature. `density_.bandwidth` is the whole of it.
+        The length along each feature.
     density_ : torchparzen.nn.ParzenDensity
+        The module that holds the training rows. Its ``bandwidth`` is the whole bandwidth.
 
     Examples
     --------
@@ -118,7 +122,25 @@ class ParzenOutlierDetector(OutlierMixin, Windowed, Density):
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> Self:
-        """Fit the density and the threshold. Rows with equal `groups` are left out together."""
+        """Fit the density, and set the threshold below which a row is an outlier.
+
+        Parameters
+        ----------
+        X : array or frame of shape (n, d)
+            The training rows.
+        y : None
+            Ignored. Pipelines pass it.
+        sample_weight : array of shape (n,), optional
+            The rows' relative weights. A row of weight zero takes no part.
+        groups : array of shape (n,), optional
+            A label for each row, such as its subject. A row is then judged only by the rows
+            of other groups while fitting.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         return self._fit_anew(X, sample_weight=sample_weight, groups=groups)
 
     def partial_fit(
@@ -128,7 +150,27 @@ class ParzenOutlierDetector(OutlierMixin, Windowed, Density):
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> Self:
-        """Add rows. The results are those of one `fit` on all rows so far, made when first used."""
+        """Add training rows to those of earlier calls.
+
+        The results are those of one `fit` on all the rows so far. That fit is made when a result
+        is next asked for.
+
+        Parameters
+        ----------
+        X : array or frame of shape (n, d)
+            More training rows, with the same columns as the earlier ones.
+        y : None
+            Ignored. Pipelines pass it.
+        sample_weight : array of shape (n,), optional
+            The rows' weights, on the same scale in every call. The default is one.
+        groups : array of shape (n,), optional
+            As in `fit`. Give them in every call, or in none.
+
+        Returns
+        -------
+        self
+            The estimator.
+        """
         return self._add(X, sample_weight=sample_weight, groups=groups)
 
     def _check_parameters(self) -> None:
@@ -184,10 +226,8 @@ class ParzenOutlierDetector(OutlierMixin, Windowed, Density):
                 "or more."
             )
         weights = weights / weights.max()
-        self.density_ = self._chosen_density(rows)
+        self._keep_density(self._chosen_density(rows))
         estimate, points = self.density_._estimate(), self._points(rows.values)
-        self._codings = estimate.data.codings
-        self.bandwidth_ = estimate.bandwidth.scale.cpu().numpy()[: self.n_features_in_]
 
         # A bandwidth that was given says what is near, in a constant feature too.
         is_chosen = isinstance(self.bandwidth, str) and not self._has_places
@@ -209,7 +249,7 @@ class ParzenOutlierDetector(OutlierMixin, Windowed, Density):
         )
 
     def _threshold(self, scores: np.ndarray, weights: np.ndarray) -> float:
-        """A row with no density is an outlier, however many there are."""
+        """The `contamination` quantile, or more if that would pass a row with no density."""
         has_none = scores == NO_DENSITY
         if (share := weights[has_none].sum() / weights.sum()) > self.contamination:
             warnings.warn(
@@ -233,13 +273,48 @@ class ParzenOutlierDetector(OutlierMixin, Windowed, Density):
         return torch.from_numpy(self._scores(x))
 
     def score_samples(self, X: ArrayLike) -> np.ndarray:
-        """The log density of each row, from the training rows other than itself. Low is odd."""
+        """Give the log density of each row. The lower it is, the odder the row.
+
+        A training row is recognised, and scored from the other training rows.
+
+        Parameters
+        ----------
+        X : array or frame of shape (m, d)
+            Rows with the same columns as the training rows.
+
+        Returns
+        -------
+        ndarray of shape (m,)
+            Always finite: a row with no density gets the lowest number of float32.
+        """
         return super().score_samples(X)
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
-        """The score less `offset_`, which is negative for an outlier."""
+        """Give each row's score less the threshold, `offset_`.
+
+        Parameters
+        ----------
+        X : array or frame of shape (m, d)
+            Rows with the same columns as the training rows.
+
+        Returns
+        -------
+        ndarray of shape (m,)
+            Negative for an outlier.
+        """
         return self.score_samples(X) - self.offset_
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """-1 for an outlier, and 1 for any other row."""
+        """Say which rows are outliers.
+
+        Parameters
+        ----------
+        X : array or frame of shape (m, d)
+            Rows with the same columns as the training rows.
+
+        Returns
+        -------
+        ndarray of shape (m,)
+            -1 for an outlier, and 1 for any other row.
+        """
         return np.where(self.decision_function(X) < 0, -1, 1)

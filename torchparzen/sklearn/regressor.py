@@ -9,7 +9,7 @@ from sklearn.utils import check_array
 from torchparzen._estimate.regression import predict
 from torchparzen._frames import read_frame, row_index
 from torchparzen._inputs import ArrayLike
-from torchparzen.sklearn._base import as_sklearn_array, refuse_masked, refuse_reordered
+from torchparzen.sklearn._base import refuse_masked, refuse_reordered
 from torchparzen.sklearn._rows import Rows
 from torchparzen.sklearn._windowed import Windowed
 
@@ -21,32 +21,34 @@ def _readable(y: ArrayLike) -> ArrayLike:
 
 
 class ParzenRegressor(MultiOutputMixin, RegressorMixin, Windowed):
-    """Predicts the kernel-weighted mean of the training targets, as `torchparzen.regress` does.
+    """Kernel regression, which predicts the mean of the targets of the nearby training rows.
 
-    By default the bandwidth is learned from the targets. So the features need no scaling, and
-    useless ones are ignored. A row with a category that `fit` did not see is predicted from its
-    other features.
+    This is the Nadaraya-Watson estimate of `torchparzen.regress`. By default the bandwidth is
+    learned from the targets, so the features need no scaling and useless ones are ignored. A row
+    with a category that `fit` did not see is predicted from its other features.
 
     Parameters
     ----------
     bandwidth : str, float, array of shape (d,) or Bandwidth
-        "learn" minimises the leave-one-out squared error. A rule looks at the features alone.
+        "learn" minimises the squared error of each row as predicted from the others. A rule looks
+        at the features alone.
+    structure : {"auto", "scalar", "diagonal", "full", "covariance"}, optional
+        The form of a bandwidth that is learned or given by a rule. See
+        `torchparzen.learn_bandwidth`.
     kernel, bounds, periodic, categorical
-        As in `log_density`.
-    structure : str, optional
-        As in `learn_bandwidth`. A rule takes one too, as in `select_bandwidth`.
+        As in `torchparzen.log_density`.
     metric : {"euclidean", "haversine"}
         With "haversine", rows are (latitude, longitude) in radians.
     device : str or torch.device, optional
-        Where to compute; the CPU by default.
+        Where to compute. The default is the CPU.
 
     Attributes
     ----------
     bandwidth_ : ndarray of shape (d,)
-        The length along each feature. `density_.bandwidth` is the whole of it, which "learn" may
-        make a matrix.
+        The length along each feature.
     density_ : torchparzen.nn.ParzenDensity
-        Holds the training rows.
+        The module that holds the training rows. Its ``bandwidth`` is the whole bandwidth, which
+        "learn" may make a matrix.
 
     Examples
     --------
@@ -84,7 +86,25 @@ class ParzenRegressor(MultiOutputMixin, RegressorMixin, Windowed):
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> Self:
-        """Keep the rows, and settle the bandwidth. Rows of equal `groups` are left out together."""
+        """Keep a copy of the rows, and choose the bandwidth if none was given.
+
+        Parameters
+        ----------
+        X : array or frame of shape (n, d)
+            The training rows.
+        y : array of shape (n,) or (n, t)
+            Each row's target, or its t targets.
+        sample_weight : array of shape (n,), optional
+            The rows' relative weights. A row of weight zero takes no part.
+        groups : array of shape (n,), optional
+            A label for each row, such as its subject. A row is then judged only by the rows
+            of other groups while fitting.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         return self._fit_anew(X, _readable(y), sample_weight, groups)
 
     def partial_fit(
@@ -94,7 +114,27 @@ class ParzenRegressor(MultiOutputMixin, RegressorMixin, Windowed):
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> Self:
-        """Add rows. The results are those of one `fit` on all rows so far, made when first used."""
+        """Add training rows to those of earlier calls.
+
+        The results are those of one `fit` on all the rows so far. That fit is made when a result
+        is next asked for.
+
+        Parameters
+        ----------
+        X : array or frame of shape (n, d)
+            More training rows, with the same columns as the earlier ones.
+        y : array of shape (n,) or (n, t)
+            Each row's target, or its t targets.
+        sample_weight : array of shape (n,), optional
+            The rows' weights, on the same scale in every call. The default is one.
+        groups : array of shape (n,), optional
+            As in `fit`. Give them in every call, or in none.
+
+        Returns
+        -------
+        self
+            The estimator.
+        """
         return self._add(X, _readable(y), sample_weight, groups)
 
     def _read(self, X: ArrayLike, y: Any, weights: Any, groups: Any, is_part: bool) -> Rows:
@@ -106,19 +146,42 @@ class ParzenRegressor(MultiOutputMixin, RegressorMixin, Windowed):
     def _fit(self, rows: Rows) -> None:
         self._targets = self._tensor(rows.y, "y")
         bandwidth = self._learned_or_given(rows, targets=self._targets)
-        self.density_ = self._density(rows, bandwidth)
-        self._codings = self.density_._estimate().data.codings
-        # A place has three lengths, all equal.
-        self.bandwidth_ = self.density_.bandwidth.scale.cpu().numpy()[: self.n_features_in_]
+        self._keep_density(self._density(rows, bandwidth))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """Of shape (m,) or (m, t), as `y` was."""
+        """Predict the targets of each row.
+
+        Parameters
+        ----------
+        X : array or frame of shape (m, d)
+            Rows with the same columns as the training rows.
+
+        Returns
+        -------
+        ndarray of shape (m,) or (m, t)
+            With as many axes as the training targets had.
+        """
         queries, targets = self._queries(X), self._targets
         means = predict(self.density_._estimate(), targets.reshape(len(targets), -1), queries)
         return means.reshape(-1, *targets.shape[1:]).cpu().numpy()
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """R², averaged over the targets."""
+        """Give the coefficient of determination, R², of `predict`.
+
+        Parameters
+        ----------
+        X : array or frame of shape (m, d)
+            Rows with the same columns as the training rows.
+        y : array of shape (m,) or (m, t)
+            The true targets.
+        sample_weight : array of shape (m,), optional
+            How much each row counts.
+
+        Returns
+        -------
+        float
+            The mean over the targets. One is perfect, and zero is no better than a constant.
+        """
         refuse_masked(y=y, sample_weight=sample_weight)
         refuse_reordered(X, y=y, sample_weight=sample_weight)
-        return super().score(X, _readable(y), as_sklearn_array(sample_weight, "sample_weight"))
+        return super().score(X, _readable(y), sample_weight)

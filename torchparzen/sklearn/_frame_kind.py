@@ -1,26 +1,15 @@
-"""Labels in the estimators: rows whose category is new, and draws as a frame."""
+"""Give draws as a frame like the one that an estimator was fitted to."""
 
 import importlib
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 lazy import narwhals.stable.v2 as nw
 
 from torchparzen._codings import Coding, Codings
-from torchparzen._estimate.categories import is_category
 from torchparzen._frames import as_frame
 from torchparzen._inputs import ArrayLike
 from torchparzen._matching import Names
-
-
-def unseen(codings: Codings, x: Tensor) -> Tensor:
-    """Which values of the rows (m, d) stand for a label that the codings lack."""
-    found = x.isinf()  # the rank of an ordered feature's
-    for k, coding in enumerate(codings):
-        if coding is not None and not coding.is_ordered:
-            found[:, k] = ~is_category(coding, x[:, k])
-    return found
 
 
 class FrameKind(NamedTuple):
