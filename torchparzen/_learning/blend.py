@@ -33,7 +33,7 @@ WIDEST = 2  # no factor makes a window wider than this many of a feature's devia
 FOLDED_WIDEST = 100  # or than this many intervals, between bounds that fold at a fixed cost
 LARGEST_LOGIT, LARGEST_POWER = 7.0, 1.5
 BULK = 10  # spreads from the centre, beyond which a value counts no more toward correlations
-FEW_ROWS = 40
+FEW_ROWS = 40  # around which narrowing a length starts to cost extra
 BATCHED_ROWS = 1000  # up to which a call for each fold costs more than its sums do
 MANY_ROWS = 20_000  # beyond this, and 50 d², having seen the scored rows gains nothing
 LEAST_GAIN = 0.005  # nats a row, under which factors and a matrix are not worth their trouble
@@ -46,7 +46,7 @@ class Measures(NamedTuple):
 
 @dataclass(frozen=True)
 class Blend:
-    """The family. Tensors are in the widest dtype."""
+    """The `Family` of these bandwidths. Tensors are in the widest dtype."""
 
     start: Tensor  # (d,), the lengths at parameters of zero
     ceiling: Tensor  # (d,), the greatest lengths; finite between two bounds
@@ -100,7 +100,7 @@ class Blend:
 
 
 def _correlation(offsets: Iterable[Tensor], shares: Tensor, shards: Shards) -> Tensor:
-    """Of sets of offsets (n, d) about zero. A feature that is zero throughout is uncorrelated."""
+    """The correlations about zero of sets of offsets (n, d). A feature of zeros has none."""
     moments = shards.total(
         torch.stack([interruptibly(torch.mm, x.T * shares, x) for x in offsets]).sum(0)
     )
@@ -145,7 +145,7 @@ class BlendFit:
         return (points - self._centre) / self._spread.to(points)
 
     def _measures(self, neighbours: Neighbours, without: int | None = None) -> Measures:
-        """Of the samples outside the fold `without`."""
+        """Measure the samples outside the fold `without`."""
         shards, used = self._likelihood.shards, [k for k in range(FOLDS) if k != without]
         shares, distance = self._shares, neighbours.distances[used].mean(0)
         isolation = distance.log() - shards.total(shares @ distance.log())
@@ -237,7 +237,7 @@ class BlendFit:
 
 
 def _for_kernel(family: Blend, likelihood: Likelihood) -> Blend:
-    """Rescaled from the Gaussian, so that the same parameters smooth as much."""
+    """The Gaussian's family, rescaled so that the same parameters smooth as much."""
     ratio = 1 / math.sqrt(likelihood.setup.kernel.variance(len(family.start)))
     start, ceiling, widest = (x * ratio for x in (family.start, family.ceiling, family.widest))
     return replace(family, start=start, ceiling=ceiling, widest=widest)

@@ -21,9 +21,9 @@ from torchparzen._learning.copies import FEW_LEVELS
 from torchparzen._learning.each_class import bandwidth_of_each
 from torchparzen._learning.labels import read_held_out_labels, read_labels, rows_by_class
 from torchparzen._learning.posterior import Labelled, Posterior
+from torchparzen._learning.request import Outcome, Request
 from torchparzen._learning.screening import screen, varying_numbers
 from torchparzen._learning.series import BLOCKS, series_blocks
-from torchparzen._learning.single import Outcome, Request
 from torchparzen._learning.supervised import (
     dependence,
     fit_shared,
@@ -48,7 +48,7 @@ class Classes(NamedTuple):
     log_priors: Tensor | None = None  # by default, each class's share of the weight
 
     def rows(self) -> Labelled:
-        """With the priors in their weights."""
+        """The rows, weighted so that each class's share is its prior."""
         rows = Labelled.of(self.setup.data, self.places, self.groups)
         if self.log_priors is None:
             return rows
@@ -58,7 +58,7 @@ class Classes(NamedTuple):
 
 
 def _less_class_means(points: Tensor, rows: Labelled) -> Tensor:
-    """In the widest dtype, for `points` that stand for these rows."""
+    """Each of the rows' `points` less the mean of its class, in the widest dtype."""
     weights = rows.log_weights.softmax(0)
     totals = rows.class_shares().clamp_min(torch.finfo(weights.dtype).tiny)[:, None]
     points = points.to(weights) - points[0]
@@ -68,7 +68,7 @@ def _less_class_means(points: Tensor, rows: Labelled) -> Tensor:
 
 
 def _with_groups_found(rows: Labelled, template: Setup, notes: list[str]) -> Labelled:
-    """A copy, as oversampling makes, or the next row of a series would give a row's class away."""
+    """Group copies, or rows in series, which would otherwise give each other's class away."""
     plain = replace(rows.as_data(template.data), spherical=False)
     kept, varying, columns = screen(replace(template, data=plain), None, None, True, [])
     assert columns is not None
@@ -121,7 +121,7 @@ def _fit_shared(posterior: Posterior, structure: str) -> Outcome:
 
 
 def _rescaled(bandwidth: Bandwidth, fitted: Labelled, wanted: Labelled, data: Data) -> Bandwidth:
-    """For another number of rows, at the rate of Scott's rule."""
+    """The bandwidth for another number of rows, changed at the rate of Scott's rule."""
     return rescaled(bandwidth, len(fitted.points) / max(len(wanted.points), 1), data)
 
 
@@ -209,7 +209,7 @@ def class_bandwidths(
     on_evaluation: Callable[[], object],
     adaptive: bool | None = None,
 ) -> list[Bandwidth]:
-    """By learning, or by the rule of this name. Every sample has weight."""
+    """Each class's bandwidth. The `name` is "learn" or a rule's. Every sample has weight."""
     require_structure(structure, also=("auto",))
     count, setup = int(task.places.max()) + 1, task.setup
     request = Request(structure, adaptive, True, on_evaluation)

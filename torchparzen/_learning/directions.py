@@ -5,9 +5,7 @@ nothing alone. Here the unit is the *place*: the rows that point the same way.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,22 +16,16 @@ from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.selection import apply_rule
 from torchparzen._estimate.shards import Shards
 from torchparzen._learning.blend import LARGEST_POWER, LEAST_GAIN
-from torchparzen._learning.likelihood import Likelihood, shares_of, thinned
+from torchparzen._learning.likelihood import Likelihood, outlier_notes, shares_of, thinned
 from torchparzen._learning.maximise import ascend
 from torchparzen._learning.neighbours import FOLDS, Candidates
 from torchparzen._learning.objective import LOG_RANGE, Objective, Structured
 from torchparzen._learning.places import Posed, pose_directions
+from torchparzen._learning.request import Outcome, Request
 
 FLATTEST = 100.0  # a length at which the window is uniform to one part in 10,000
 LEAST_ROWS = 30  # for factors that were not asked for
 MOST_SCORED, MOST_SCORED_WITH_FACTORS = 2**14, 2**12
-
-
-class Found(NamedTuple):
-    bandwidth: Bandwidth
-    history: list[float]
-    converged: bool
-    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -85,7 +77,7 @@ def _fit_length(likelihood: Likelihood, start: Tensor) -> tuple[Objective, bool]
     return objective, converged
 
 
-def _with_factors(posed: Posed, plain: Objective, is_wanted: bool) -> Found | None:
+def _with_factors(posed: Posed, plain: Objective, is_wanted: bool) -> Outcome | None:
     """The fit with a factor for each given row, if that gains significantly or is wanted."""
     likelihood = thinned(posed.likelihood, MOST_SCORED_WITH_FACTORS)
     shards, data, start = likelihood.shards, likelihood.setup.data, plain.result().factor
@@ -118,24 +110,21 @@ def _with_factors(posed: Posed, plain: Objective, is_wanted: bool) -> Found | No
         return None
     last = plain.likelihood.mean(plain.likelihood.scores(objective.result())).item()
     notes = [] if is_wanted else ["auto: per-sample factors gained significantly"]
-    return Found(family.bandwidth(best, isolation()), [*plain.history, last], converged, notes)
+    return Outcome(family.bandwidth(best, isolation()), [*plain.history, last], converged, notes)
 
 
 def learn_directions(
-    whole: Setup,
-    held_out: Tensor | None,
-    labels: Tensor | None,
-    adaptive: bool | None,
-    robust: bool,
-    on_evaluation: Callable[[], object],
-) -> Found:
-    """`whole` has no batch. With `adaptive` None, factors are kept if they gain."""
+    whole: Setup, held_out: Tensor | None, labels: Tensor | None, request: Request
+) -> Outcome:
+    """`whole` has no batch. Unless the request decides, factors are kept if they gain."""
     notes: list[str] = []
-    pooled = whole.data
+    pooled, adaptive = whole.data, request.adaptive
     if held_out is not None:  # the samples alone may have no spread
         pooled = replace(pooled, samples=torch.cat([pooled.samples, held_out]), weights=None)
     rule = apply_rule(pooled, whole.kernel, "scott").factor
-    posed = pose_directions(whole, held_out, labels, rule, robust, on_evaluation, notes)
+    posed = pose_directions(
+        whole, held_out, labels, rule, request.robust, request.on_evaluation, notes
+    )
     likelihood = posed.likelihood
     is_quick = likelihood.suits_a_lattice and (
         held_out is not None or likelihood.scores_the_samples
@@ -143,15 +132,11 @@ def learn_directions(
     plain, converged = _fit_length(
         likelihood if is_quick else thinned(likelihood, MOST_SCORED), posed.start
     )
-    found = Found(plain.result(), plain.history, converged, [])
+    found = Outcome(plain.result(), plain.history, converged, [])
     places = likelihood.shards.total(posed.is_distinct.sum())
     if adaptive or (adaptive is None and places >= LEAST_ROWS):
         found = _with_factors(posed, plain, bool(adaptive)) or found
     if found.bandwidth.factor[0] > FLATTEST / 10:
         notes.append("uniform: no estimate scored better than a nearly flat one")
-    if (floors := likelihood.scored.floors) is not None:
-        lonely = (floors > -math.inf).nonzero()[:, 0]
-        scores = likelihood.of(lonely).scores(found.bandwidth.of_rows(posed.kept))
-        if count := int(likelihood.shards.total((scores == floors[lonely]).sum())):
-            notes.append(f"outliers: {count} of the rows were too far out to widen the bandwidth")
+    notes += outlier_notes(likelihood, found.bandwidth.of_rows(posed.kept))
     return found._replace(bandwidth=found.bandwidth.to(rule.dtype), notes=notes + found.notes)

@@ -11,12 +11,13 @@ from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.selection import NOISE, apply_rule
 from torchparzen._learning.posterior import Labelled
+from torchparzen._learning.request import Request
 from torchparzen._learning.screening import describe_columns
-from torchparzen._learning.single import Request, learn_one
+from torchparzen._learning.single import learn_one
 
 
 def _constant_columns(data: Data) -> Tensor:
-    """A categorical column never counts, as even one category tells how to smooth."""
+    """A mask of the constant numbers. Even a single category tells how to smooth."""
     low, high = data.samples.aminmax(dim=0)
     constant = high - low <= 8 * NOISE[high.dtype] * high.abs()
     constant[data.categorical] = False
@@ -34,7 +35,7 @@ def _with_lengths(bandwidth: Bandwidth, columns: Tensor, lengths: Tensor) -> Ban
 def bandwidth_of_each(
     pooled: Setup, classes: list[Labelled], grouped: bool, name: str, request: Request
 ) -> list[Bandwidth]:
-    """By learning, or by the rule of this name."""
+    """A separate bandwidth for each class. The `name` is "learn" or a rule's."""
     kernel, constant = pooled.kernel, _constant_columns(pooled.data)
     structure = "diagonal" if request.structure == "auto" else request.structure
     structure = "scalar" if pooled.data.spherical else structure

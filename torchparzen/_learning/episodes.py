@@ -25,9 +25,8 @@ from torchparzen._learning.labels import distinct_labels, in_class_order
 from torchparzen._matching import by_row, feature_names, is_numbered
 from torchparzen._process import interruptibly
 
-type Found = tuple[
-    list[Any], Tensor
-]  # labels in ascending order, and each sample's place among them
+# The labels in ascending order, and each sample's place among them.
+type Found = tuple[list[Any], Tensor]
 
 _WHY_EAGER = (
     "classify must read the labels to count the classes. Inside a graph, give a tensor of labels "
@@ -60,7 +59,7 @@ def _of_tensor(labels: Tensor) -> Found:
 
 
 def _as_array(labels: ArrayLike) -> np.ndarray:
-    """Of Python's objects, unless its dtype shows that all are integers or all strings."""
+    """An array of Python objects, unless a dtype shows that all are integers or all strings."""
     if hasattr(labels, "__array__") and not np.ma.is_masked(labels):
         values = np.asarray(labels)
         if values.dtype.kind in "biuU":
@@ -73,7 +72,7 @@ def _as_array(labels: ArrayLike) -> np.ndarray:
 
 
 def _find_classes(labels: ArrayLike, data: Data) -> Found:
-    """For labels (*batch, n) in any form."""
+    """The classes among labels (*batch, n) in any form."""
     samples = data.samples
     if labels is None:
         raise TypeError("labels is None; give an integer or a string for each sample.")

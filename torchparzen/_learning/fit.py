@@ -25,12 +25,14 @@ from torchparzen._frames import column_names, row_index
 from torchparzen._inputs import ArrayLike, require_finite_rows
 from torchparzen._learning.classes import learn_shared
 from torchparzen._learning.regression import learn_regression
-from torchparzen._learning.single import Outcome, Request, learn_one
+from torchparzen._learning.request import Outcome, Request
+from torchparzen._learning.single import learn_one
 from torchparzen._matching import by_row, column_order
 from torchparzen._tensors import broadcast_batches
 
 QUIET_SECONDS = 2.0  # a fit shorter than this shows no progress bar
 QUIET_WORK = 10**8  # nor does one whose passes have fewer pairs times features
+NO_MAXIMUM = "the likelihood has no maximum, or none was reached"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,7 @@ class BandwidthFit(HoldsBandwidth):
     Attributes
     ----------
     bandwidth : Bandwidth
+        The best bandwidth that was found.
     log_likelihood : Tensor of shape (*batch,)
         The mean held-out log density at `bandwidth`. Rounded rows are scored across their
         rounding cells, and a gross outlier's score has a floor. With `labels`, the mean
@@ -88,7 +91,7 @@ def learning(progress: bool, problems: int, samples: Tensor) -> Iterator[Any]:
 
 
 def _stacked(bandwidths: list[Bandwidth], batch: tuple[int, ...], n: int) -> Bandwidth:
-    """All take a matrix if one has, and factors if one has."""
+    """One bandwidth for the batch. If any has a matrix, or per-sample factors, all get them."""
     is_matrix, per_sample = any(x.is_matrix for x in bandwidths), None
     factor = torch.stack([x.scale_tril if is_matrix else x.factor for x in bandwidths])
     if any(x.per_sample is not None for x in bandwidths):
@@ -97,7 +100,7 @@ def _stacked(bandwidths: list[Bandwidth], batch: tuple[int, ...], n: int) -> Ban
     return Bandwidth.unchecked(factor.reshape(batch + factor.shape[1:]), is_matrix, per_sample)
 
 
-def _problem(batch: tuple[int, ...], index: tuple[int, ...], rows: Tensor) -> Tensor:
+def _rows_of_problem(batch: tuple[int, ...], index: tuple[int, ...], rows: Tensor) -> Tensor:
     return rows.expand(*batch, *rows.shape[-2:])[index]
 
 
@@ -136,15 +139,14 @@ def learn(
         request = Request(structure, adaptive, robust, advance)
         for index in itertools.product(*map(range, batch)):
             # Copies, which are free of the caller's graph and of inference mode.
-            data = setup.data.copied(functools.partial(_problem, batch, index))
-            rows = None if held_out is None else _problem(batch, index, held_out).detach().clone()
+            pick = functools.partial(_rows_of_problem, batch, index)
+            data = setup.data.copied(pick)
+            rows = None if held_out is None else pick(held_out).detach().clone()
             labels = None if groups is None else groups.expand(*batch, -1)[index].clone()
-            own = {name: _problem(batch, index, x).detach().clone() for name, x in carried.items()}
+            own = {name: pick(x).detach().clone() for name, x in carried.items()}
             outcome = fit_one(replace(setup, data=data), rows, labels, request, **own)
             outcomes.append(outcome)
-            found = outcome.notes + ["the likelihood has no maximum, or none was reached"] * (
-                not outcome.converged
-            )
+            found = outcome.notes if outcome.converged else [*outcome.notes, NO_MAXIMUM]
             notes += [f"problem {list(index)}: {note}" if batch else note for note in found]
 
         steps = max(len(outcome.history) for outcome in outcomes)
@@ -162,6 +164,7 @@ def learn(
 
 
 def read_held_out(data: Data, held_out: ArrayLike) -> Tensor:
+    """Checked rows (*batch, m, d), in the form of the samples."""
     rows = data.accept(held_out, "held_out")
     rows = rows if data.batch_shape and rows.ndim > 1 else rows.reshape(-1, rows.shape[-1])
     require_finite_rows(rows, "held_out")
@@ -208,12 +211,16 @@ def learn_bandwidth(
     method: str = "auto",
     backend: str = "auto",
 ) -> BandwidthFit:
-    """The bandwidth that maximises the held-out log-likelihood.
+    """Find the bandwidth that maximises the held-out log-likelihood.
+
+    A row is *held out* when its density is estimated without the row itself. By default each
+    sample is held out in turn. With `labels` or `targets`, the fit instead finds the bandwidth
+    that best predicts those for the held-out rows.
 
     Parameters
     ----------
     samples : array of shape (*batch, n, d) or (n,)
-        Each problem of a batch gets a bandwidth of its own.
+        The data. Each problem of a batch gets a bandwidth of its own.
     held_out : array of shape (*batch, m, d), optional
         The rows to score. By default each sample is scored from the others.
     structure : {"auto", "scalar", "diagonal", "full", "covariance"}
@@ -223,7 +230,8 @@ def learn_bandwidth(
         length of its own.
     adaptive : bool, optional
         Whether windows are wider where samples are sparse. By default "auto" decides, and a
-        named structure has no factors. With True a named structure gets Abramson's.
+        named structure has no per-sample factors. With True, a named structure gets Abramson's
+        factors, which are inversely proportional to the root of the density at each sample.
     labels : array of shape (n,), optional
         Each sample's class, as integers or strings. The fit then maximises the log posterior of
         each row's class, and gives the bandwidth that a classifier's classes would share.
@@ -235,7 +243,7 @@ def learn_bandwidth(
     held_out_targets : array of shape (*batch, m) or (*batch, m, t), optional
         The targets of the rows of `held_out`, if there are `targets`.
     groups : integer array of shape (*batch, n), optional
-        Score each sample from the samples outside its group.
+        A label for each sample. Samples with the same label are held out together.
     robust : bool
         Guard against rounded values, repeated rows, gross outliers and rows in series.
         False gives the plain maximiser, for which "auto" is "diagonal".
@@ -243,6 +251,17 @@ def learn_bandwidth(
         Show a progress bar once a fit has run for two seconds.
     kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
         As in `log_density`.
+
+    Returns
+    -------
+    BandwidthFit
+        The bandwidth, with its score and notes on how it was found. Pass it wherever a bandwidth
+        is wanted.
+
+    Warns
+    -----
+    RuntimeWarning
+        If the fit did not reach a maximum.
 
     Examples
     --------

@@ -10,7 +10,7 @@ from torchparzen._estimate.data import Data
 from torchparzen._estimate.rounding import spread_over_cells
 from torchparzen._learning.copies import FEW_LEVELS, fingerprints
 from torchparzen._learning.screening import describe_columns, varying_numbers
-from torchparzen._learning.series import BLOCKS, series_blocks, within_categories
+from torchparzen._learning.series import SERIES_NOTE, series_blocks, within_categories
 from torchparzen._process import interruptibly
 
 REPLICATED = 1.2  # distinct rows for each distinct point, from which points are replicates
@@ -65,8 +65,6 @@ def leaking_groups(data: Data, targets: Tensor, notes: list[str]) -> Tensor:
         notes.append("copies: equal rows were left out together")
     kept, place = interruptibly(torch.unique, firsts, return_inverse=True)
     if (blocks := _blocks(data.with_rows(data.samples[kept], None))) is not None:
-        notes.append(
-            f"series: rows resemble those beside them, so {BLOCKS} blocks were left out in turn"
-        )
+        notes.append(SERIES_NOTE)
         return blocks[place]
     return labels

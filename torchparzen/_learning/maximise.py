@@ -134,7 +134,7 @@ def search(objective: Objective, each_parameter: bool) -> bool:
 
 
 def maximise(objective: Objective, enough: float = 0.0) -> bool:
-    """In the way that suits the kernel."""
+    """Climb by the gradient, or search first if the kernel is compact."""
     kernel = objective.likelihood.setup.kernel
     if not kernel.compact:
         return ascend(objective, enough)

@@ -12,7 +12,7 @@ from torchparzen._inputs import ArrayLike
 from torchparzen._learning.classes import Classes, class_bandwidths
 from torchparzen._learning.fit import learn
 from torchparzen._learning.regression import learn_regression
-from torchparzen._learning.single import Outcome, Request
+from torchparzen._learning.request import Outcome, Request
 
 _WHY_EAGER = (
     "bandwidth='learn' reads the samples, which a tracer or torch.func cannot allow; call "

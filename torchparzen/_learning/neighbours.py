@@ -54,7 +54,7 @@ class Candidates(NamedTuple):
         return cls(each, ranks, folds, homes)
 
     def near(self, queries: Tensor, homes: Tensor, tril: Tensor) -> Neighbours:
-        """Under the bandwidth `tril`. A query skips the nearest in its home, which is itself."""
+        """Neighbours under the bandwidth `tril`. In its home fold a query skips itself."""
 
         def white(x: Tensor) -> Tensor:
             solved = interruptibly(

@@ -15,7 +15,7 @@ from torchparzen._estimate.rounding import describe_column, spread_over_cells, w
 from torchparzen._estimate.shards import Shards
 from torchparzen._learning.copies import Copies, fingerprints
 from torchparzen._learning.likelihood import Likelihood, Scored, forgiving, measure_gaps, shares_of
-from torchparzen._learning.series import BLOCKS, series_blocks
+from torchparzen._learning.series import BLOCKS, SERIES_NOTE, series_blocks
 from torchparzen._tensors import widest_float
 
 CELL = {torch.float32: 2.0**-20, torch.float64: 2.0**-36}  # in which directions are one place
@@ -59,14 +59,14 @@ def _off_the_grid(points: Tensor, shards: Shards) -> Tensor | None:
 
 
 def _copies(shards: Shards, cells: Tensor, sides: Tensor | None = None) -> Copies:
-    """Among the rows at one place and, if `sides` are given, on one side."""
+    """Count the rows that share a place and, if `sides` are given, a side."""
     if sides is not None:  # in two parts, which any float holds exactly
         cells = torch.column_stack([cells, (sides >> 20).to(cells), (sides % 2**20).to(cells)])
     return Copies.of(cells, torch.zeros_like(cells[:, 0], dtype=torch.bool), shards)
 
 
 def _scoring(likelihood: Likelihood, counts: Tensor) -> Likelihood:
-    """With each scored row counted so many times, which may be none."""
+    """The likelihood with each scored row counted so many times, which may be none."""
     shares = likelihood.scored.shares * counts
     scored = likelihood.scored._replace(shares=shares / likelihood.shards.total(shares.sum()))
     return replace(likelihood, scored=scored.take(counts > 0))
@@ -145,10 +145,7 @@ def pose_directions(
             if series_blocks(distinct, distinct, shards) is not None:
                 first, count = shards.count(n, kept.device)
                 labels = (first + torch.arange(n, device=kept.device)) * BLOCKS // count
-                notes.append(
-                    f"series: rows resemble those beside them, so {BLOCKS} blocks were left out "
-                    "in turn"
-                )
+                notes.append(SERIES_NOTE)
                 likelihood = replace(likelihood, labels=labels)
         if moved is None:
             likelihood = _with_own_places_unseen(likelihood, pooled, notes)

@@ -137,7 +137,7 @@ class Posterior(Likelihood):
         return cls(setup, means, samples.groups, on_evaluation, samples, scored, blocks)
 
     def scores(self, bandwidth: Bandwidth) -> Tensor:
-        """With one bandwidth for all classes."""
+        """The rows' scores with one bandwidth for all classes."""
         points, groups = self.queries.points, self.queries.groups
         everyone = self.setup.estimate(bandwidth.to(points.dtype))
         total = everyone.outside(points, (groups, self.samples.groups))
@@ -149,8 +149,10 @@ class Posterior(Likelihood):
         return self._score(own, total)
 
     def of_classes(self, bandwidths: list[Bandwidth], optimism: list[float]) -> Tensor:
-        """With a bandwidth for each class, whose log density at its own rows is too high by
-        `optimism`, since it was fitted to them."""
+        """The rows' scores with a bandwidth for each class.
+
+        Each was fitted to its own class, so its log density there is too high by its `optimism`.
+        """
         scored, shares = self.queries, self.samples.class_shares(len(bandwidths))
         own = total = torch.full_like(scored.log_weights, -math.inf)
         for place, rows in enumerate(rows_by_class(self.samples.classes, len(bandwidths))):

@@ -14,7 +14,7 @@ from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.rounding import spread_over_cells
 from torchparzen._learning.likelihood import Likelihood, Scored, forgiving, measure_gaps, shares_of
 from torchparzen._learning.screening import Rows, Screened, varying_columns
-from torchparzen._learning.series import BLOCKS, series_blocks, within_categories
+from torchparzen._learning.series import SERIES_NOTE, series_blocks, within_categories
 from torchparzen._learning.smoothing import Smoothing
 
 SPARSE = 3  # rounding steps between the last two values of a sparse tail
@@ -73,7 +73,7 @@ def _pose_numbers(
     on_evaluation: Callable[[], object],
     notes: list[str],
 ) -> Problem:
-    """As if there were no categories, whose codes say nothing of rounding or distance."""
+    """Pose it as if there were no categories, whose codes say nothing of rounding or distance."""
     rows, varying, columns = screened
     codes = rows.points.samples[:, rows.points.categorical]
     rows = rows._replace(points=rows.points.select(varying))
@@ -109,9 +109,7 @@ def _pose_numbers(
     if labels is None and not has_held_out:
         blocks = series_blocks(data.samples, unrounded / spread.to(unrounded), shards)
     if blocks is not None:
-        notes.append(
-            f"series: rows resemble those beside them, so {BLOCKS} blocks were left out in turn"
-        )
+        notes.append(SERIES_NOTE)
         likelihood = replace(likelihood, labels=within_categories(blocks, codes, shards))
     if any(steps):
         points = moved[is_held_out] if has_held_out else _with_unseen_ends(moved, data, steps)
@@ -149,6 +147,7 @@ def pose(
     on_evaluation: Callable[[], object],
     notes: list[str],
 ) -> Problem:
+    """The problem of the screened rows. The `template` gives its kernel and settings."""
     problem = _pose_numbers(screened, template, least_steps, on_evaluation, notes)
     if not screened.rows.points.categorical:
         return problem

@@ -11,7 +11,7 @@ from torchparzen._bandwidth.value import Bandwidth
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._learning.leaks import copies, leaking_groups
-from torchparzen._learning.single import Outcome, Request
+from torchparzen._learning.request import Outcome, Request
 from torchparzen._learning.squared_error import Examples, SquaredError
 from torchparzen._learning.stray_targets import Fences
 from torchparzen._learning.supervised import effective_size, fit_shared, rescaled, residual_shape
@@ -23,15 +23,13 @@ STEEPNESS = 30.0  # what a window's precision along the trend adds, in units of 
 
 
 def _examples(points: Tensor, logs: Tensor | None, targets: Tensor, groups: Tensor) -> Examples:
-    logs, wide = (
-        points.new_zeros(len(points)) if logs is None else logs,
-        widest_float(points.device),
-    )
+    logs = points.new_zeros(len(points)) if logs is None else logs
+    wide = widest_float(points.device)
     return Examples(points, logs.to(wide), targets.to(wide), groups).take(logs > -math.inf)
 
 
 def _centred(error: SquaredError) -> Data:
-    """The continuous features."""
+    """The continuous features, less their means."""
     data, shares = error.setup.data.select(error.setup.data.continuous), error.samples.shares
     points = data.unwrapped().to(shares)
     return replace(data, samples=points - shares @ points, domain=None)
@@ -89,7 +87,7 @@ def _without_strays(
 def _apart_from_copies(
     template: Setup, samples: Examples, held_out: Examples, notes: list[str]
 ) -> tuple[Examples, Examples]:
-    """In groups, so that no held-out row is predicted from a copy of itself."""
+    """Both sets of rows in groups, so that no held-out row is predicted from a copy of itself."""
     both = Examples._make(map(torch.cat, zip(samples, held_out, strict=True)))
     if (labels := copies(both.setup(template).data, both.targets)) is None:
         return samples, held_out

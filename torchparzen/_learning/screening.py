@@ -76,7 +76,7 @@ def _denoised(data: Data) -> Data:
 
 
 def describe_columns(data: Data) -> list[Column]:
-    """Of data whose columns are all continuous and vary."""
+    """Each column's spread and rounding. All must be continuous, and vary."""
     return _described(_denoised(data)) if data.continuous else []
 
 
@@ -232,6 +232,7 @@ def varying_numbers(data: Data) -> list[int]:
 def screen(
     whole: Setup, held_out: Tensor | None, labels: Tensor | None, robust: bool, notes: list[str]
 ) -> Screened:
+    """Set aside rows of no weight and constant columns; and, if `robust`, copies too."""
     if held_out is not None and whole.data.categorical:
         held_out = _without_unseen(whole.data, held_out, notes)
     rows = _pool(whole.data, held_out, labels)

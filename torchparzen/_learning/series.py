@@ -9,8 +9,9 @@ from torchparzen._engine import kth_nearest
 from torchparzen._estimate.shards import Shards
 from torchparzen._process import interruptibly
 
-BLOCKS = 10
-LEAST_ROWS = 60
+BLOCKS = 10  # of consecutive rows, which are left out in turn
+SERIES_NOTE = f"series: rows resemble those beside them, so {BLOCKS} blocks were left out in turn"
+LEAST_ROWS = 60  # in which a series can be noticed
 PROBES = 600  # rows whose neighbours are looked at
 NEAR = 2  # places, within which a row is beside another
 LEAST_SHARE = 0.01  # of rows whose nearest is beside them; fewer move the optimum little

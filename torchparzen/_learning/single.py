@@ -1,9 +1,7 @@
 """Learn the bandwidth of one problem: fit the screened rows, and restore what was set aside."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,31 +12,16 @@ from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._learning.blend import BlendFit
 from torchparzen._learning.directions import learn_directions
-from torchparzen._learning.likelihood import Likelihood, thinned
+from torchparzen._learning.likelihood import Likelihood, outlier_notes, thinned
 from torchparzen._learning.objective import Objective
 from torchparzen._learning.problem import Problem, pose
+from torchparzen._learning.request import Outcome, Request
 from torchparzen._learning.screening import Screened, listed, screen
 from torchparzen._learning.structured import adapt, fit_structure
 
 ALL_SCORED = 2**14  # rows, beyond which a fit that the lattice cannot serve scores only some
 LEAST_ROWS = 8  # for a blend, whose neighbours come from four folds
 MOST_IMAGES = 256  # of a query under bounds, beyond which listing them takes too long
-
-
-@dataclass(frozen=True)
-class Request:
-    structure: str
-    adaptive: bool | None
-    robust: bool
-    on_evaluation: Callable[[], object]
-    least_steps: list[float] | None = None  # rounding steps known from data beyond these rows
-
-
-class Outcome(NamedTuple):
-    bandwidth: Bandwidth
-    history: list[float]
-    converged: bool
-    notes: list[str]
 
 
 def _images(data: Data) -> int:
@@ -93,19 +76,14 @@ def _enrich(
 
 
 def _safeguard_notes(problem: Problem, bandwidth: Bandwidth, varying: list[int]) -> list[str]:
-    """Of the ties and the outliers that made a difference to this bandwidth of the samples."""
+    """Notes on the ties and the outliers that made a difference to this bandwidth."""
     notes, likelihood = [], problem.likelihood
     scale = continuous_part(likelihood.setup.data, bandwidth).scale
     columns = zip(varying, problem.steps, scale.tolist(), strict=True)
     unit = math.sqrt(likelihood.setup.kernel.variance(len(varying) or 1))
     if coarse := [k for k, step, length in columns if step > length * unit]:
         notes.append(f"ties: {listed(coarse)} were scored across their rounding cells")
-    if (floors := likelihood.scored.floors) is not None:
-        lonely = (floors > -math.inf).nonzero()[:, 0]
-        at_floor = likelihood.of(lonely).scores(bandwidth) == floors[lonely]
-        if count := int(likelihood.shards.total(at_floor.sum())):
-            notes.append(f"outliers: {count} of the rows were too far out to widen the bandwidth")
-    return notes
+    return notes + outlier_notes(likelihood, bandwidth)
 
 
 def _in_given_columns(bandwidth: Bandwidth, screened: Screened) -> Bandwidth:
@@ -137,12 +115,11 @@ def _with_all_columns(likelihood: Likelihood, screened: Screened, bandwidth: Ban
 def learn_one(
     whole: Setup, held_out: Tensor | None, labels: Tensor | None, request: Request
 ) -> Outcome:
-    """`whole` has no batch."""
+    """Fit a density's bandwidth. `whole` has no batch, and `labels` are its samples' groups."""
     if whole.data.spherical:
         is_auto = request.structure == "auto" and request.robust
         adaptive = request.adaptive if is_auto else bool(request.adaptive)
-        choices = (adaptive, request.robust, request.on_evaluation)
-        return Outcome(*learn_directions(whole, held_out, labels, *choices))
+        return learn_directions(whole, held_out, labels, replace(request, adaptive=adaptive))
     if request.adaptive and not whole.data.continuous:
         raise ValueError(
             "adaptive=True needs a continuous feature, as per-sample factors do not stretch "

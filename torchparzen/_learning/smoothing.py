@@ -29,7 +29,7 @@ STRAYING, STAYING = 0.5, 0.1
 
 
 class Smoothing(NamedTuple):
-    """Of a problem's categorical features, of which there may be none."""
+    """The smoothing of a problem's categorical features, of which there may be none."""
 
     data: Data
     prior: float  # one over the effective number of rows; zero for the plain likelihood

@@ -22,7 +22,7 @@ COMPANY = 0.25  # of a row's neighbours, which bear it out by being extreme on t
 
 
 def _bulk(column: Tensor) -> Tensor:
-    """Its two ends. If it is all one value, as with rare events, each value counts once."""
+    """The bulk's two ends. If they are equal, as with rare events, each value counts once."""
     for values in (interruptibly(torch.sort, column).values, interruptibly(torch.unique, column)):
         skipped = int(TAIL * len(values))
         if values[skipped] < values[-1 - skipped]:

@@ -20,8 +20,9 @@ from torchparzen._kernels import GAUSSIAN
 from torchparzen._learning.likelihood import Likelihood
 from torchparzen._learning.maximise import ascend
 from torchparzen._learning.objective import LOG_RANGE, Objective
+from torchparzen._learning.request import Outcome
 from torchparzen._learning.screening import varying_numbers
-from torchparzen._learning.single import MOST_IMAGES, Outcome
+from torchparzen._learning.single import MOST_IMAGES
 from torchparzen._process import interruptibly
 
 # A feature's log length t costs PRICE · log(1 + (t / FREEDOM)²) nats over all scored rows. So
@@ -44,7 +45,7 @@ def effective_size(shares: Tensor) -> float:
 
 
 def _variances(values: Tensor, shares: Tensor, groups: Tensor) -> tuple[float, float]:
-    """Of the values' mean: were the rows independent, and as the rows of a group move together."""
+    """The variance of the values' mean if the rows are independent, and if only groups are."""
     terms = (values - values @ shares) * shares
     places = interruptibly(torch.unique, groups, return_inverse=True)[1]
     totals = torch.zeros_like(terms).index_add(0, places, terms)
@@ -64,7 +65,7 @@ def gains_clearly(gains: Tensor, shares: Tensor, groups: Tensor) -> bool:
 
 
 def _deviation(likelihood: Likelihood) -> float:
-    """Of the kernel at a length of one."""
+    """The kernel's standard deviation at a length of one."""
     return math.sqrt(likelihood.setup.kernel.variance(len(likelihood.setup.data.continuous) or 1))
 
 
@@ -81,7 +82,7 @@ def _ceiling(likelihood: Likelihood, is_matrix: bool) -> Tensor:
 
 
 def scaled(bandwidth: Bandwidth, factor: Tensor | float, data: Data) -> Bandwidth:
-    """Along the continuous features."""
+    """The bandwidth times `factor` along the continuous features."""
     if data.categorical:
         is_coded = [k in data.categorical for k in range(len(bandwidth.factor))]
         factor = bandwidth.factor.new_ones(1).where(
@@ -91,7 +92,7 @@ def scaled(bandwidth: Bandwidth, factor: Tensor | float, data: Data) -> Bandwidt
 
 
 def rescaled(bandwidth: Bandwidth, share: float, data: Data) -> Bandwidth:
-    """From a fit to this share of the rows to all of them, at the rate of Scott's rule."""
+    """Scale a fit to this `share` of the rows to all of them, at the rate of Scott's rule."""
     return scaled(bandwidth, share ** (1 / (len(data.continuous) + 4)), data).to(data.samples.dtype)
 
 
@@ -292,8 +293,11 @@ def fit_shared(
     penalised: bool = True,
     restarts: bool = False,
 ) -> Outcome:
-    """The `groups` are those of the scored rows. Unless it is `penalised`, the fit is the plain
-    maximiser. If it `restarts`, it also tries the features one at a time."""
+    """Fit one bandwidth for all rows.
+
+    The `groups` are those of the scored rows. Unless it is `penalised`, the fit is the plain
+    maximiser. If it `restarts`, it also tries the features one at a time.
+    """
     kernel, data = likelihood.setup.kernel, likelihood.setup.data
     # The Gaussian's score is smooth at every size, so it finds the shape for all kernels.
     gaussian = likelihood.with_kernel(GAUSSIAN)
