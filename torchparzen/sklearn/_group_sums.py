@@ -74,6 +74,6 @@ def from_other_groups(estimate: Estimate, rows: np.ndarray, labels: np.ndarray) 
     settings = replace(estimate.settings, may_sync=True, memo=None, plans=None)
     present = torch.arange(data.count, device=x.device)
     present = present if data.log_weights is None else present[data.log_weights > -math.inf]
-    log_weights = torch.as_tensor(log_weight_outside(data, groups, False, True))
+    log_weights = torch.as_tensor(log_weight_outside(data, groups, False, True), device=x.device)
     sums = _by_halves(replace(estimate, settings=settings), x, groups[chosen], present, groups)
     return sums - log_weights[chosen]
