@@ -49,7 +49,7 @@ ACCURACY = {
     "alarms": "outliers:false_alarms",
     "regression": "regression:accuracy",
 }
-ONLY_BY_NAME = {"assembly": "assembly:main"}
+ONLY_BY_NAME = {"names": "names:main", "assembly": "assembly:main"}
 GROUPS = (TIME, ACCURACY, ONLY_BY_NAME)
 
 

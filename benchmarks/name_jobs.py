@@ -14,14 +14,12 @@ import torch
 from KDEpy import FFTKDE
 from matplotlib.figure import Figure
 from scipy.optimize import elementwise
-from scipy.spatial import KDTree
 from scipy.stats import gaussian_kde
 from sklearn import cluster, feature_selection, model_selection, neighbors
-from statsmodels.nonparametric.kernel_regression import KernelReg
 from torch.special import ndtr
 
 import torchparzen as tp
-from benchmarks import peers
+from benchmarks import job_peers, peers
 
 K = 5  # neighbours
 
@@ -48,12 +46,7 @@ class Problem(NamedTuple):
         return self.samples[:, 0].contiguous()
 
     def in_chunks(self, function):
-        return peers.in_chunks(function, self.samples, 2**21)
-
-    def logits(self, x):
-        """The Gaussian's exponents, but for a term that all of a query's share."""
-        scaled = self.samples / self.h
-        return torch.addmm(-0.5 * scaled.square().sum(1), x / self.h, scaled.T)
+        return peers.in_chunks(function, self.samples, peers.chunk_size(self.samples))
 
 
 class Job(NamedTuple):
@@ -70,41 +63,43 @@ def _by_torch(make):
     return lambda p: make(p.samples, p.h)
 
 
+def _logits(samples, h):
+    """The Gaussian's exponents at queries, but for a term that all of a query's share."""
+    keys = samples / h
+    bias = -0.5 * keys.square().sum(1)
+    return lambda x: torch.addmm(bias, x / h, keys.T)
+
+
 def _loo_by_torch(p):
     def evaluate(x):
-        parts, step = [], max(1, 2**21 // len(p.samples))
-        for start in range(0, len(x), step):
-            logits = p.logits(rows := p.samples[start : min(start + step, len(x))])
-            logits.diagonal(start).fill_(-math.inf)
-            parts.append(logits.logsumexp(1) - 0.5 * (rows / p.h).square().sum(1))
+        logits, parts, start = _logits(p.samples, p.h), [], 0
+        for rows in p.samples[: len(x)].split(max(1, 2**21 // len(p.samples))):
+            (terms := logits(rows)).diagonal(start).fill_(-math.inf)
+            parts.append(terms.logsumexp(1) - 0.5 * (rows / p.h).square().sum(1))
+            start += len(rows)
         return torch.cat(parts) - peers.normaliser(p.samples[1:], p.h)
 
     return evaluate
 
 
-def _from_radius(p, radius):
-    return np.log(K / (len(p.samples) * math.pi * np.asarray(radius) ** 2))
-
-
-def _neighbour_by_tree(p):
-    return lambda x: _from_radius(p, KDTree(p.samples).query(x, [K], workers=-1)[0][:, 0])
-
-
 def _neighbour_by_sklearn(p):
     search = neighbors.NearestNeighbors(n_neighbors=K).fit(p.samples.numpy())
-    return lambda x: _from_radius(p, search.kneighbors(x.numpy())[0][:, -1])
+    return lambda x: job_peers.from_radii(search.kneighbors(x.numpy())[0][:, -1], p.samples, K)
 
 
 def _mean_by_torch(p):
-    return p.in_chunks(lambda x: p.logits(x).softmax(1) @ p.y)
+    return job_peers.regress_by_product(p.samples, p.y, p.h)
+
+
+def _conditional_mean_by_torch(p):
+    mean = job_peers.regress_by_product(p.samples[:, :1], p.samples[:, 1], p.h)
+    return lambda x: mean(x[:, :1])
 
 
 def _posteriors_by_torch(p):
-    def evaluate(x):
-        one_hot = torch.nn.functional.one_hot(p.labels).double()
-        return p.in_chunks(lambda x: (p.logits(x).softmax(1) @ one_hot).log())(x)
-
-    return evaluate
+    one_hot = torch.nn.functional.one_hot(p.labels).double()
+    shares = job_peers.regress_by_product(p.samples, one_hot, p.h)
+    return lambda x: shares(x).log()
 
 
 def _posteriors_by_sklearn(p):
@@ -119,12 +114,13 @@ def _posteriors_by_sklearn(p):
 
 
 def _mean_by_statsmodels(p):
-    fit = KernelReg(p.y.numpy(), p.samples.numpy(), "cc", "lc", [p.h, p.h])
-    return lambda x: fit.fit(x.numpy())[0]
+    mean = job_peers.regress_by_statsmodels(p.samples, p.y, p.h)
+    return lambda x: mean(x)[:, 0]
 
 
 def _cdf_by_torch(p):
-    return p.in_chunks(lambda x: ndtr((x[:, :1] - p.line) / p.h).mean(1))
+    cdf = job_peers.cdf_by_torch(p.line[:, None], p.h)
+    return lambda x: cdf(x[:, :1])
 
 
 def _icdf_by_scipy(p):
@@ -168,10 +164,10 @@ def _step_by_torch(p):
     samples, h = p.samples.clone().requires_grad_(), p.x.new_full((2,), p.h).requires_grad_()
 
     def step(x):
-        for rows in x.split(max(1, 2**21 // len(samples))):
-            logits = p._replace(samples=samples, h=h).logits(rows)
-            scores = logits.logsumexp(1) - 0.5 * (rows / h).square().sum(1) - h.log().sum()
-            torch.autograd.grad(scores.sum(), [samples, h])
+        # Each chunk has its own backward pass, or memory would be quadratic.
+        for rows in x.split(max(16, 2**21 // len(samples))):
+            scores = _logits(samples, h)(rows).logsumexp(1) - 0.5 * (rows / h).square().sum(1)
+            torch.autograd.grad((scores - h.log().sum()).sum(), [samples, h])
 
     return step
 
@@ -239,7 +235,7 @@ FUNCTIONS = [
     Job(
         "knn_log_density",
         lambda p: lambda x: tp.knn_log_density(x, p.samples, K),
-        {"SciPy": _neighbour_by_tree},
+        {"SciPy": lambda p: job_peers.neighbour_by_scipy(p.samples, K)},
         queries=0,
     ),
     Job("regress", lambda p: lambda x: tp.regress(x, p.samples, p.y, p.h), MEANS),
@@ -305,13 +301,7 @@ DISTRIBUTION = [
     Job(
         "Parzen.condition",
         _of_parzen(lambda parzen, x: parzen.condition(0, x[:, 0]).mean[:, 0]),
-        {
-            "torch": lambda p: (
-                lambda x: _mean_by_torch(p._replace(samples=p.samples[:, :1], y=p.samples[:, 1]))(
-                    x[:, :1]
-                )
-            )
-        },
+        {"torch": _conditional_mean_by_torch},
     ),
     Job(
         "Parzen.modes",

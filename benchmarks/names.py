@@ -6,10 +6,9 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
+from benchmarks import exact
 from benchmarks.name_jobs import JOBS, Problem
-from benchmarks.timing import duration, ratio, row, seconds, table
+from benchmarks.timing import duration, ratio, row, seconds, seconds_scaled, table
 
 SIZES = (10, 130, 1700, 23_000, 100_000, 1_000_000)
 PAIRS_FOR_PEERS = 2 * 10**7  # beyond which a peer is timed on some of the queries, and scaled
@@ -39,14 +38,14 @@ def _measure(job, problem):
     n = len(problem.samples)
     x = problem.x[: min(n, job.queries or n)]
     ours, times, gaps = partial(job.ours(problem), x), {}, [0.0]
-    some = x[: max(10, PAIRS_FOR_PEERS // n)] if job.queries else x
-    result = ours() if job.is_same else None
+    rows = max(10, PAIRS_FOR_PEERS // n) if job.queries else n
+    result = exact.double(ours()[:rows]) if job.is_same else None
     for name, prepare in job.peers.items() if n <= job.most_for_peers else ():
-        peer = partial(prepare(problem), some)
-        times[name] = _time(peer) * len(x) / len(some)
+        peer = prepare(problem)
+        times[name] = _time(partial(peer, x)) if rows >= len(x) else seconds_scaled(peer, x, rows)
         if job.is_same:
-            gaps.append(np.abs(np.asarray(result)[: len(some)] - np.asarray(peer())).max())
-    return ours, _time(ours), times, np.max(gaps)
+            gaps.append(exact.error(peer(x[:rows]), result))
+    return ours, _time(ours), times, max(gaps)
 
 
 def main(jobs=JOBS, sizes=SIZES):
@@ -60,7 +59,7 @@ def main(jobs=JOBS, sizes=SIZES):
         cells = [
             ratio(min(others.values()) / time) if others else "" for _, time, others, _ in found
         ]
-        gap = f"{np.max([gap for *_, gap in found]):.0e}" if job.is_same else ""
+        gap = f"{max(gap for *_, gap in found):.0e}" if job.is_same else ""
         row(f"`{job.name}`", " or ".join(job.peers), *cells, gap)
         times = [duration(found[k][1]) for k in (0, -2, -1)]
         growth.append([f"`{job.name}`", *times, *memory])

@@ -25,16 +25,11 @@ class PlanMemo:
     def __reduce__(self) -> tuple[Any, ...]:
         return PlanMemo, ()
 
-    def watch(self, tensors: Iterable[Tensor | None], rewritten: bool = False) -> None:
-        """Forget the plans if a fixed tensor has changed, or the learned ones often have.
-
-        Where fixed tensors are `rewritten` at every call, a write counts as a step of learning.
-        """
+    def watch(self, tensors: Iterable[Tensor | None]) -> None:
+        """Forget the plans if a fixed tensor has changed, or the learned ones often have."""
         given = [x for x in tensors if x is not None]
         fixed = [(id(x), version(x)) for x in given if not x.requires_grad]
         learned = [(id(x), version(x)) for x in given if x.requires_grad]
-        if rewritten:
-            fixed, learned = [(identity, 0) for identity, _ in fixed], fixed + learned
         self._steps += learned != self._learned
         if fixed != self._fixed or self._steps >= STEPS_PER_PLAN:
             self._plans, self._steps = {}, 0
