@@ -1,7 +1,8 @@
 """A launch as a value, which the ahead-of-time checks can compile instead of running."""
 
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -27,11 +28,16 @@ def _kind(argument: Any) -> Any:
     return float if isinstance(argument, float) else argument
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     kernel: Any
     programs: int
     arguments: dict[str, Any]  # a float among them is never a compile-time constant
     options: dict[str, int]
+
+    def __post_init__(self) -> None:
+        # The kernels were tuned and checked with it. Left unsaid, Triton warns that it will change.
+        self.options = {"enable_fp_fusion": True, **self.options}
 
     def run(self, like: Tensor) -> dict[str, Any]:
         """Launch it on the device of a tensor, and return the arguments."""

@@ -117,7 +117,7 @@ def store_sums(sums: Running, out: Outputs, at: Place, form: Form) -> None:
         tl.store(find_row(out, rows.second + k, at, form), second, real)
     for k in tl.static_range(len(sums.carried)):
         target = find_row(out, rows.carried + k, at, form)
-        tl.store(target, sums.carried[k], real & (at.columns > k))
+        tl.store(target, sums.carried[k], tl.where(at.columns > k, real, False))
     for k in tl.static_range(len(sums.unlike)):
         tl.store(find_row(out, rows.unlike + k, at, form), sums.unlike[k], real)
     tl.store(find_row(out, rows.shift, at, form), sums.shift, real)

@@ -86,7 +86,11 @@ def read_row(
     else:
         offset = size * row + point if TRANSPOSED else point * rows + row
         address = start_of(operand, span, size * rows) + offset
-        x = tl.load(address, rows > row, 0.0) if FIELD == COLUMNS else tl.load(address)
+        if FIELD == COLUMNS:
+            # The interpreter refuses a mask that is one number.
+            x = tl.load(address, tl.zeros(point.shape, tl.int32) + row < rows, 0.0)
+        else:
+            x = tl.load(address)
     if FIELD == POINTS:
         x = coordinate(x, row, inputs, at, form)
     elif FIELD == MOTION and form.prescaled:
