@@ -107,7 +107,7 @@ def test_a_few_values_at_a_time(bounded, monkeypatch):
     given = tp.Parzen(uniform(2, 6, 2), bandwidth, bounds=bounds).condition(0, uniform(5, 1))
     draws = given.expand((3, 5, 2)).sample((20_000,))[:, 1]
     assert_close((draws.mean(0), draws.var(0)), (given.mean, given.variance), atol=0.01, rtol=0)
-    assert given._written_out is None
+    assert given._mixture.written_out is None
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import ndtr
 from torch import Tensor
 
+from torchparzen._compat import uncompiled
 from torchparzen._distribution.categories import coding_of
 from torchparzen._distribution.intervals import axes_of, sample_scales
 from torchparzen._distribution.shapes import in_parts
@@ -75,7 +75,8 @@ class Windows(NamedTuple):
         peaks = self.shares / (self.deviations * math.sqrt(2 * math.pi))
         ends = np.exp(-0.5 * u[::2].clip(-30, 30) ** 2) @ peaks
         under_line = (high - low) * (3 * ends + ends[::-1]) / 8
-        return np.abs(np.diff(ndtr(u) @ self.shares, axis=0) - under_line).sum(0)
+        below = torch.special.ndtr(torch.from_numpy(u)).numpy() @ self.shares
+        return np.abs(np.diff(below, axis=0) - under_line).sum(0)
 
     def refined(self, x: np.ndarray, most: int, enough: float = 0.0) -> np.ndarray:
         """Halve the worst intervals, up to `most` points or until under `enough` is misplaced."""
@@ -152,6 +153,7 @@ def _counts(points: Any, axes: int) -> list[int]:
     return list(counts)
 
 
+@uncompiled("A grid's axes are placed by looking at the values.")
 def covering_axes(estimate: Estimate, points: int | Sequence[int]) -> tuple[Tensor, ...]:
     data = estimate.data
     if (d := data.samples.shape[-1]) > 3:

@@ -1,9 +1,10 @@
-"""Labels as the limits of intervals, and from a tensor's numbers back to their labels."""
+"""The names of features and the labels of categories, as `Parzen` takes and gives them."""
 
 import math
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from numbers import Integral, Number
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from torchparzen._codings import Coding
 from torchparzen._estimate.data import Data
+from torchparzen._inputs import ArrayLike
 
 
 class _Limits(Coding):
@@ -38,8 +40,40 @@ def for_limits(data: Data) -> Data:
     return replace(data, codings=tuple(codings))
 
 
+def corner(data: Data, limit: ArrayLike, open_end: float) -> ArrayLike:
+    """A box's corner with a limit for each feature. Those that a dict omits get `open_end`."""
+    if isinstance(limit, Mapping) and data.columns is not None:
+        # As a tensor, which holds codes, it is not taken for a label.
+        omitted = [key for key in data.columns if key not in limit]
+        return {**limit, **dict.fromkeys(omitted, data.samples.new_tensor(open_end))}
+    is_one = isinstance(limit, Number | str) or getattr(limit, "ndim", None) == 0
+    return [limit] * data.samples.shape[-1] if is_one else limit
+
+
 def feature_keys(data: Data) -> tuple[Any, ...]:
     return data.columns or tuple(range(data.samples.shape[-1]))
+
+
+def is_several(features: Any) -> bool:
+    return isinstance(features, list | tuple | range) or getattr(features, "ndim", 0) > 0
+
+
+def feature_indices(data: Data, features: Any) -> list[int]:
+    """From one index or column name, or from several."""
+    d, names = data.samples.shape[-1], data.columns or ()
+    given = features.tolist() if hasattr(features, "tolist") else features
+    chosen = [
+        names.index(k) if isinstance(k, str) and k in names else k
+        for k in (given if is_several(given) else [given])
+    ]
+    valid = all(
+        isinstance(k, Integral) and not isinstance(k, bool) and -d <= int(k) < d for k in chosen
+    )
+    if not chosen or not valid or len({k % d for k in chosen}) < len(chosen):
+        raise ValueError(
+            f"features={features!r} must be distinct indices below {d}, or column names."
+        )
+    return [int(k) % d for k in chosen]
 
 
 def _labels_of(coding: Coding, values: np.ndarray, key: Any) -> np.ndarray:

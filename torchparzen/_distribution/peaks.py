@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
-from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import normalize
+lazy from scipy import sparse, spatial
 
+from torchparzen._compat import uncompiled
 from torchparzen._distribution.categories import coding_of
 from torchparzen._distribution.climbing import Places, climb, joined
 from torchparzen._distribution.grids import as_numpy
@@ -41,7 +40,7 @@ def _starts(land: Landscape, generator: torch.Generator) -> tuple[Tensor, Tensor
 
 def _nearest(queries: Tensor, points: Tensor, count: int) -> Tensor:
     """Indices (count, m) into the points. A tree on the host gives all ranks in one search."""
-    rows = KDTree(as_numpy(points)).query(as_numpy(queries), range(1, count + 1))[1]
+    rows = spatial.KDTree(as_numpy(points)).query(as_numpy(queries), range(1, count + 1))[1]
     return torch.tensor(rows.T, device=points.device)
 
 
@@ -115,12 +114,13 @@ def _distinct(land: Landscape, found: Places) -> Places:
     is_level = (heights[high] - heights[low] <= land.noise).cpu().numpy()
     ends = np.stack([high.cpu().numpy(), low.cpu().numpy()])
     links = sparse.coo_array((np.ones(is_level.sum()), ends[:, is_level]), (count, count))
-    plateau = connected_components(links, directed=False)[1]
+    plateau = sparse.csgraph.connected_components(links, directed=False)[1]
     firsts = np.unique(plateau, return_index=True)[1]
     kept = np.sort(np.delete(firsts, plateau[ends[1, ~is_level]]))
     return found.take(torch.tensor(kept, device=x.device))
 
 
+@uncompiled("The number of modes depends on the values.")
 def modes(estimate: Estimate) -> Tensor:
     """The local maxima (k, d) of one problem, the highest first."""
     with torch.inference_mode(False), torch.no_grad():

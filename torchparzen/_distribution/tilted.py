@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 lazy from scipy.stats import qmc
 
-from torchparzen._compat import readable
+from torchparzen._compat import readable, uncompiled
 from torchparzen._engine import detached, map_queries
 from torchparzen._estimate.estimate import Estimate
 from torchparzen._kernels import GAUSSIAN
@@ -158,6 +158,7 @@ def _images(intervals: list[Tensor], samples: Tensor, deviations: Tensor) -> Ite
     return (torch.stack(sides, -1).flatten(-2) for sides in itertools.product(*choices))
 
 
+@uncompiled("box_prob integrates a full bandwidth matrix by a rule that it fits to the values.")
 def tilted_mass(estimate: Estimate, shares: Tensor | None, intervals: list[Tensor]) -> Tensor:
     """Each feature has `intervals` (*batch, m, count, 2): that of a box, then its images."""
     like = intervals[0][..., 0, 0]
