@@ -55,16 +55,19 @@ def _proposed(slope: Tensor, rate: Tensor, steps: Tensor, bends: Tensor) -> Tens
 def climb(land: Landscape, x: Tensor, widths: Tensor) -> Places:
     """Where climbers from the points `x` come to rest. Those that meet go on as one."""
     (height, slope), width = land.height_and_slope(x), widths[:, None]
-    longest, shortest = LONGEST_STEP * land.root_d, torch.finfo(x.dtype).eps ** 0.5 / 4
+    longest, shortest = (
+        LONGEST_STEP * land.fineness * land.root_d,
+        torch.finfo(x.dtype).eps ** 0.5 / 4,
+    )
     rate, radius = width.square(), longest * width
     steps = bends = x.new_zeros(len(x), MEMORY, x.shape[1])
-    rested = []
+    rested, merged = [], MERGED * land.fineness
     for _ in range(MOST_STEPS):
         step = _proposed(slope, rate, steps, bends)
         length = step.norm(dim=1, keepdim=True)
         step, length = step * (radius / length).clamp_max(1), length.minimum(radius)
         goes_on = (length > shortest * width)[:, 0] & height.isfinite()
-        rows = land.one_for_each_cell(x, width[:, 0], height, MERGED)
+        rows = land.one_for_each_cell(x, width[:, 0], height, merged)
         rested.append(Places(x, height, width[:, 0]).take(rows[~goes_on[rows]]))
         state = (x, height, slope, width, rate, radius, steps, bends, step, length)
         rows = rows[goes_on[rows]]
@@ -92,4 +95,4 @@ def climb(land: Landscape, x: Tensor, widths: Tensor) -> Places:
         height = new_height.where(rises[:, 0], height)
     found = joined(*rested, Places(x, height, width[:, 0]))
     found = found.take(found.heights.isfinite())
-    return found.take(land.one_for_each_cell(found.points, found.widths, found.heights, MERGED))
+    return found.take(land.one_for_each_cell(found.points, found.widths, found.heights, merged))

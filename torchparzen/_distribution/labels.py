@@ -59,17 +59,18 @@ def is_several(features: Any) -> bool:
 
 
 def feature_indices(data: Data, features: Any) -> list[int]:
-    """From one index or column name, or from several."""
+    """From one index or column name, or from several. A number that could be both is an index."""
     d, names = data.samples.shape[-1], data.columns or ()
+
+    def is_index(k: Any) -> bool:
+        return isinstance(k, Integral) and not isinstance(k, bool) and -d <= int(k) < d
+
     given = features.tolist() if hasattr(features, "tolist") else features
     chosen = [
-        names.index(k) if isinstance(k, str) and k in names else k
+        names.index(k) if not (is_index(k) or isinstance(k, bool)) and k in names else k
         for k in (given if is_several(given) else [given])
     ]
-    valid = all(
-        isinstance(k, Integral) and not isinstance(k, bool) and -d <= int(k) < d for k in chosen
-    )
-    if not chosen or not valid or len({k % d for k in chosen}) < len(chosen):
+    if not chosen or not all(map(is_index, chosen)) or len({k % d for k in chosen}) < len(chosen):
         raise ValueError(
             f"features={features!r} must be distinct indices below {d}, or column names."
         )

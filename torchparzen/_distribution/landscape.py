@@ -14,6 +14,10 @@ from torchparzen._estimate.estimate import Estimate
 from torchparzen._estimate.whitening import median_row
 from torchparzen._tensors import widest_float
 
+# Where these kernels end they have a crease, which can part two peaks however near they are.
+CREASED = ("cosine", "epanechnikov", "linear")
+FINE = 0.25  # times the usual steps and cells, on a landscape with creases
+
 
 def _plain_copy(estimate: Estimate) -> Estimate:
     """Of the rows that have weight, in the widest dtype, and free of graphs."""
@@ -51,6 +55,7 @@ class Landscape:
         factors = estimate.bandwidth.per_sample
         self.sample_widths = torch.ones_like(data.samples[:, 0]) if factors is None else factors
         self.root_d = numbers**0.5
+        self.fineness = FINE if estimate.kernel.name in CREASED else 1.0
         self.noise = torch.finfo(tril.dtype).eps ** 0.55  # in a height, by the accuracy promise
         bits = np.random.default_rng(0).integers(2**62, size=d + 1) | 1
         self._hash = torch.tensor(bits, device=tril.device)

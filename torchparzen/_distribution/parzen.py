@@ -314,7 +314,7 @@ class Parzen(Distribution):
         Parameters
         ----------
         feature : int or str, optional
-            An index or a column name. It may be left out if only one feature has categories.
+            A key of `categories`, or an index. It may be left out if there is only one key.
 
         Returns
         -------
@@ -333,7 +333,8 @@ class Parzen(Distribution):
         """
         data = self._data
         coded = [k for k, coding in enumerate(data.codings or ()) if coding is not None]
-        chosen = coded if feature is None else labels.feature_indices(data, feature)
+        named = [k for k in coded if labels.feature_keys(data)[k] == feature]
+        chosen = coded if feature is None else named or labels.feature_indices(data, feature)
         if len(chosen) != 1 or chosen[0] not in coded:
             raise ValueError(
                 f"feature={feature!r} must be one of the categorical or ordered features, which "
@@ -466,7 +467,8 @@ class Parzen(Distribution):
         They are found by mean shift, from the samples and from repeatable draws. A lone sample
         is a maximum too; `log_level` tells such peaks from those in the bulk. Maxima within half
         a standard deviation of the kernel may count as one, and so does a plateau. At a mode, no
-        change of one categorical feature raises the density.
+        change of one categorical feature raises the density. A slight peak between the samples, to
+        which under 0.5% of the mass would climb, may be missed.
 
         A batch raises, and so do the hypercube and tophat kernels, which have no slope.
 

@@ -32,9 +32,10 @@ def _starts(land: Landscape, generator: torch.Generator) -> tuple[Tensor, Tensor
     """Draws find the peaks between the samples, and samples the peaks of little mass."""
     # Not folded into the bounds, where a draw would lie on a ridge of the opposite tilt.
     draws = draw(replace(land.estimate, data=replace(land.data, domain=None)), (), DRAWS, generator)
-    x = torch.cat([land.data.samples, draws])
-    widths = torch.cat([land.sample_widths, land.widths(draws)])
-    rows = land.one_for_each_cell(x, widths, torch.zeros_like(widths), START_CELL)
+    samples, widths = land.data.samples, land.sample_widths
+    rows = land.one_for_each_cell(samples, widths, torch.zeros_like(widths), START_CELL)
+    x, widths = torch.cat([samples[rows], draws]), torch.cat([widths[rows], land.widths(draws)])
+    rows = land.one_for_each_cell(x, widths, torch.zeros_like(widths), START_CELL * land.fineness)
     return x[rows], widths[rows]
 
 

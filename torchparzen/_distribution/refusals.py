@@ -29,7 +29,7 @@ def _refuse_categories(estimate: Estimate, what: str) -> None:
     data = estimate.data
     if data.categorical:
         keys = feature_keys(data)
-        numbers = [keys[k] for k in data.continuous]
+        numbers = [keys[k] if isinstance(keys[k], str) else k for k in data.continuous]
         advice = f"take marginal({numbers}) first, or " if numbers else ""
         raise NotImplementedError(
             f"{what} has no meaning for the categorical feature {keys[data.categorical[0]]!r}; "
