@@ -30,9 +30,11 @@ from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Setup
 from torchparzen._estimate.groups import group_weights
 from torchparzen._estimate.selection import apply_rule
+from torchparzen._estimate.weights import Weights
 from torchparzen._information.ranks import Ranks, rank
 from torchparzen._information.ratio import information_at, log_prior_share, scrambled
 from torchparzen._kernels import GAUSSIAN
+from torchparzen._process import interruptibly, search_sorted
 from torchparzen._tensors import constants
 
 SIZES = (2.0, 1.0, 1 / 2, 1 / 4, 1 / 8, 1 / 16)  # in multiples of Scott's rule
@@ -47,7 +49,15 @@ class _Rows(NamedTuple):
 
     shares: Tensor  # (*batch, n, 1)
     size: Tensor  # (*batch, 1), the effective number of rows that are not copies
-    groups: Tensor | None  # (*batch, n), the same for copies; None if there are known to be none
+    originals: Tensor | None  # (*batch, n), each row's first copy; None if there are no copies
+
+    def count_distinct(self) -> Tensor:
+        """Of the rows that have weight, as (*batch, 1, 1)."""
+        counted = self.shares > 0
+        if self.originals is not None:
+            places = torch.arange(counted.shape[-2], device=counted.device)
+            counted = counted & (self.originals == places)[..., None]
+        return counted.sum(-2, keepdim=True)
 
 
 class _Windows(NamedTuple):
@@ -78,8 +88,30 @@ def _count_rows(ranks: Ranks, shares: Tensor, continuous: list[int]) -> _Rows:
     alone = (ranks.masses[..., continuous] < equal[..., None] * (1 + 1e-3)).any(-1)
     copied = alone & (equal > weights * (1 + 1e-3)) & (equal < squares.sqrt()) & (weights > 0)
     size = 1 / (weights * equal.where(copied, weights)).sum(-1, keepdim=True)
-    own = -1 - torch.arange(n, device=device)
-    return _Rows(shares[..., None], size, labels.where(copied, own) if _possibly(copied) else None)
+    if not _possibly(copied):
+        return _Rows(shares[..., None], size, None)
+    labels = labels.where(copied, -1 - torch.arange(n, device=device)).contiguous()
+    ordered, order = interruptibly(torch.sort, labels, stable=True)
+    return _Rows(shares[..., None], size, order.gather(-1, search_sorted(ordered, labels)))
+
+
+def _with_copies_merged(data: Data, rows: _Rows) -> Data:
+    """The first copy of a row takes the weight of all, so leaving it out leaves them all out.
+
+    Leaving out groups would do the same, but no lattice serves that, so it takes quadratic time.
+    """
+    if (originals := rows.originals) is None:
+        return data
+    shares, points = rows.shares[..., 0].expand_as(originals), data.samples
+    shares = shares.where(shares > 0, 1)  # a row of no weight is no copy, and keeps its zero
+    totals = torch.zeros_like(shares).scatter_add(-1, originals, shares)
+    parts = shares / totals.gather(-1, originals)
+    # The merged row moves with the mean of its copies, so each gets its part of the gradient.
+    moves = detached(parts).to(points)[..., None] * (points - detached(points))
+    points = detached(points).scatter_add(-2, originals[..., None].expand_as(points), moves)
+    gains = (-parts.log()).to(points).masked_fill(totals == 0, -math.inf)
+    weights = Weights.from_logs(gains) if data.weights is None else data.weights.times(gains)
+    return replace(data, samples=points, weights=weights)
 
 
 def _standardised(columns: Tensor, shares: Tensor, variance: Tensor) -> Tensor:
@@ -125,6 +157,18 @@ def _normal_information(scores: Tensor, rows: _Rows, split: int) -> Tensor:
         for part in (slice(split), slice(split, None), slice(None))
     )
     return a + b - both - _chance_tilt(between, whole, split, rows.size)
+
+
+def _size_by_rule(data: Data, scores: Tensor, varying: Tensor, rule: str) -> Tensor | None:
+    """One length (*batch, 1) for the scores, if there are any."""
+    require_rule(rule, None)
+    if not data.continuous:
+        return None
+    # If every column is constant the size makes no difference, but a rule needs some spread.
+    ramp = torch.linspace(-1, 1, data.count, dtype=scores.dtype, device=scores.device)[:, None]
+    points = scores.detach().where(varying.any(-1, keepdim=True), ramp)
+    normal = replace(data.select(data.continuous), samples=points, domain=None)
+    return detached(apply_rule(normal, GAUSSIAN, rule, "scalar").scale[..., :1])
 
 
 def _squared_sizes(rows: _Rows, features: Tensor, given: Tensor | None) -> Tensor:
@@ -191,9 +235,10 @@ def _estimates(
         chance = chance.take_along_dim(chosen, 0)
     dtype = setup.data.samples.dtype
     data = replace(setup.data, samples=windows.points.to(dtype), domain=None)
+    data = _with_copies_merged(data, rows)
     trils = torch.linalg.cholesky_ex(covariance / variance)[0].to(dtype)
     joint = replace(setup, data=data).estimate(Bandwidth.unchecked(trils, is_matrix=True))
-    return information_at(joint, split, windows.log_prior, rows.groups) - chance
+    return information_at(joint, split, windows.log_prior) - chance
 
 
 def _steadiest(
@@ -214,18 +259,14 @@ def learned_information(setup: Setup, split: int, rule: str | None) -> Tensor:
     data, ranks = setup.data, rank(setup.data)
     shares = data.shares()
     shares = torch.ones_like(ranks.masses[..., 0]) / data.count if shares is None else shares
-    numbers, given = data.continuous, None
+    numbers = data.continuous
     rows, ranks = _count_rows(ranks, shares, numbers), Ranks._make(x[..., numbers] for x in ranks)
     first = sum(k < split for k in numbers)  # the continuous features before the split
-    levels, present = ranks.codes.amax(-2, keepdim=True), (rows.shares > 0).sum(-2, keepdim=True)
+    levels, present = ranks.codes.amax(-2, keepdim=True), rows.count_distinct()
     varying, few = levels > 1, levels * levels <= present
     variance = detached((rows.shares * ranks.scores.square()).sum(-2, keepdim=True))
     scores = _standardised(ranks.scores, rows.shares, variance)
-    if rule is not None and not numbers:
-        require_rule(rule, None)
-    elif rule is not None:
-        normal = replace(data.select(numbers), samples=scores.detach(), domain=None)
-        given = detached(apply_rule(normal, GAUSSIAN, rule, "scalar").scale[..., :1])
+    given = None if rule is None else _size_by_rule(data, scores, varying, rule)
 
     def tilted(points: Tensor, chosen: Tensor | None = None) -> Tensor:
         windows = _tilted(points, rows, varying.sum(-1).to(points), first, given)

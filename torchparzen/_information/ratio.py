@@ -52,10 +52,10 @@ def _shuffled(data: Data, split: int, seed: int) -> tuple[Data, Tensor]:
     return data.with_rows(torch.cat([a, b], -1), logs), places.minimum(mates)
 
 
-def _if_independent(joint: Estimate, a: Estimate, b: Estimate, groups: Tensor | None) -> Tensor:
+def _if_independent(joint: Estimate, a: Estimate, b: Estimate) -> Tensor:
     """The log density that the joint estimate would give each row were a and b independent."""
     if joint.kernel.separable or not (a.data.continuous and b.data.continuous):
-        return a.leave_out(groups) + b.leave_out(groups)
+        return a.leave_out() + b.leave_out()
     # Any other kernel is not the product of itself on a and on b, so the margins' estimates
     # would smooth differently. Shuffled pairs are smoothed alike.
     window, split = joint.bandwidth, a.data.samples.shape[-1]
@@ -73,10 +73,8 @@ def _if_independent(joint: Estimate, a: Estimate, b: Estimate, groups: Tensor | 
     return torch.stack(scores).clamp_min(-1e30).logsumexp(0) - math.log(SHUFFLES)
 
 
-def information_at(
-    joint: Estimate, split: int, log_prior: Tensor, groups: Tensor | None = None
-) -> Tensor:
-    """Between the features before `split` and the rest, with each row or group left out.
+def information_at(joint: Estimate, split: int, log_prior: Tensor) -> Tensor:
+    """Between the features before `split` and the rest, with each row left out in turn.
 
     Both densities of the ratio get a little more weight at the row itself, the share
     ``exp(log_prior)``, of shape (*batch, 1). A row with no neighbours then counts as no
@@ -92,7 +90,7 @@ def information_at(
         log_prior - volume - smoothed / 2 * math.log(2 * math.pi * kernel.variance(smoothed or 1))
     )
     prior = prior.to(joint.data.samples)
-    together, apart = joint.leave_out(groups), _if_independent(joint, a, b, groups) + tilt
+    together, apart = joint.leave_out(), _if_independent(joint, a, b) + tilt
     return joint.data.average(together.logaddexp(prior) - apart.logaddexp(prior) + tilt)
 
 
