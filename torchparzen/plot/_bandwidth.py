@@ -12,11 +12,17 @@ from torchparzen._engine import kth_nearest
 from torchparzen._estimate.categories import continuous_part
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.estimate import Estimate, Setup
-from torchparzen._estimate.selection import apply_rule
+from torchparzen._estimate.selection import NOISE, apply_rule
 from torchparzen._learning.fit import learn
 
 FEWEST_ROWS = 8  # below this there is nothing to learn from
 MOST_ROWS = 8192  # that a plot learns from
+
+
+def varies(data: Data) -> bool:
+    """Whether any column does, by more than float noise."""
+    offsets, size = data.samples - data.samples[:1], data.samples.abs().amax(0)
+    return bool(((offsets / size).std(0, correction=0) > 2 * NOISE[size.dtype]).any())
 
 
 def learn_quietly(
@@ -69,8 +75,7 @@ def learned_estimate(setup: Setup) -> Estimate:
     scott = apply_rule(data, setup.kernel, "scott")
     part = setup if data.count <= MOST_ROWS else replace(setup, data=_thinned(data))
     # A sample of a column that is nearly constant may hold none of its other values.
-    varies = (part.data.samples != part.data.samples[:1]).any()
-    found = learn_quietly(part, "auto") if varies else None
+    found = learn_quietly(part, "auto") if varies(part.data) else None
     if found is None:
         return setup.estimate(scott)
     return setup.estimate(found if part is setup else _for_all_rows(part.estimate(found), data))

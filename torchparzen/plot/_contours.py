@@ -33,22 +33,23 @@ def _mesh(estimate: Estimate, cloud: Cloud, box: np.ndarray) -> np.ndarray:
 def contours(
     ax: Axes,
     estimate: Estimate,
-    levels: Sequence[float],
+    levels: Sequence[float] | float,
     color: Any,
     label: str | None,
     show_samples: bool,
     is_group: bool,
 ) -> None:
-    if not len(levels) or not all(0 < level < 1 for level in levels):
+    masses = np.unique(levels)[::-1].tolist()
+    if not masses or not all(0 < mass < 1 for mass in masses):
         raise ValueError(f"levels={levels!r} must be probabilities between 0 and 1.")
-    cloud, levels = Cloud.of(estimate), sorted(map(float, levels), reverse=True)
-    heights = as_numpy(Parzen._of(estimate).log_level(levels, draws=DRAWS))
+    cloud = Cloud.of(estimate)
+    heights = as_numpy(Parzen._of(estimate).log_level(masses, draws=DRAWS))
     box = cloud.extent()
     mesh = _mesh(estimate, cloud, box)
     logs = log_density_at(estimate, mesh)
     peak = max(logs.max(), heights[-1])
     surface, heights = np.exp(logs - peak), np.exp(heights - peak)
-    names = {height: f"{100 * level:g}%" for height, level in zip(heights, levels, strict=True)}
+    names = {height: f"{100 * mass:g}%" for height, mass in zip(heights, masses, strict=True)}
 
     if label is not None:  # an empty line stands for the contours in any legend
         color = ax.plot([], [], color=color, label=label)[0].get_color()

@@ -65,7 +65,7 @@ def _estimates_of(
 def _draw(
     ax: Axes,
     estimate: Estimate,
-    levels: Sequence[float],
+    levels: Sequence[float] | float,
     color: Any,
     text: str | None,
     show_samples: bool,
@@ -99,7 +99,7 @@ def density(
     *,
     ax: Axes | None = None,
     groups: Any = None,
-    levels: Sequence[float] | None = None,
+    levels: Sequence[float] | float | None = None,
     show_samples: bool | None = None,
     color: Any = None,
     label: str | None = None,
@@ -113,7 +113,9 @@ def density(
     method: str = "auto",
     backend: str = "auto",
 ) -> Axes:
-    """One feature's density over its histogram, or two features' contours over their points.
+    """Draw the density of one or two features.
+
+    One feature gives a curve over its histogram, and two give contours over their points.
 
     A categorical feature gets bars of probability, a curve for each category if it is beside a
     number, and a table of colours if it is beside another. Of many categories, the most probable
@@ -127,21 +129,32 @@ def density(
     Parameters
     ----------
     samples : array, Parzen or ParzenDensity
-        An array goes with `bandwidth` and the keywords from `kernel` on, as in `log_density`.
-    bandwidth : optional
-        By default it is learned, from at most 8,192 of the rows. Under eight take Scott's rule.
+        The data, of shape (n,), (n, 1) or (n, 2), or a finished estimate. An estimate has its own
+        bandwidth and options, so it takes neither `bandwidth` nor the keywords from `kernel` on.
+    bandwidth : str, float, array of shape (d,) or Bandwidth, optional
+        By default it is learned, from at most 8,192 of the rows. With fewer than eight rows,
+        Scott's rule is used.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on the current axes.
     groups : column name or array of shape (n,), optional
         Draws the density of each group's rows in a colour of its own, with a legend. Each has
         unit mass, and its own bandwidth if that is learned or comes from a rule. Up to 24 groups.
-    levels : sequence of float, optional
+    levels : float or sequence of float, optional
         The probabilities that the contours enclose: by default 25%, 50%, 75% and 95%, and for
         groups 50% and 95%.
     show_samples : bool, optional
         Whether to draw the histogram, the points or the categories' observed shares. By default
         they are drawn, but for the histograms of over five groups and the shares of any groups.
-    color, label
-        Of what is drawn. For groups, `color` is a list, or a dict by their labels. Labels are
-        shown as plain text.
+    color : color, optional
+        A Matplotlib colour. For groups, a list of them or a dict by the groups' labels.
+    label : str, optional
+        The legend's entry, which is shown as plain text.
+    kernel, weights, log_weights, bounds, periodic, categorical, spherical, method, backend
+        As in `torchparzen.log_density`.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
 
     Examples
     --------

@@ -21,7 +21,7 @@ from torchparzen._estimate.selection import apply_rule
 from torchparzen._frames import as_frame, boxed, column_names, row_index
 from torchparzen._learning.named import learned
 from torchparzen._matching import by_row
-from torchparzen.plot._bandwidth import learned_estimate
+from torchparzen.plot._bandwidth import learned_estimate, varies
 from torchparzen.plot._marks import PLAIN, distinct_colours, shortened
 
 MOST_GROUPS = 24
@@ -77,7 +77,7 @@ def _rows_by_label(data: Data, groups: Any) -> dict[Any, Tensor]:
 
 def _with_own_bandwidth(part: Setup, whole: Setup, rule: Any) -> Estimate:
     is_learned = rule in (None, "learn")
-    if (part.data.samples == part.data.samples[:1]).all():  # it has no spread of its own
+    if not varies(part.data):
         pooled = apply_rule(whole.data, whole.kernel, "scott" if is_learned else rule)
         return part.estimate(Bandwidth.unchecked(pooled.factor, pooled.is_matrix))
     if is_learned:

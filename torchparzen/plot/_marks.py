@@ -13,9 +13,8 @@ from torchparzen._codings import Codings
 MOST_POINTS = 2000  # that a scatter shows
 MOST_TICKS = 24  # whose labels an axis has room for
 LONGEST_LABEL = 24  # characters
-CATEGORY = (
-    "torchparzen-category:"  # begins the id of a tick's text, which ends with the whole label
-)
+# Ids by which a later plot on the same axes finds these marks. A tick's ends with its whole label.
+CATEGORY = "torchparzen-category:"
 NOTE = "torchparzen-outside"
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 

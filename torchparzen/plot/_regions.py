@@ -67,12 +67,20 @@ def _cells_of_categories(estimates: list[Estimate], feature: int, axis: Axis) ->
 
 @torch.no_grad()
 def decision_regions(classifier: Any, *, ax: Axes | None = None) -> Axes:
-    """Where each class is the most probable, under the training points, for two features.
+    """Draw where each class is the most probable, under the training points.
 
     A categorical feature gets a strip for each of its commonest categories.
 
-    `classifier` is a `torchparzen.nn.ParzenClassifier` or a fitted
-    `torchparzen.sklearn.ParzenClassifier`.
+    Parameters
+    ----------
+    classifier : torchparzen.nn.ParzenClassifier or torchparzen.sklearn.ParzenClassifier
+        A module or a fitted estimator, of two features or of directions with three.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on the current axes.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
     """
     module = getattr(classifier, "classifier_", classifier)
     if not isinstance(module, nn.ParzenClassifier):

@@ -7,8 +7,7 @@ import numpy as np
 
 from torchparzen._distribution.categories import observed_shares
 from torchparzen._distribution.grids import Windows, as_numpy, charted
-from torchparzen._distribution.parzen import Parzen
-from torchparzen._distribution.sampling import own_generator
+from torchparzen._distribution.sampling import draw, own_generator
 from torchparzen._estimate.data import Data
 from torchparzen._estimate.directions import from_angles, to_angles
 from torchparzen._estimate.domain import Axis
@@ -16,8 +15,9 @@ from torchparzen._estimate.estimate import Estimate
 
 DRAWS = 20_000
 # The bulk of a feature lies between its 2% and 98% points. Distances are in its width.
-GROUP, GROUP_REACH = 0.004, 25  # this share of the weight is shown from this far away
-ROW_REACH = 2  # any row is shown this far beyond that
+CLUSTER_SHARE = 0.004  # of the weight, that makes far rows a cluster worth showing
+CLUSTER_REACH = 25  # from the bulk, up to which such a cluster is shown
+ROW_REACH = 2  # beyond the bulk and those clusters, up to which any row is shown
 TAIL = 0.001  # of the mass, on each side, that the kernels' tails may leave out
 MISPLACED = 0.002  # of the mass, that lines between the points of a picture may put elsewhere
 
@@ -64,8 +64,8 @@ class Cloud(NamedTuple):
     @classmethod
     def of(cls, estimate: Estimate) -> Cloud:
         (points, deviations, shares, axes), data = charted(estimate), estimate.data
-        draws = Parzen._of(estimate).sample((DRAWS,), generator=own_generator(data.samples))
-        draws = to_angles(draws) if data.spherical else draws.reshape(DRAWS, -1)
+        draws = draw(estimate, (), DRAWS, own_generator(data.samples))
+        draws = to_angles(draws) if data.spherical else draws
         present = shares > 0
         return cls(
             np.flatnonzero(present),
@@ -83,14 +83,14 @@ class Cloud(NamedTuple):
 
     def extent(self) -> np.ndarray:
         """The corners (2, d) of a box around all but a few rows that would flatten the rest."""
-        levels = [GROUP, 0.02, 0.98, 1 - GROUP]
+        levels = [CLUSTER_SHARE, 0.02, 0.98, 1 - CLUSTER_SHARE]
         first, lower, upper, last = np.quantile(
             self.points, levels, 0, method="inverted_cdf", weights=self.shares
         )
         typical = np.median(self.deviations, 0)
         width = upper - lower + 2 * typical
-        low = np.maximum(first, lower - GROUP_REACH * width) - ROW_REACH * width
-        high = np.minimum(last, upper + GROUP_REACH * width) + ROW_REACH * width
+        low = np.maximum(first, lower - CLUSTER_REACH * width) - ROW_REACH * width
+        high = np.minimum(last, upper + CLUSTER_REACH * width) + ROW_REACH * width
         kept = inside(self.points, np.stack([low, high]))
         # A lone row's wide window is too faint to need room. The draws show the tails that do.
         margins = 3 * np.minimum(self.deviations[kept], typical)
