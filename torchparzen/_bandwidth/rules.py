@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable
-from importlib import import_module
 
 import torch
 from torch import Tensor
 
 from torchparzen._bandwidth.spread import Spread
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._compat import uncompiled
 from torchparzen._inputs import ArrayLike, as_tensor, require_positive
 from torchparzen._kernels import Kernel
 from torchparzen._process import out_of_signals_way, undisturbed
+lazy from torchparzen._bandwidth import sheather_jones
 
 RULES = ("scott", "silverman", "sheather-jones", "root-n")
 NAMES = (*RULES, "learn")  # the last is served by a higher layer, in `_learning/named.py`
@@ -67,6 +68,7 @@ def root_n_bandwidth(h0: ArrayLike, size: Tensor | float, samples: Tensor) -> Ba
     return Bandwidth.unchecked((first.scale / size**0.5).to(samples.dtype))
 
 
+@uncompiled("The rule 'sheather-jones' solves an equation with SciPy.")
 def sheather_jones_bandwidth(
     values: Tensor,
     weights: Tensor | None,
@@ -83,8 +85,8 @@ def sheather_jones_bandwidth(
             "The rule 'sheather-jones' has no gradient; pass "
             "select_bandwidth(samples.detach(), 'sheather-jones') as the bandwidth."
         )
-    # SciPy is slow to import.
-    solve = undisturbed(lambda: import_module("torchparzen._bandwidth.sheather_jones")).solve
+    # The first use imports SciPy, which Ctrl-C must not leave half done.
+    solve = undisturbed(lambda: sheather_jones.solve)
 
     def solve_one(values: Tensor, weights: Tensor, deviation: float) -> float:
         def solved(points: Tensor) -> float:

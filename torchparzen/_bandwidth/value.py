@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchparzen._bandwidth.matrices import checked_tril, cholesky_factor, rows_as_columns
 from torchparzen._compat import readable
 from torchparzen._frames import column_names, row_index
 from torchparzen._inputs import (
@@ -17,7 +18,6 @@ from torchparzen._inputs import (
     common_format,
     is_placed,
     is_plain,
-    require,
     require_one_per_row,
     require_positive,
 )
@@ -64,6 +64,15 @@ class Bandwidth(Scalable):
     per_sample : array of shape (*batch, n), optional
         A positive factor for each sample.
 
+    Attributes
+    ----------
+    per_sample : Tensor of shape (*batch, n) or None
+        The factors, if there are any.
+    columns : tuple or None
+        The names of the features, if they are known.
+    index : pandas.Index or None
+        The labels of the rows that `per_sample` is for, if they are known.
+
     Examples
     --------
     >>> tp.Bandwidth.from_covariance([[4.0, 1.0], [1.0, 9.0]]).scale
@@ -102,7 +111,7 @@ class Bandwidth(Scalable):
                 given[name] = stack_features(list(scale.values()), "bandwidth")
                 self._needs_names = True
             elif self.is_matrix:
-                given[name] = _rows_as_columns(scale_tril, name)
+                given[name] = rows_as_columns(scale_tril, name)
         if per_sample is not None:
             self.index = row_index(per_sample)
             if self.index is not None and per_sample.ndim == 2:
@@ -122,25 +131,20 @@ class Bandwidth(Scalable):
                 converted(tensors["per_sample"], dtype, device), "per_sample"
             )
         if self.is_matrix:
-            self.factor = _checked_tril(self.factor)
+            self.factor = checked_tril(self.factor)
         elif not (isinstance(scale, int | float) and 0 < scale < math.inf):
             self.factor = require_positive(self.factor, "bandwidth")
 
     @classmethod
     def from_covariance(cls, covariance: ArrayLike) -> Bandwidth:
-        """The bandwidth whose ``L Lᵀ`` is this symmetric positive definite matrix."""
-        matrix = as_tensor(_rows_as_columns(covariance, "covariance"), "covariance")
-        _require_square(matrix, "covariance")
-        lengths = matrix.detach().diagonal(dim1=-2, dim2=-1).abs().sqrt()
-        slack = 1e-4 * lengths[..., None] * lengths[..., None, :]
-        rule = "a bandwidth's covariance must be finite and symmetric"
-        matrix = require(matrix, (matrix - matrix.mT).abs() <= slack, "covariance", rule)
-        tril, failure = torch.linalg.cholesky_ex(matrix)
-        rule = "it must be zero: give a positive definite matrix"
-        require(
-            failure.to(tril.dtype), failure == 0, "The order of covariance's failing minor", rule
-        )
-        bandwidth = cls.unchecked(tril.where(failure[..., None, None] == 0, math.nan), True)
+        """The bandwidth whose ``L Lᵀ`` is this matrix: for the Gaussian, the kernel's covariance.
+
+        Parameters
+        ----------
+        covariance : array of shape (*batch, d, d)
+            Symmetric and positive definite. A data frame's column names are kept.
+        """
+        bandwidth = cls.unchecked(cholesky_factor(covariance), is_matrix=True)
         bandwidth.is_placed = is_placed(covariance)
         bandwidth.is_plain = is_plain(covariance)
         bandwidth.columns = column_names(covariance, "covariance")
@@ -150,7 +154,10 @@ class Bandwidth(Scalable):
     def unchecked(
         cls, factor: Tensor, is_matrix: bool = False, per_sample: Tensor | None = None
     ) -> Bandwidth:
-        """Build without reading any value, from tensors known to be valid."""
+        """Build without reading any value, from tensors known to be valid.
+
+        :meta private:
+        """
         bandwidth = object.__new__(cls)
         bandwidth.factor, bandwidth.is_matrix, bandwidth.per_sample = factor, is_matrix, per_sample
         bandwidth.is_plain = False
@@ -158,41 +165,48 @@ class Bandwidth(Scalable):
 
     @property
     def scale(self) -> Tensor:
-        """The length along each feature: the root of the diagonal of ``L Lᵀ``."""
+        """The length along each feature: the root of the diagonal of ``L Lᵀ``, or one number."""
         return torch.linalg.vector_norm(self.factor, dim=-1) if self.is_matrix else self.factor
 
     @property
     def scale_tril(self) -> Tensor:
-        """``L``. Like `scale` and `covariance`, it is 0-d for a bandwidth of one number."""
+        """The lower triangular matrix ``L``. It is 0-d for a bandwidth of one number."""
         return self.factor if self.is_matrix or self.factor.ndim == 0 else self.factor.diag_embed()
 
     @property
     def covariance(self) -> Tensor:
-        """``L Lᵀ``."""
+        """The matrix ``L Lᵀ``. It is 0-d for a bandwidth of one number."""
         tril = self.scale_tril
         return exact_matmul(tril, tril.mT) if tril.ndim else tril.square()
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes, if it holds a bandwidth for each problem of a batch."""
         batch = self.factor.shape[: -1 - self.is_matrix] if self.factor.ndim > 1 else ()
         if self.per_sample is None:
             return tuple(batch)
         return broadcast_batches(bandwidth=batch, per_sample=self.per_sample.shape[:-1])
 
     def to(self, *args: Any, **kwargs: Any) -> Bandwidth:
-        """The same bandwidth on another device or in another dtype, as `Tensor.to`."""
+        """The same bandwidth on another device or in another dtype, as `torch.Tensor.to`."""
         per_sample = None if self.per_sample is None else self.per_sample.to(*args, **kwargs)
         moved = self.unchecked(self.factor.to(*args, **kwargs), self.is_matrix, per_sample)
         moved.columns, moved.index, moved._needs_names = self.columns, self.index, self._needs_names
         return moved
 
     def of_rows(self, rows: Tensor) -> Bandwidth:
-        """The bandwidth for some of the samples, given by indices or a mask."""
+        """The bandwidth for some of the samples, given by indices or a mask.
+
+        :meta private:
+        """
         per_sample = None if self.per_sample is None else self.per_sample[..., rows]
         return labelled(self.unchecked(self.factor, self.is_matrix, per_sample), self.columns, None)
 
     def of_features(self, features: list[int]) -> Bandwidth:
-        """The bandwidth of some features, in this order. A matrix keeps their covariance."""
+        """The bandwidth of some features, in this order. A matrix keeps their covariance.
+
+        :meta private:
+        """
         if not self.is_matrix:
             return self.unchecked(self.factor[..., features], False, self.per_sample)
         # QR, because forming L Lᵀ would square its condition number.
@@ -201,7 +215,10 @@ class Bandwidth(Scalable):
         return self.unchecked(factor, True, self.per_sample)
 
     def fitted_to(self, samples: Tensor) -> Bandwidth:
-        """With the samples' dtype, device and d features, after checking that it suits them."""
+        """With the samples' dtype, device and d features, after checking that it suits them.
+
+        :meta private:
+        """
         n, d = samples.shape[-2:]
         factor, per_sample = self.factor, self.per_sample
         shared = factor.ndim == 0 or (
@@ -324,14 +341,6 @@ def _scaled(
     return result
 
 
-def _rows_as_columns(matrix: ArrayLike, name: str) -> ArrayLike:
-    """A frame that is a matrix of the features, with its rows in the order of its columns."""
-    if (index := row_index(matrix)) is None or matrix.ndim == 1:
-        return matrix
-    order = column_order(tuple(index.tolist()), column_names(matrix, name), f"{name}.T")
-    return matrix if order is None else matrix.take(order)
-
-
 def _narrowed(factor: Tensor, dtype: torch.dtype, is_matrix: bool) -> Tensor:
     factor = factor.to(dtype)
     if readable(factor) and factor.is_cpu:
@@ -339,22 +348,6 @@ def _narrowed(factor: Tensor, dtype: torch.dtype, is_matrix: bool) -> Tensor:
         if lengths.ndim or not 0 < lengths.item() < math.inf:
             require_positive(lengths, f"In {dtype}, bandwidth")
     return factor
-
-
-def _require_square(matrix: Tensor, name: str) -> None:
-    if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
-        raise ValueError(f"{name} has shape {tuple(matrix.shape)}; expected (*batch, d, d).")
-
-
-def _checked_tril(matrix: Tensor) -> Tensor:
-    _require_square(matrix, "scale_tril")
-    diagonal = torch.eye(matrix.shape[-1], dtype=torch.bool, device=matrix.device)
-    valid = matrix.isfinite() & (matrix.triu(1) == 0) & ((matrix > 0) | ~diagonal)
-    rule = (
-        "a bandwidth's scale_tril must be finite and lower triangular with a positive diagonal; "
-        "for a covariance matrix use Bandwidth.from_covariance"
-    )
-    return require(matrix, valid, "scale_tril", rule).tril()
 
 
 class HoldsBandwidth(Scalable):
