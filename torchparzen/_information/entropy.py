@@ -1,7 +1,9 @@
-"""Entropy: minus the mean leave-one-out log density."""
+"""Entropy: minus the mean leave-one-out log density, guarded against what misleads a rule."""
 
 import math
 from dataclasses import replace
+from itertools import pairwise
+from statistics import NormalDist, fmean
 
 import torch
 from torch import Tensor
@@ -16,10 +18,15 @@ from torchparzen._estimate.groups import group_weights
 from torchparzen._estimate.selection import NOISE, apply_rule, rule_for_directions
 from torchparzen._information.ratio import log_volume
 from torchparzen._kernels import log_ball_volume
+from torchparzen._process import interruptibly, search_sorted
 from torchparzen._tensors import constants
 
 FINEST_SPAN = {torch.float32: 1e-30, torch.float64: 1e-290}  # a window can still be this narrow
 BELOW_NORMAL = 5  # nats, plus one for each feature, that a row may score below a fitted normal
+FAR = 5.0  # deviations, beyond which that normal's tail becomes a power law
+LEVELS = [(k + 0.4771) / 16 for k in range(16)]  # of quantiles; none is a round share of the rows
+NORMAL_LOG_GAP = fmean(math.log(b - a) for a, b in pairwise(map(NormalDist().inv_cdf, LEVELS)))
+ORDINARY = 0.7  # the least ratio of a column's width to its deviation at which the rule holds
 
 
 def _scores(estimate: Estimate) -> Tensor:
@@ -49,16 +56,45 @@ def _limits(data: Data, values: Tensor) -> tuple[Tensor, Tensor]:
     return low.amin(-2, keepdim=True), high.amax(-2, keepdim=True)
 
 
-def _normal_scores(data: Data) -> Tensor:
-    """The log density (*batch, n, d) of each value under a normal fitted to its column."""
+def _standardised(data: Data) -> tuple[Tensor, Tensor]:
+    """The values (*batch, n, d) in deviations from their column's mean, and those deviations."""
 
     def mean(values: Tensor) -> Tensor:
         return data.average(values.movedim(-1, 0)).movedim(0, -1)[..., None, :]
 
     samples = data.samples.expand(*data.batch_shape, *data.samples.shape[-2:])
-    squares = (samples - mean(samples)).square()
-    variance = mean(squares).clamp_min(1e-20)
-    return -(squares / variance + (2 * math.pi * variance).log()) / 2
+    offsets = samples - mean(samples)
+    deviations = mean(offsets.square()).clamp_min(1e-20).sqrt()
+    return offsets / deviations, deviations
+
+
+def _normal_scores(standard: Tensor) -> Tensor:
+    """The standard normal's log density, but with tails in which one wild value costs little."""
+    squares = standard.square()
+    beyond = squares.clamp_min(FAR**2) / FAR**2
+    return -(squares.clamp_max(FAR**2) + 3 * beyond.log() + math.log(2 * math.pi)) / 2
+
+
+def _narrowing(data: Data, standard: Tensor) -> Tensor:
+    """Factors (*batch, 1, d) on a rule's lengths, which are one for ordinary columns.
+
+    A rule follows the deviation, which outliers, long tails and separate clusters inflate. The
+    gaps between quantiles show how wide a column really is.
+    """
+    ordered, order = interruptibly(torch.sort, standard.mT.contiguous())
+    if (shares := data.shares()) is None:
+        quantiles = torch.stack([ordered[..., int(p * data.count)] for p in LEVELS], -1)
+    else:
+        through = shares.detach()[..., None, :].expand_as(order).gather(-1, order).cumsum(-1)
+        levels = constants(LEVELS, through).expand(*order.shape[:-1], -1).contiguous()
+        quantiles = ordered.gather(-1, search_sorted(through, levels).clamp_max(data.count - 1))
+    gaps = quantiles.diff()
+    # Ties say nothing of the width, so they count as a normal's gap.
+    is_tie = gaps <= 8 * torch.finfo(gaps.dtype).eps * quantiles[..., 1:].abs()
+    logs = (gaps.masked_fill(is_tie, 1).log() - NORMAL_LOG_GAP).masked_fill(is_tie, 0)
+    width = logs.mean(-1).exp()[..., None, :]
+    # The factor is the width, but for a ramp that keeps the entropy continuous.
+    return width.maximum((width / ORDINARY).square()).clamp_max(1)
 
 
 def _per_feature(data: Data, numbers: Tensor, categories: Tensor | float) -> Tensor:
@@ -93,9 +129,10 @@ def _wide_enough_for_rare_labels(data: Data, scale: Tensor) -> Tensor:
 
 
 def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
-    """A constant column of numbers counts as narrower than any that varies.
+    """Under a rule's bandwidth, narrowed for columns that are far from normal.
 
-    Its true entropy, minus infinity, would leave a loss nothing to say about the other columns.
+    A constant column of numbers counts as narrower than any that varies. Its true entropy, minus
+    infinity, would leave a loss nothing to say about the other columns.
     """
     data, values = setup.data, setup.data.unwrapped()
     n, d = values.shape[-2:]
@@ -110,13 +147,13 @@ def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
 
     # The rule sees columns of unit span, whose variance cannot underflow. It sees a ramp in
     # place of a constant, whose width then makes no difference. Codes stay as they are.
-    low, span = (
-        _per_feature(data, low, 0),
-        _per_feature(data, (high - low).masked_fill(constant, 1), 1),
-    )
+    span = _per_feature(data, (high - low).masked_fill(constant, 1), 1)
+    low = _per_feature(data, low, 0)
     ramp = torch.arange(n, dtype=values.dtype, device=values.device)[:, None] / n
     unit = replace(data, samples=((values - low) / span).where(~constant, ramp), domain=None)
     scale = apply_rule(unit, setup.kernel, rule).scale[..., None, :] * span
+    standard, deviations = _standardised(unit)
+    scale = scale * _per_feature(data, _narrowing(unit, standard), 1)
     samples, lengths = data.samples.where(~constant, low), [1.0] * d
     if data.domain is not None:  # a window of unit width might fold many times
         lengths = [min(axis.length / 100, 1.0) for axis in data.domain.axes]
@@ -127,9 +164,11 @@ def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
     scores = _scores(replace(setup, data=replace(data, samples=samples)).estimate(window))
 
     # The last few rows of a dying unit lie so many windows out that they would raise the mean.
-    normal = (_normal_scores(unit) - span.log()).where(~constant, -scale.log())
+    normal = (_normal_scores(standard) - deviations.log() - span.log()).where(
+        ~constant, -scale.log()
+    )
     if data.categorical:  # a category may be as rare as one row
         normal = _per_feature(data, normal, -math.log(n))
     scores = scores.maximum(normal.sum(-1) - (BELOW_NORMAL + d))
-    narrowing = math.log(torch.finfo(values.dtype).tiny) - scale.log()
-    return narrowing.where(constant, 0).sum((-2, -1)) - data.average(scores)
+    shortfall = math.log(torch.finfo(values.dtype).tiny) - scale.log()
+    return shortfall.where(constant, 0).sum((-2, -1)) - data.average(scores)
