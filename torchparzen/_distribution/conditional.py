@@ -162,9 +162,8 @@ class Conditional:
             alone = self.marginal([feature], False)
             return alone.for_each_value(lambda part: categories.observed_shares(part.data, 0))
         x = _widened(self._stacked(batch), self.given.data.domain).movedim(0, -2)
-        is_own = categories.places_of(data, feature)[..., None] == torch.arange(
-            count, device=x.device
-        )
+        places = categories.places_of(data, feature)
+        is_own = places[..., None] == torch.arange(count, device=x.device)
         found = self.given.to(x.dtype).local_mean(is_own.to(x), x).movedim(-2, 0)
         found = found + detached(found.clamp(0, 1) - found)  # only rounding lies beyond
         return found.reshape((*batch, count))
@@ -214,10 +213,8 @@ class Conditional:
         shift: Tensor | float = 0.0
         if self.slope is not None:
             # A centre is its residual from the regression, plus a shift that all centres share.
-            slope, origin = (
-                self.slope.to(x).mT,
-                median_row(given.data.samples, given.data.log_weights),
-            )
+            slope = self.slope.to(x).mT
+            origin = median_row(given.data.samples, given.data.log_weights)
             means = means - (given.data.samples - origin) @ slope
             shift = ((x.movedim(0, -2) - origin) @ slope).movedim(-2, 0)
         if which == "mean":

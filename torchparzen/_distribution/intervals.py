@@ -130,10 +130,8 @@ def box_probability(
     limits = zip(axes_of(estimate), low.unbind(-1), high.unbind(-1), strict=True)
     for k, (axis, start, stop) in enumerate(limits):
         if axis.periodic:
-            start, stop = (
-                start.where(~start.isinf(), axis.low),
-                stop.where(~stop.isinf(), axis.high),
-            )
+            start = start.where(~start.isinf(), axis.low)
+            stop = stop.where(~stop.isinf(), axis.high)
             length = (stop - start).clamp(0, axis.length)
             start = axis.fold(start)
             stop = start + length

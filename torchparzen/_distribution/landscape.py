@@ -21,11 +21,8 @@ FINE = 0.25  # times the usual steps and cells, on a landscape with creases
 
 def _plain_copy(estimate: Estimate) -> Estimate:
     """Of the rows that have weight, in the widest dtype, and free of graphs."""
-    data, window, wide = (
-        estimate.data,
-        estimate.bandwidth,
-        widest_float(estimate.data.samples.device),
-    )
+    data, window = estimate.data, estimate.bandwidth
+    wide = widest_float(data.samples.device)
     rows = slice(None) if data.log_weights is None else data.log_weights > -math.inf
     factors = None if window.per_sample is None else window.per_sample.detach()[rows].clone()
     window = Bandwidth.unchecked(window.factor.detach().clone(), window.is_matrix, factors)
@@ -82,11 +79,8 @@ class Landscape:
         """The per-sample factor that prevails at each point."""
         if (factors := self.estimate.bandwidth.per_sample) is None:
             return torch.ones_like(x[:, 0])
-        return (
-            self.estimate.local_mean(factors.log()[:, None], self.folded(x))[:, 0]
-            .nan_to_num()
-            .exp()
-        )
+        logs = self.estimate.local_mean(factors.log()[:, None], self.folded(x))
+        return logs[:, 0].nan_to_num().exp()
 
     def whitened(self, offsets: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(self.tril.mT, offsets, upper=True, left=False)
@@ -114,7 +108,10 @@ class Landscape:
         )
 
     def one_for_each_cell(self, x: Tensor, widths: Tensor, merit: Tensor, size: float) -> Tensor:
-        """The best rows of cells whose diagonal is `size` of the rows' widths, at most."""
+        """Cut space into cells, and give the index of the row of highest `merit` in each.
+
+        A cell's diagonal is at most `size` times its rows' widths.
+        """
         octaves = widths.log2().floor()[:, None]
         cells = self.whitened(x - self.origin) * (self.root_d / size) / octaves.exp2()
         cells = cells.round().clamp(-(2.0**62), 2.0**62).where(self.is_free > 0, x)

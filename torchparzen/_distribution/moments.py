@@ -67,18 +67,15 @@ def kernel_covariance(bandwidth: Bandwidth, variances: Tensor) -> Tensor:
     """The covariance that has these variances (..., d) and the bandwidth's correlations."""
     if not bandwidth.is_matrix:
         return variances.diag_embed()
-    tril = (bandwidth.factor / bandwidth.scale[..., None]).to(variances) * variances.sqrt()[
-        ..., None
-    ]
+    correlation_tril = (bandwidth.factor / bandwidth.scale[..., None]).to(variances)
+    tril = correlation_tril * variances.sqrt()[..., None]
     return tril @ tril.mT
 
 
 def _average(values: Tensor, shares: Tensor | None) -> Tensor:
-    return (
-        values.mean(-2)
-        if shares is None or values.shape[-2] != shares.shape[-1]
-        else weighted_sum(values, shares)
-    )
+    if shares is None or values.shape[-2] != shares.shape[-1]:  # one row may stand for all
+        return values.mean(-2)
+    return weighted_sum(values, shares)
 
 
 def moment(estimate: Estimate, which: Moment) -> Tensor:
@@ -88,10 +85,8 @@ def moment(estimate: Estimate, which: Moment) -> Tensor:
     (means, variances), shares = kernel_moments(estimate), estimate.data.shares()
     if which == "mean":
         return _average(means, shares)
-    between, within = (
-        scatter(means, shares, WHOLE, which == "covariance"),
-        _average(variances, shares),
-    )
+    between = scatter(means, shares, WHOLE, which == "covariance")
+    within = _average(variances, shares)
     if between.covariance is None:
         return between.variance + within
     return between.covariance + kernel_covariance(estimate.bandwidth, within)

@@ -103,17 +103,17 @@ def _along_path(
 
 
 def _over_cube(
-    corners: Tensor, samples: Tensor, deviations: Tensor, shares: Tensor, luck: Tensor, rows: Tensor
+    corners: Tensor, samples: Tensor, deviations: Tensor, shares: Tensor, cube: Tensor, rows: Tensor
 ) -> Tensor:
-    """The product of each feature's chance, given the earlier ones, which `luck` places."""
+    """The product of each feature's chance, given the earlier ones at a point of the `cube`."""
     ends, eps = _standardised(corners, samples, deviations), torch.finfo(samples.dtype).eps
     mass, tril, means = shares.mT, rows[:, None, None], torch.zeros_like(ends[..., 0, :])
     for k in range(samples.shape[-1]):
         limits = (ends[..., k] - means[..., :1]) / tril[..., k, k, None]
         low, high = GAUSSIAN.survival(-limits).unbind(-1)
         mass = mass * (high - low)
-        if k < luck.shape[-1]:
-            noise = torch.special.ndtri(low.lerp(high, luck[:, None, :, k]).clamp(eps, 1 - eps))
+        if k < cube.shape[-1]:
+            noise = torch.special.ndtri(low.lerp(high, cube[:, None, :, k]).clamp(eps, 1 - eps))
             means = means[..., 1:] + tril[..., k + 1 :, k] * noise[..., None]
     return mass.sum(-1)
 
