@@ -78,3 +78,9 @@ def test_a_plot_takes_a_group_that_varies_by_float_noise():
     x, y = ax.lines[0].get_data()
     assert x[y.argmax()] == pytest.approx(0.3, abs=0.01)
     assert np.trapezoid(y, x) == pytest.approx(1, abs=0.01)
+
+
+def test_sheather_jones_takes_a_spread_of_a_few_last_digits():
+    offsets = 400 * torch.randn(300)
+    found, expected = (tp.select_bandwidth(x + offsets, "sheather-jones") for x in (1.7e9, 0))
+    assert found.scale.item() == pytest.approx(expected.scale.item(), rel=0.1)

@@ -95,8 +95,9 @@ def sheather_jones_bandwidth(
             return deviation * out_of_signals_way(lambda: solve(*arrays))
 
         found, (moved, step) = solved(values), unround(values, weights)
-        # Below the step, the rule has taken the grid for detail of the density.
-        return found if found > step else solved(moved)
+        # Below the step, the rule has taken the grid for detail of the density. The step is
+        # infinite if the values differ only by float noise.
+        return solved(moved) if found <= step < math.inf else found
 
     weights = torch.ones_like(values) if weights is None else weights
     values, weights = (
