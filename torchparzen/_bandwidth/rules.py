@@ -99,6 +99,8 @@ def sheather_jones_bandwidth(
         # infinite if the values differ only by float noise.
         return solved(moved) if found <= step < math.inf else found
 
+    if spread.constant is not None:  # their float noise is no detail
+        values = values.masked_fill(spread.constant, 0)
     weights = torch.ones_like(values) if weights is None else weights
     values, weights = (
         x.cpu().reshape(-1, x.shape[-1]) for x in torch.broadcast_tensors(values, weights)

@@ -19,8 +19,13 @@ class Spread(NamedTuple):
     shrinkage: Tensor | None  # (*batch, 1), how far singular correlations were drawn to zero
 
 
-def spread_of(variance: Tensor, covariance: Tensor | None, size: Tensor | float) -> Spread:
-    """From the biased moments of `size` rows, in which a constant column is exactly zero."""
+def spread_of(
+    variance: Tensor, covariance: Tensor | None, size: Tensor | float, must_vary: bool = True
+) -> Spread:
+    """From the biased moments of `size` rows, in which a constant column is exactly zero.
+
+    If all are constant, that is an error where they `must_vary`, and else their deviation is one.
+    """
     constant = None if readable(variance) and variance.all() else variance == 0
     deviation = (variance if constant is None else variance.masked_fill(constant, 1)).sqrt()
     tril = shrinkage = None
@@ -32,6 +37,7 @@ def spread_of(variance: Tensor, covariance: Tensor | None, size: Tensor | float)
     if constant is not None:
         varying = (~constant).sum(-1, keepdim=True).to(variance)
         rule = "a bandwidth cannot be chosen from samples with no spread; give it as a number"
+        varying = varying if must_vary else varying.clamp_min(1)
         varying = require(varying, varying > 0, "The number of columns that vary", rule)
         typical = (deviation.log().sum(-1, keepdim=True) / varying).exp()
         deviation = deviation.where(~constant, typical)

@@ -37,7 +37,7 @@ def _effective_size(data: Data, shares: Tensor | None) -> Tensor | float:
     return 1 / data.shards.total(shares.square().sum(-1, keepdim=True))
 
 
-def measure_spread(data: Data, correlated: bool) -> Spread:
+def measure_spread(data: Data, correlated: bool, must_vary: bool = True) -> Spread:
     points, shares = data.unwrapped(), data.shares()
     variance, covariance = scatter(points, shares, data.shards, correlated)
     size = heaviest_row(points, shares, data.shards)[..., 0, :]
@@ -45,7 +45,7 @@ def measure_spread(data: Data, correlated: bool) -> Spread:
     variance = variance.masked_fill(is_noise, 0)
     if covariance is not None:
         covariance = covariance.masked_fill(is_noise[..., None] | is_noise[..., None, :], 0)
-    return spread_of(variance, covariance, _effective_size(data, shares))
+    return spread_of(variance, covariance, _effective_size(data, shares), must_vary)
 
 
 def _unrounded(values: Tensor, weights: Tensor) -> tuple[Tensor, float]:
@@ -69,7 +69,8 @@ def apply_rule(
         return _continuous_rule(data, kernel, rule, structure, h0)
     found = None
     if data.continuous:
-        found = _continuous_rule(data.select(data.continuous), kernel, rule, structure, h0)
+        numbers = data.select(data.continuous)
+        found = _continuous_rule(numbers, kernel, rule, structure, h0, must_vary=False)
     return with_category_lengths(data, found, category_lengths(data), is_matrix(structure))
 
 
@@ -119,7 +120,12 @@ def with_category_lengths(
 
 
 def _continuous_rule(
-    data: Data, kernel: Kernel, rule: str, structure: str, h0: ArrayLike | None
+    data: Data,
+    kernel: Kernel,
+    rule: str,
+    structure: str,
+    h0: ArrayLike | None,
+    must_vary: bool = True,
 ) -> Bandwidth:
     samples = data.samples
     if rule == "root-n":
@@ -131,10 +137,10 @@ def _continuous_rule(
                 f"categorical ones, but has shape {tuple(samples.shape)}; use 'scott' or "
                 "learn_bandwidth."
             )
-        values, spread = data.unwrapped()[..., 0], measure_spread(data, False)
+        values, spread = data.unwrapped()[..., 0], measure_spread(data, False, must_vary)
         found = sheather_jones_bandwidth(values, data.shares(), spread, kernel, _unrounded)
         return found.to(samples.dtype)
-    spread = measure_spread(data, correlated=is_matrix(structure))
+    spread = measure_spread(data, is_matrix(structure), must_vary)
     bandwidth = reference_bandwidth(spread, kernel, structure, rule).to(samples.dtype)
     require_positive(bandwidth.scale, f"The {rule} bandwidth")
     return bandwidth

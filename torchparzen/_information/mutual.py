@@ -41,6 +41,7 @@ SIZES = (2.0, 1.0, 1 / 2, 1 / 4, 1 / 8, 1 / 16)  # in multiples of Scott's rule
 SPREADS = (1e-4, 0.3, 0.05, 0.6)  # shares of a sample's weight that go evenly to all categories
 CATEGORY_GAP = 3.0  # in scores, between neighbouring categories
 MOST_SEEN = 0.8  # the share of the information that plain values must show to give the gradient
+MANY_ROWS = 2**12  # from which a lattice may take less time than all pairs
 HALF_STEP = 3.0  # times the variance within a cell, this is the square of half its width
 
 
@@ -237,8 +238,15 @@ def _estimates(
     data = replace(setup.data, samples=windows.points.to(dtype), domain=None)
     data = _with_copies_merged(data, rows)
     trils = torch.linalg.cholesky_ex(covariance / variance)[0].to(dtype)
-    joint = replace(setup, data=data).estimate(Bandwidth.unchecked(trils, is_matrix=True))
-    return information_at(joint, split, windows.log_prior) - chance
+
+    def information(tril: Tensor) -> Tensor:
+        joint = replace(setup, data=data).estimate(Bandwidth.unchecked(tril, is_matrix=True))
+        return information_at(joint, split, windows.log_prior)
+
+    if data.categorical and data.count >= MANY_ROWS and readable(trils):
+        # With codes, the engine has a lattice only for a problem that comes alone.
+        return torch.stack([information(tril) for tril in trils]) - chance
+    return information(trils) - chance
 
 
 def _steadiest(

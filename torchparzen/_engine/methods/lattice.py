@@ -93,6 +93,8 @@ class Lattice:
             size = size.sub_(own) - own * (own_error / grid.precision.tolerance)
         if pairs.floor is not None:
             size = size.add(pairs.floor[0].double().exp(), alpha=1 / 8)
+            # A floor serves a row with no neighbours, which rounding may leave below zero.
+            sums.total.clamp_min_(0)
         if pairs.query_groups is not None and not (
             self._task.may_read or queries.is_set_to(samples)
         ):
