@@ -82,3 +82,18 @@ def test_every_method_of_a_pruned_module_sees_the_latest_step():
         (-module.loo_log_density().mean()).backward()
         optimiser.step()
         assert_close(ask(), expect(*present()))
+
+
+@pytest.mark.parametrize("job", ["density", "bounded", "targets", "labels", "each class"])
+def test_timestamps_in_float32_learn_what_float64_does(job):
+    offsets = torch.randn(300, dtype=torch.float64)
+    times, y = (1.7e9 + 1e3 * offsets).float(), offsets.sin().float() + 0.2 * torch.randn(300)
+    keywords = {"bounded": {"bounds": (0, None)}, "targets": {"targets": y}}
+    keywords["labels"] = {"labels": y > 0}
+
+    def length(rows):
+        if job == "each class":
+            return tp.nn.ParzenClassifier(rows, y > 0, shared=False).densities[0].bandwidth.scale
+        return tp.learn_bandwidth(rows, **keywords.get(job, {})).bandwidth.scale
+
+    assert length(times).item() == pytest.approx(length(times.double()).item(), rel=0.02)

@@ -20,6 +20,7 @@ from torchparzen._inputs import ArrayLike
 from torchparzen._learning.copies import FEW_LEVELS
 from torchparzen._learning.each_class import bandwidth_of_each
 from torchparzen._learning.labels import read_held_out_labels, read_labels, rows_by_class
+from torchparzen._learning.origin import near_the_origin
 from torchparzen._learning.posterior import Labelled, Posterior
 from torchparzen._learning.request import Outcome, Request
 from torchparzen._learning.screening import screen, varying_numbers
@@ -211,7 +212,8 @@ def class_bandwidths(
 ) -> list[Bandwidth]:
     """Each class's bandwidth. The `name` is "learn" or a rule's. Every sample has weight."""
     require_structure(structure, also=("auto",))
-    count, setup = int(task.places.max()) + 1, task.setup
+    setup = replace(task.setup, data=near_the_origin(task.setup.data)[0])
+    count, task = int(task.places.max()) + 1, task._replace(setup=setup)
     request = Request(structure, adaptive, True, on_evaluation)
     shared = False if adaptive else shared  # a shared bandwidth has no factors
     learns = name == "learn"

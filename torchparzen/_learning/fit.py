@@ -24,6 +24,7 @@ from torchparzen._estimate.targets import read_targets
 from torchparzen._frames import column_names, row_index
 from torchparzen._inputs import ArrayLike, require_finite_rows
 from torchparzen._learning.classes import learn_shared
+from torchparzen._learning.origin import near_the_origin
 from torchparzen._learning.regression import learn_regression
 from torchparzen._learning.request import Outcome, Request
 from torchparzen._learning.single import learn_one
@@ -142,6 +143,7 @@ def learn(
             pick = functools.partial(_rows_of_problem, batch, index)
             data = setup.data.copied(pick)
             rows = None if held_out is None else pick(held_out).detach().clone()
+            data, rows = near_the_origin(data, rows)
             labels = None if groups is None else groups.expand(*batch, -1)[index].clone()
             own = {name: pick(x).detach().clone() for name, x in carried.items()}
             outcome = fit_one(replace(setup, data=data), rows, labels, request, **own)
