@@ -54,3 +54,20 @@ def test_copies_of_every_row_change_no_information(kernel):
 @pytest.mark.parametrize("other", [np.ones(50), ["cat", "dog"] * 25], ids=["constant", "labels"])
 def test_a_constant_has_no_information_under_a_rule(other):
     assert tp.mutual_information(np.ones(50), other, "scott").item() == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize("correlation", [0.95, 0.999, 0.99999])
+def test_the_entropy_of_strongly_correlated_columns(correlation):
+    a, noise = torch.randn(2, 1000)
+    rows = torch.stack([a, correlation * a + (1 - correlation**2) ** 0.5 * noise], 1)
+    exact = stats.multivariate_normal(cov=np.cov(rows.double().T)).entropy()
+    assert tp.entropy(rows).item() == pytest.approx(exact, abs=0.1)
+
+
+def test_a_tilted_entropy_has_its_gradient_in_a_batch():
+    rows = torch.randn(2, 30, 2, dtype=torch.float64)
+    rows[0, :, 1] = rows[0, :, 0] + 0.3 * rows[0, :, 1]
+    alone = torch.stack([tp.entropy(problem) for problem in rows])
+    assert_close(tp.entropy(rows), alone)
+    assert_close(torch.vmap(tp.entropy)(rows), alone)
+    assert torch.autograd.gradcheck(tp.entropy, rows.requires_grad_(), fast_mode=True)

@@ -286,8 +286,9 @@ def entropy(
     the continuous features given them.
 
     An isolated row cannot dominate. With a compact kernel, none scores less than its own window
-    would give it. Under a rule, none scores over 5 + d nats below a normal fitted to each column,
-    or for directions below the uniform density.
+    would give it. Under a rule, none scores over 5 + d nats below a normal with heavy tails
+    fitted to each column, or for directions below the uniform density. A rule's window is also
+    narrowed where outliers or clusters inflate it, and tilted for strongly correlated columns.
 
     The entropy falls as a column shrinks. Under a rule, a constant column counts as the
     narrowest that the dtype can hold: it adds about -87 in float32 and -708 in float64, and

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchparzen._bandwidth.rules import length_at_share
 from torchparzen._bandwidth.value import Bandwidth
+from torchparzen._compat import readable
 from torchparzen._engine import detached
 from torchparzen._estimate.categories import category_counts
 from torchparzen._estimate.data import Data
@@ -19,7 +20,7 @@ from torchparzen._estimate.selection import NOISE, apply_rule, rule_for_directio
 from torchparzen._information.ratio import log_volume
 from torchparzen._kernels import log_ball_volume
 from torchparzen._process import interruptibly, search_sorted
-from torchparzen._tensors import constants
+from torchparzen._tensors import constants, widest_float
 
 FINEST_SPAN = {torch.float32: 1e-30, torch.float64: 1e-290}  # a window can still be this narrow
 BELOW_NORMAL = 5  # nats, plus one for each feature, that a row may score below a fitted normal
@@ -27,6 +28,8 @@ FAR = 5.0  # deviations, beyond which that normal's tail becomes a power law
 LEVELS = [(k + 0.4771) / 16 for k in range(16)]  # of quantiles; none is a round share of the rows
 NORMAL_LOG_GAP = fmean(math.log(b - a) for a, b in pairwise(map(NormalDist().inv_cdf, LEVELS)))
 ORDINARY = 0.7  # the least ratio of a column's width to its deviation at which the rule holds
+ORDINARY_INFLATION = 4.0  # of a column's variance over what the others leave unexplained, at most
+ROWS_TO_TILT = 10  # for each feature
 
 
 def _scores(estimate: Estimate) -> Tensor:
@@ -97,6 +100,29 @@ def _narrowing(data: Data, standard: Tensor) -> Tensor:
     return width.maximum((width / ORDINARY).square()).clamp_max(1)
 
 
+def _tilt(data: Data, standard: Tensor, constant: Tensor) -> Tensor | None:
+    """The Cholesky factor (*batch, d, d) of a window's correlations; None for ordinary columns.
+
+    Where the other columns nearly decide one, the data are far thinner than an upright window.
+    """
+    n, d = standard.shape[-2:]
+    if len(data.continuous) < 2 or n < ROWS_TO_TILT * d:
+        return None
+    wide = standard.to(widest_float(standard.device)) * _per_feature(data, ~constant, False)
+    shares = data.shares()
+    products = wide.mT @ (wide / n if shares is None else wide * shares[..., None])
+    norms = products.diagonal(dim1=-2, dim2=-1).clamp_min(0.5).sqrt()
+    identity = torch.eye(d, dtype=wide.dtype, device=wide.device)
+    # Short of the whole correlation, which may be singular.
+    kept = (1 - identity) * (1 - torch.finfo(wide.dtype).eps ** 0.4)
+    between = products / norms[..., None] / norms[..., None, :] * kept
+    inflation = torch.linalg.inv_ex(identity + between)[0].diagonal(dim1=-2, dim2=-1).amax(-1)
+    share = (inflation.log() / math.log(ORDINARY_INFLATION) - 1).clamp(0, 1)
+    if readable(share) and not share.any():
+        return None
+    return torch.linalg.cholesky_ex(identity + share[..., None, None] * between)[0].to(standard)
+
+
 def _per_feature(data: Data, numbers: Tensor, categories: Tensor | float) -> Tensor:
     """Values (..., d) that are `numbers` at continuous features and `categories` at the others."""
     if not data.categorical:
@@ -129,7 +155,7 @@ def _wide_enough_for_rare_labels(data: Data, scale: Tensor) -> Tensor:
 
 
 def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
-    """Under a rule's bandwidth, narrowed for columns that are far from normal.
+    """Under a rule's bandwidth, narrowed for unusual columns and tilted for dependent ones.
 
     A constant column of numbers counts as narrower than any that varies. Its true entropy, minus
     infinity, would leave a loss nothing to say about the other columns.
@@ -160,8 +186,8 @@ def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
         samples = data.domain.enter(samples)[0]
     scale = scale.where(~constant, constants(lengths, scale))
     scale = _wide_enough_for_rare_labels(data, scale) if data.categorical else scale
-    window = Bandwidth.unchecked(scale[..., 0, :])
-    scores = _scores(replace(setup, data=replace(data, samples=samples)).estimate(window))
+    setup = replace(setup, data=replace(data, samples=samples))
+    tilt = None if data.domain else _tilt(unit, standard, constant)
 
     # The last few rows of a dying unit lie so many windows out that they would raise the mean.
     normal = (_normal_scores(standard) - deviations.log() - span.log()).where(
@@ -169,6 +195,13 @@ def entropy_by_rule(setup: Setup, rule: str) -> Tensor:
     )
     if data.categorical:  # a category may be as rare as one row
         normal = _per_feature(data, normal, -math.log(n))
-    scores = scores.maximum(normal.sum(-1) - (BELOW_NORMAL + d))
+    floor = normal.sum(-1) - (BELOW_NORMAL + d)
+
+    def mean_score(window: Bandwidth) -> Tensor:
+        return data.average(_scores(setup.estimate(window)).maximum(floor))
+
+    best = mean_score(Bandwidth.unchecked(scale[..., 0, :]))
+    if tilt is not None:  # which outliers or clusters may have misled, so the better one counts
+        best = best.maximum(mean_score(Bandwidth.unchecked(scale.mT * tilt, is_matrix=True)))
     shortfall = math.log(torch.finfo(values.dtype).tiny) - scale.log()
-    return shortfall.where(constant, 0).sum((-2, -1)) - data.average(scores)
+    return shortfall.where(constant, 0).sum((-2, -1)) - best
