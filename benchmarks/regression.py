@@ -46,9 +46,11 @@ def cases():
 
 def accuracy():
     title = "Test R² on real tables"
-    table(title, "Table", "Training rows", "Features", "`ParzenRegressor`", "Neighbours, tuned")
+    columns = ("`ParzenRegressor`", "10 neighbours", "Neighbours, tuned")
+    table(title, "Table", "Training rows", "Features", *columns)
     search = GridSearchCV(KNeighborsRegressor(), {"n_neighbors": [1, 3, 5, 10, 20, 40]})
-    neighbours, means = make_pipeline(StandardScaler(), search), []
+    rivals = [make_pipeline(StandardScaler(), x) for x in (KNeighborsRegressor(10), search)]
+    means = []
     for name, frame, y in cases():
         scores, numbers = [], pd.get_dummies(frame, dtype=float)
         for seed in range(SPLITS):
@@ -57,7 +59,7 @@ def accuracy():
             scores.append(
                 [
                     model.fit(X.iloc[train], y[train]).score(X.iloc[test], y[test])
-                    for model, X in [(ParzenRegressor(), frame), (neighbours, numbers)]
+                    for model, X in [(ParzenRegressor(), frame), *((x, numbers) for x in rivals)]
                 ]
             )
         means.append(np.mean(scores, 0))
