@@ -17,7 +17,7 @@ PAIRS_FOR_PEERS = 2 * 10**7  # beyond which a peer is timed on some of the queri
 def _time(call):
     """A slow call is not repeated. Smaller sizes have mostly compiled it."""
     first = seconds(call, 0, warm=False)
-    return first if first > 4 else seconds(call, 0.15, warm=False)
+    return first if first > 8 else seconds(call, 0.15, warm=False)
 
 
 def _megabytes_added(call):

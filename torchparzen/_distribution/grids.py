@@ -122,6 +122,16 @@ class Windows(NamedTuple):
         return Windows(centres[near], deviations[near], shares[near])
 
 
+def _top_share(values: Tensor, shares: Tensor, share: float) -> float:
+    """The greatest value that has, with those above it, more than this small share."""
+    count = 1 + int(2 * share * len(values))
+    while True:
+        top, rows = values.topk(min(count, len(values)))
+        if len(enough := top[shares[rows].cumsum(0) > share]):
+            return enough[0].item()
+        count *= 16
+
+
 def _upper_end(estimate: Estimate, windows: Windows) -> float:
     """A point with at most `TAIL` of each problem's mass above it."""
     kernel, tail = estimate.kernel, TAIL / math.prod(estimate.batch_shape)
@@ -131,11 +141,16 @@ def _upper_end(estimate: Estimate, windows: Windows) -> float:
     stretch *= d**0.5 if kernel.box and estimate.bandwidth.is_matrix else 1
     centres, scales, shares = map(torch.from_numpy, windows)
     scales = scales * stretch
-    reach = centres + scales * kernel.reach(centres.new_tensor(-math.log(tail / 2)))
+
+    def reach(share: float) -> Tensor:
+        return centres + scales * kernel.reach(centres.new_tensor(-math.log(share)))
+
+    # Half of a window lies above its centre. Most windows add next to nothing above that point.
+    low = _top_share(centres, shares, 2 * tail)
     # Windows that together hold half the tail are left out, and the others lose as much.
-    reach, order = reach.sort(descending=True)
-    high = reach[shares[order].cumsum(0) > tail / 2][0].item()
-    low = centres.min().item()
+    high = _top_share(reach(tail / 2), shares, tail / 2)
+    near = (reach(tail / 100) >= low).nonzero()[:, 0]
+    centres, scales, shares, tail = centres[near], scales[near], shares[near], 0.99 * tail
     for _ in range(12):
         middle = (low + high) / 2
         is_beyond = kernel.survival((middle - centres) / scales) @ shares <= tail
