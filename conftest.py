@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -22,25 +23,15 @@ def _seeded_with_names_for_doctests(doctest_namespace):
 
 @pytest.fixture(scope="session", autouse=True)
 def _a_faster_interpreter():
-    """Triton's interpreter patches its language at every call, where once a launch will do."""
-    if "triton" not in sys.modules:
-        yield
-        return
-    from triton.runtime import interpreter
-
-    patched, patch, launch = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
-
-    def patch_once(function):
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch(function)
-
-    def launch_afresh(*arguments, **keywords):
-        patched.clear()
-        return launch(*arguments, **keywords)
-
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-        monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        if "triton" in sys.modules and not torch.cuda.is_available():
+            from tests.fast_interpreter import speed_up
+
+            speed_up(monkeypatch)
         yield
+
+
+def pytest_collection_finish():
+    """Compilers make much garbage, and each collection would walk all that has been imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)

@@ -1,7 +1,12 @@
-"""Compile the Triton kernels for real cards, with no card. `test_triton` runs this script."""
+"""Compile the Triton kernels for real cards, with no card: ``python -m tests.compile_ahead``.
 
+That takes the usual forms of every kernel for every card. `test_triton` takes only a sample.
+"""
+
+import argparse
 import itertools
 import sys
+from unittest import mock
 
 import torch
 import triton
@@ -13,7 +18,7 @@ from benchmarks.assembly import (
     instructions_per_pair,
     specialise,
 )
-from tests.compile_jobs import JOBS
+from tests.compile_jobs import JOBS, SAMPLE_JOBS
 from tests.oracle import FLAT, KERNELS
 from torchparzen._engine.backends.cuda.layout import PRODUCT_FROM
 
@@ -36,6 +41,29 @@ FURTHER_PASSES = [
     {"first": True, "replay": "queries", "drift": ("queries",)},
     *(FULL | {"replay": side, "drift": EVERY_RATE} for side in ("queries", "samples")),
 ]
+
+# Between them the cards take every kernel and formula, and each takes the tensor cores.
+SAMPLE_VARIANTS = {
+    80: [
+        Variant(d=64, first=True),
+        Variant(d=3, small=True, replay="samples", **FULL),
+        Variant("hypercube", 2, DOUBLE, pruned=True),
+        Variant(d=25, bounded=True),
+    ],
+    89: [
+        Variant(d=784),
+        *(Variant(kernel, first=kernel not in FLAT) for kernel in KERNELS if kernel != "hypercube"),
+    ],
+    90: [
+        Variant(d=64),
+        Variant(d=128, replay="samples", **FULL),
+        Variant("student", 7, codes=3, **FULL),
+        Variant(d=2, pruned=True, replay="queries", drift=EVERY_RATE, **FULL),
+        Variant(d=15, columns=32, pair_weights=True, replay="samples", **FULL),
+        Variant(d=2, live=True, first=True),
+    ],
+    "gfx942": [Variant(pruned=True, first=True), Variant(d=64)],
+}
 
 
 def usual_variants():
@@ -134,17 +162,33 @@ def confusions(launches, capability):
                 yield f"two forms of {call.kernel.__name__} have one key"
 
 
-def faults(capability, exhaustive):
-    variants = all_variants() if exhaustive else usual_variants()
-    if capability != 90 and not exhaustive:  # only the tiles of products depend on the card
-        variants = [x for k, x in enumerate(variants) if x.d >= PRODUCT_FROM or k % 8 == 0]
-    launches = [
-        (f"{launch.kernel.__name__} {launch.options} of {x}", x.dtype, launch)
-        for x in variants
-        for launch in x.launches(card=capability)
-    ]
-    launches += [(job, job[2], job[0](*job[1:], 700)) for job in JOBS]
-    for variant, dtype, launch in launches:
+def variants_for(card, forms):
+    if forms == "sample":
+        return SAMPLE_VARIANTS[card]
+    if isinstance(card, str):
+        return [
+            Variant(pruned=True, **FULL),
+            Variant(d=64),
+            Variant(d=64, replay="samples", **FULL),
+        ]
+    if forms == "all":
+        return all_variants()
+    # Only the tiles of products depend on the card.
+    usual = enumerate(usual_variants())
+    return [x for k, x in usual if card == 90 or x.d >= PRODUCT_FROM or k % 8 == 0]
+
+
+def launches_for(card, forms):
+    """Each with a description and its dtype."""
+    for x in variants_for(card, forms):
+        for launch in x.launches(card=card):
+            yield f"{launch.kernel.__name__} {launch.options} of {x}", x.dtype, launch
+    for job in SAMPLE_JOBS[card] if forms == "sample" else JOBS:
+        yield job, job[2], job[0](*job[1:], 700)
+
+
+def faults_on_nvidia(capability, forms):
+    for variant, dtype, launch in launches_for(capability, forms):
         compiled = compile_for(launch, capability)
         allowed = PRODUCT_SPILL_BYTES if "factors" in launch.arguments else 0
         if compiled.spilled_bytes > allowed and dtype == torch.float32:
@@ -152,32 +196,37 @@ def faults(capability, exhaustive):
         if compiled.shared_bytes > SHARED_BYTES[capability]:
             yield f"{variant} takes {compiled.shared_bytes} bytes of shared memory"
     yield from recompilations(capability)
-    yield from confusions([launch for *_, launch in launches], capability)
+    every = launches_for(capability, "usual" if forms == "sample" else forms)  # nothing compiles
+    yield from confusions([launch for *_, launch in every], capability)
     launch = Variant().launch()
     if capability == 90 and (count := instructions_per_pair(launch, compile_for(launch, 90))) > 9.6:
         yield f"the Gaussian at d=3 takes {count:.1f} instructions a pair"
 
 
-def faults_on_amd(name):
-    """One launch of each kernel, with the options that NVIDIA alone would be given."""
-    torch.version.hip = "6.0"  # as a ROCm build of torch has it
-    variants = [
-        Variant(pruned=True, **FULL),
-        Variant(d=64),
-        Variant(d=64, replay="samples", **FULL),
-    ]
-    launches = [launch for x in variants for launch in x.launches(card=name)]
-    launches += [job[0](*job[1:], 700) for job in JOBS]
-    for launch in launches:
-        source, target, options = specialise(launch, name)
-        if not set(launch.options) <= set(vars(options)):
-            yield f"{launch.kernel} is given {launch.options}"
-        shared = triton.compile(source, target=target, options=vars(options)).metadata.shared
-        if shared > SHARED_BYTES[name]:
-            yield f"{launch.kernel} takes {shared} bytes of shared memory"
+def faults_on_amd(name, forms):
+    """Beside shared memory, options that only NVIDIA's compiler knows."""
+    with mock.patch.object(torch.version, "hip", "6.0"):  # as a ROCm build of torch has it
+        for variant, _, launch in launches_for(name, "usual" if forms == "sample" else forms):
+            if not set(launch.options) <= set(vars(specialise(launch, name)[2])):
+                yield f"{variant} is given {launch.options}"
+        for variant, _, launch in launches_for(name, forms):
+            source, target, options = specialise(launch, name)
+            shared = triton.compile(source, target=target, options=vars(options)).metadata.shared
+            if shared > SHARED_BYTES[name]:
+                yield f"{variant} takes {shared} bytes of shared memory"
+
+
+def main():
+    cards = {str(card): card for card in SHARED_BYTES}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cards", nargs="*", choices=cards, help="by default, all of them")
+    parser.add_argument("--forms", choices=["sample", "usual", "all"], default="usual")
+    options, found = parser.parse_args(), []
+    for name in options.cards or cards:
+        faults = faults_on_nvidia if name.isdigit() else faults_on_amd
+        found += [f"{name}: {fault}" for fault in faults(cards[name], options.forms)]
+    sys.exit("\n".join(found) or 0)
 
 
 if __name__ == "__main__":
-    card = sys.argv[1]
-    found = faults(int(card), "--exhaustive" in sys.argv) if card.isdigit() else faults_on_amd(card)
-    sys.exit("\n".join(found) or 0)
+    main()

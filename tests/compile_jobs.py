@@ -103,3 +103,17 @@ JOBS = [
     (measuring_runs, 1, torch.float32),
     (searching_runs, 1, torch.float32),
 ]
+# Each kind of job, for one card or another.
+SAMPLE_JOBS = {
+    80: [(small_forward, 3, torch.float32), (boxes, "gaussian", torch.float32)],
+    89: [(spreading_level, 1, torch.float32), (gathering_level, 1, torch.float32)],
+    90: [
+        (small_backward, 3, torch.float32),
+        (spreading, 3, torch.float32),
+        (gathering, 3, torch.float32),
+        (half_lines, "student", torch.float32),
+        (measuring_runs, 1, torch.float32),
+        (searching_runs, 1, torch.float32),
+    ],
+    "gfx942": [(spreading, 2, torch.float32), (few_half_lines, "gaussian", torch.float32)],
+}

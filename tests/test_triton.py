@@ -48,7 +48,7 @@ def run(*arguments):
 
 @pytest.mark.parametrize("capability", ["80", "89", "90", "gfx942"])
 def test_kernels_compile_for_real_cards_within_their_limits(capability):
-    run("tests.compile_ahead", capability)
+    run("tests.compile_ahead", capability, "--forms", "sample")
 
 
 def test_the_gpu_command_runs_its_logic_on_the_cpu():
