@@ -1,6 +1,6 @@
 import gc
 import os
-import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -24,7 +24,7 @@ def _seeded_with_names_for_doctests(doctest_namespace):
 @pytest.fixture(scope="session", autouse=True)
 def _a_faster_interpreter():
     with pytest.MonkeyPatch.context() as monkeypatch:
-        if "triton" in sys.modules and not torch.cuda.is_available():
+        if find_spec("triton") and not torch.cuda.is_available():
             from tests.fast_interpreter import speed_up
 
             speed_up(monkeypatch)

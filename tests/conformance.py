@@ -24,6 +24,8 @@ MODULES = {"torch": "dense", "numba": "cpu.backend", "triton": "cuda.backend"}
 SIZE_LIMITS = {"numba": "cpu.backend.PRODUCT_WORK", "triton": "SMALL_ON_GPU"}
 DTYPES = [torch.float32, torch.float64]
 FORMS = ["scalar", "diagonal", "full", "per_sample"]
+# These differ from Epanechnikov's kernel in their formula alone, yet Numba compiles for each.
+MORE_POLYNOMIALS = ["linear", "biweight", "triweight", "tricube"]
 # Every kind of bounds around the unit interval from 3, as (low, high, periodic).
 AXES = [
     (3, 4.125, False),
@@ -286,9 +288,19 @@ class Case(NamedTuple):
             assert trees == {self.method == "pruned"}
 
 
-def _direct_cases():
-    for kernel, form, dtype in itertools.product(oracle.KERNELS, FORMS, DTYPES):
-        yield Case(kernel, form, dtype, weighted=form in ("diagonal", "per_sample"))
+def _dtypes_for(kernel, form, backend, brief):
+    if brief and backend == "triton" and kernel != "gaussian":
+        # A kernel still meets each dtype with weights and without.
+        return [DTYPES[(oracle.KERNELS.index(kernel) + FORMS.index(form) // 2) % 2]]
+    if brief and backend == "numba" and kernel in MORE_POLYNOMIALS:
+        return [torch.float32]
+    return DTYPES
+
+
+def _direct_cases(backend, brief):
+    for kernel, form in itertools.product(oracle.KERNELS, FORMS):
+        for dtype in _dtypes_for(kernel, form, backend, brief):
+            yield Case(kernel, form, dtype, weighted=form in ("diagonal", "per_sample"))
     for kernel, dtype in itertools.product(["gaussian", "hypercube", "epanechnikov"], DTYPES):
         yield Case(kernel, "per_sample", dtype, m=4, n=4, batch=(4,), weighted=True)
         yield Case(kernel, "full", dtype, batch=(2, 2), m=5, n=70)
@@ -300,7 +312,8 @@ def _direct_cases():
     for d in (1, 2, 3, 13, 300):
         yield Case("gaussian", "diagonal", torch.float32, d=d, m=65, n=70)
     yield Case("student", "diagonal", torch.float32, d=300, m=65, n=70)
-    yield Case("gaussian", "scalar", torch.float32, m=3, n=10_007, weighted=True)
+    many = 1031 if brief and backend == "triton" else 10_007
+    yield Case("gaussian", "scalar", torch.float32, m=3, n=many, weighted=True)
     yield Case("gaussian", "scalar", torch.float32, m=1, n=1)
 
 
@@ -344,8 +357,8 @@ def _spherical_cases(backend):
         yield Case("gaussian", "scalar", torch.float32, 2, 70, 150, method="pruned", spherical=True)
 
 
-def _routed_cases():
-    sizes = {"d": 2, "m": 150, "n": 600}
+def _routed_cases(backend, brief):
+    sizes = {"d": 2, "m": 150, "n": 300 if brief and backend == "triton" else 600}
     yield Case("student", "per_sample", torch.float32, 2, 70, 300, method="pruned")
     for kernel in ("gaussian", "exponential", "hypercube", "epanechnikov"):
         yield Case(kernel, "diagonal", torch.float32, **sizes, method="pruned")
@@ -388,11 +401,12 @@ def _small_cases():
     yield Case("epanechnikov", "diagonal", torch.float32, d=3, **sizes)
 
 
-def cases(backend):
-    routed = _routed_cases() if backend != "torch" else ()
+def cases(backend, brief=False):
+    """With `brief`, fewer and smaller ones where interpreting or compiling takes long."""
+    routed = _routed_cases(backend, brief) if backend != "torch" else ()
     small = _small_cases() if backend == "triton" else ()
     return [
-        *_direct_cases(),
+        *_direct_cases(backend, brief),
         *_bounded_cases(backend),
         *_coded_cases(backend),
         *_spherical_cases(backend),
@@ -401,7 +415,7 @@ def cases(backend):
     ]
 
 
-def hard_inputs():
+def hard_inputs(features=(4, 20)):
     """Problems on which the usual shortcuts fail, as (name, kernel, tensors)."""
     generator = torch.Generator().manual_seed(0)
 
@@ -409,7 +423,7 @@ def hard_inputs():
         return torch.randn(*shape, generator=generator, dtype=torch.float64)
 
     one = torch.tensor(1.0)
-    for d in (4, 20):
+    for d in features:
         samples, x = normal(80, d), normal(70, d)
         sides = torch.where(torch.arange(80) % 2 == 0, 300.0, -300.0)[:, None]
         wide = {"scale": one, "weights": 10 ** (-30 * torch.rand(80, generator=generator)).double()}

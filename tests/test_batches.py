@@ -50,7 +50,7 @@ def test_any_pattern_of_sharing(varies, m, backend, in_pieces):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kernel", ["gaussian", "epanechnikov"])
 def test_weightings_are_the_values_of_one_sum(backend, kernel):
-    tensors = conformance.Case(kernel, "diagonal", None).tensors()
+    tensors = conformance.Case(kernel, "diagonal", None, d=2).tensors()
     tensors["weights"] = torch.rand(2, 3, 133) * torch.tensor([1e-9, 1, 1e9])[:, None]
     with conformance.watching(backend) as sweeps:
         conformance.check(tensors, kernel, torch.float32, device_for(backend), backend=backend)
@@ -80,7 +80,7 @@ def test_a_weighting_that_is_faint_at_a_query_is_summed_again(method, scoring):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("m", "d"), [(1, 3), (2, 3), (1, 200)])
+@pytest.mark.parametrize(("m", "d"), [(1, 4), (2, 4), (1, 200)])
 def test_a_mixture_head_has_a_weight_for_each_pair(backend, m, d):
     tensors = conformance.Case("gaussian", "diagonal", None, d=d, n=151).tensors()
     tensors |= {"x": 3 + torch.rand(70, m, d), "weights": (3 * torch.randn(70, 151)).exp()}

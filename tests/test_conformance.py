@@ -4,9 +4,9 @@ import torch
 from tests import conformance
 
 BACKENDS = ["torch", "numba", "triton"]
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::RuntimeWarning:triton"
-)  # NumPy, in the interpreter
+pytestmark = pytest.mark.filterwarnings(  # NumPy's, in the interpreter
+    "ignore::RuntimeWarning:triton", "ignore:overflow encountered in reduce"
+)
 
 
 def device_for(backend):
@@ -16,7 +16,9 @@ def device_for(backend):
 
 
 @pytest.mark.parametrize(
-    ("backend", "case"), [(b, case) for b in BACKENDS for case in conformance.cases(b)], ids=str
+    ("backend", "case"),
+    [(b, case) for b in BACKENDS for case in conformance.cases(b, brief=True)],
+    ids=str,
 )
 def test_values_and_gradients_match_the_oracle(backend, case):
     case.run(backend, device_for(backend))

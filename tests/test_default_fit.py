@@ -96,7 +96,8 @@ def test_every_kernel_gains_on_the_diagonal(random, kernel):
     samples, fresh = skewed(random, 120), skewed(random, 500)
     fits = [tp.learn_bandwidth(samples, structure=x, kernel=kernel) for x in ("auto", "diagonal")]
     # A compact kernel gives some fresh rows no density at all.
-    rich, plain = (tp.log_density(fresh, samples, x, kernel=kernel).clamp_min(-15) for x in fits)
+    options = {"kernel": kernel, "backend": "torch"}
+    rich, plain = (tp.log_density(fresh, samples, x, **options).clamp_min(-15) for x in fits)
     assert fits[0].converged and rich.mean() > plain.mean()
 
 

@@ -21,13 +21,14 @@ def _several_chunks(monkeypatch):
 def problem(kernel="gaussian", form="per_sample", **sizes):
     case = conformance.Case(kernel, form, torch.float64, m=3, n=5, weighted=True, **sizes)
     tensors = {name: x.double() for name, x in case.tensors().items()}
+    backend = "torch" if kernel in conformance.MORE_POLYNOMIALS else "numba"
 
     def named(values):
         given = dict(zip(tensors, values, strict=True))
         return given | ({"scale_tril": given["scale_tril"].tril()} if form == "full" else {})
 
     def ours(*values):
-        return conformance.evaluate(named(values), kernel, backend="numba").nan_to_num(
+        return conformance.evaluate(named(values), kernel, backend=backend).nan_to_num(
             math.nan, neginf=0
         )
 

@@ -103,6 +103,7 @@ def test_nor_the_mass_in_another_box():
     assert_near(derivatives(mass(2), tensors), derivatives(mass(1), [x.double() for x in tensors]))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumPy's, in the interpreter
 def test_nor_in_triton():
     pytest.importorskip("triton")
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -127,11 +127,7 @@ def test_a_module_reuses_its_order_but_never_a_stale_one(monkeypatch):
 
 @pytest.mark.parametrize(
     ("kernel", "tensors"),
-    [
-        pytest.param(*rest, id=name)
-        for name, *rest in conformance.hard_inputs()
-        if "d=20" not in name
-    ],
+    [pytest.param(*rest, id=name) for name, *rest in conformance.hard_inputs(features=[2])],
 )
 def test_hard_inputs_when_pruned(kernel, tensors):
     with conformance.forcing("pruned"):
@@ -164,8 +160,9 @@ def test_the_lattice_of_very_many_points(monkeypatch, dtype, scoring):
 
 @pytest.mark.parametrize("dtype", conformance.DTYPES, ids=str)
 @pytest.mark.parametrize(("d", "apart"), [(24, 0), (70, 0), (24, 3e4)])
-def test_gradients_in_many_dimensions(dtype, d, apart):
+def test_gradients_in_many_dimensions(dtype, d, apart, monkeypatch):
     """A few pairs outweigh the rest, and the width's gradient follows from the points'."""
+    monkeypatch.setattr(autograd, "TIED_WORK", 2**22)
     n = math.isqrt(autograd.TIED_WORK // d) + 1
     x, samples = torch.randn(2, n, d) + apart * (torch.arange(n) % 2)[:, None]
     tensors = {"x": x, "samples": samples, "scale": 0.4 + 0.1 * torch.rand(d)}

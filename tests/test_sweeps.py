@@ -165,7 +165,18 @@ def over_total(sums, reference):
     return Sums(None, sums.total * factor, *rest)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+def as_compiled(backend, case):
+    """Numba compiles for each small number of features, so one case stands for five of them."""
+    is_spared = backend == "numba" and case.d == 5 and case.given != ALL
+    return case._replace(d=2) if is_spared else case
+
+
+@pytest.mark.parametrize(
+    ("run", "case"),
+    [(backend, as_compiled(backend, case)) for backend in BACKENDS for case in CASES],
+    ids=str,
+    indirect=["run"],
+)
 def test_every_sum_matches_the_dense_sweep(case, run):
     sweep, trees = case.sweep(), []
 

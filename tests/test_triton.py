@@ -1,5 +1,6 @@
 """What can be shown about the CUDA path without a GPU, beyond the interpreter's conformance."""
 
+import math
 import os
 import subprocess
 import sys
@@ -24,6 +25,7 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
+from benchmarks import gpu
 from benchmarks.assembly import Variant
 from torchparzen._engine.backends.cuda import backend, layout
 from torchparzen._engine.backends.cuda.formulas import for_triton
@@ -33,26 +35,27 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROOT = Path(__file__).parents[1]
 
 
-def run(*arguments):
+@pytest.mark.parametrize("card", ["80", "89", "90", "gfx942"])
+def test_kernels_compile_for_real_cards_within_their_limits(card):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, "-m", *arguments],
-        cwd=ROOT,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+    command = [sys.executable, "-m", "tests.compile_ahead", card, "--forms", "sample"]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
-@pytest.mark.parametrize("capability", ["80", "89", "90", "gfx942"])
-def test_kernels_compile_for_real_cards_within_their_limits(capability):
-    run("tests.compile_ahead", capability, "--forms", "sample")
+def test_the_gpu_command_runs_its_logic_on_the_cpu(monkeypatch, capsys):
+    def by_torch(*arguments):
+        """Numba, which a card never takes, would compile each job for each number of features."""
+        with mock.patch.object(backends, "SMALL", math.inf):
+            every_job(*arguments)
 
-
-def test_the_gpu_command_runs_its_logic_on_the_cpu():
-    output = run("benchmarks.gpu", "--rehearse")
+    every_job = gpu.every_job_agrees_at_scale
+    monkeypatch.setattr(gpu, "every_job_agrees_at_scale", by_torch)
+    monkeypatch.setattr(sys, "argv", ["gpu", "--rehearse"])
+    with pytest.raises(SystemExit) as stop:
+        gpu.main()
+    output = capsys.readouterr().out
+    assert not stop.value.code, output
     assert " 0 failed" in output and "| chunked torch |" in output and "cannot run" not in output
 
 

@@ -19,7 +19,7 @@ from torchparzen._kernels import KERNELS
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
 
-def operands(kernel, d=3, m=70, n=150, c=5, batch=(), by_pair=False, narrow=1):
+def operands(kernel, d=2, m=70, n=150, c=5, batch=(), by_pair=False, narrow=1):
     tensors = conformance.Case(kernel, "per_sample", None, d, m, n, batch, True).tensors()
     found = {
         "queries": tensors["x"],
@@ -50,8 +50,8 @@ CASES = {
     "compact": ("biweight", torch.float32, "direct", {}),
     "box": ("hypercube", torch.float32, "direct", {}),
     "a weight for each pair": ("exponential", torch.float32, "direct", {"by_pair": True}),
-    "pruned": ("gaussian", torch.float32, "pruned", {"d": 2, "n": 600, "narrow": 8}),
-    "pruned, compact": ("biweight", torch.float32, "pruned", {"d": 2, "n": 600, "narrow": 8}),
+    "pruned": ("gaussian", torch.float32, "pruned", {"n": 600, "narrow": 8}),
+    "pruned, compact": ("biweight", torch.float32, "pruned", {"n": 600, "narrow": 8}),
 }
 
 
@@ -164,7 +164,7 @@ def test_many_columns_share_their_windows_on_the_lattice(dtype, d, count, weight
 
 @pytest.mark.parametrize("backend", ["auto", "numba"])
 def test_derivatives_of_every_order(backend):
-    given = operands("gaussian", d=2, m=3, n=4, c=2, by_pair=True)
+    given = operands("gaussian", m=3, n=4, c=2, by_pair=True)
 
     def ours(*tensors):
         pairs = Pairs(**dict(zip(given, tensors, strict=True)))
@@ -181,8 +181,8 @@ def test_derivatives_of_every_order(backend):
 
 
 def test_long_sums_of_values_do_not_drift():
-    samples, values = torch.full((3_000_000, 3), 0.3), torch.full((3_000_000, 1), 0.7)
-    pairs = Pairs(torch.zeros(1, 3), samples, torch.ones(3), values=values)
+    samples, values = torch.full((3_000_000, 2), 0.3), torch.full((3_000_000, 1), 0.7)
+    pairs = Pairs(torch.zeros(1, 2), samples, torch.ones(2), values=values)
     assert sum_pairs(KERNELS["gaussian"], pairs, Settings()).means.item() == pytest.approx(
         0.7, 2e-6
     )
