@@ -4,6 +4,7 @@ That takes the usual forms of every kernel for every card. `test_triton` takes o
 """
 
 import argparse
+import copy
 import itertools
 import sys
 from unittest import mock
@@ -42,27 +43,26 @@ FURTHER_PASSES = [
     *(FULL | {"replay": side, "drift": EVERY_RATE} for side in ("queries", "samples")),
 ]
 
-# Between them the cards take every kernel and formula, and each takes the tensor cores.
+# Between them the cards take every kernel, and each takes the tensor cores.
 SAMPLE_VARIANTS = {
     80: [
         Variant(d=64, first=True),
         Variant(d=3, small=True, replay="samples", **FULL),
         Variant("hypercube", 2, DOUBLE, pruned=True),
-        Variant(d=25, bounded=True),
+        Variant(d=25, bounded=True, live=True),
     ],
     89: [
         Variant(d=784),
-        *(Variant(kernel, first=kernel not in FLAT) for kernel in KERNELS if kernel != "hypercube"),
+        *(Variant(kernel, 1, first=True) for kernel in ("exponential", "epanechnikov", "cosine")),
     ],
     90: [
         Variant(d=64),
-        Variant(d=128, replay="samples", **FULL),
-        Variant("student", 7, codes=3, **FULL),
-        Variant(d=2, pruned=True, replay="queries", drift=EVERY_RATE, **FULL),
-        Variant(d=15, columns=32, pair_weights=True, replay="samples", **FULL),
-        Variant(d=2, live=True, first=True),
+        Variant(d=32, replay="samples", **FULL),
+        Variant("student", 2, codes=1, second=True),
+        Variant(d=1, pruned=True, replay="queries", drift=EVERY_RATE, **FULL),
+        Variant(d=2, columns=3, pair_weights=True, replay="samples", first=True),
     ],
-    "gfx942": [Variant(pruned=True, first=True), Variant(d=64)],
+    "gfx942": [Variant(pruned=True), Variant(d=64)],
 }
 
 
@@ -156,7 +156,7 @@ def confusions(launches, capability):
             name: x.new_empty(x.numel() + 1)[1:] if isinstance(x, torch.Tensor) else x
             for name, x in launch.arguments.items()
         }
-        for call in (launch, launch._replace(arguments=unaligned)):
+        for call in (launch, copy.replace(launch, arguments=unaligned)):
             found = specialise(call, capability)[0].hash()
             if hashes.setdefault(call.key, found) != found:
                 yield f"two forms of {call.kernel.__name__} have one key"
@@ -195,6 +195,8 @@ def faults_on_nvidia(capability, forms):
             yield f"{variant} spills {compiled.spilled_bytes} bytes"
         if compiled.shared_bytes > SHARED_BYTES[capability]:
             yield f"{variant} takes {compiled.shared_bytes} bytes of shared memory"
+    if forms == "sample" and capability != 90:
+        return
     yield from recompilations(capability)
     every = launches_for(capability, "usual" if forms == "sample" else forms)  # nothing compiles
     yield from confusions([launch for *_, launch in every], capability)

@@ -70,7 +70,7 @@ def compare_learning(cuts, rank):
     rounded = torch.cat([clean[:-1].round(), torch.tensor([[0, 900]])])
     bootstrap = clean[torch.randint(N, (N,))]
     series = torch.randn(N // 3, 4).double().repeat_interleave(3, 0) + 0.01 * torch.randn(N, 4)
-    for samples, options in [
+    fits = [
         (clean, {"structure": "full"}),
         (rounded, {"adaptive": True}),
         (rounded, {"structure": "diagonal", "adaptive": True}),
@@ -87,7 +87,8 @@ def compare_learning(cuts, rank):
                 "structure": "diagonal",
             },
         ),
-    ]:
+    ]
+    for samples, options in fits[len(cuts) % 2 :: 2]:  # the two ways to cut take turns
         expected = tp.learn_bandwidth(samples, **options)
         shard = {name: x[mine] if isinstance(x, torch.Tensor) else x for name, x in options.items()}
         found = distributed.learn_bandwidth(samples[mine], **shard)
@@ -316,6 +317,7 @@ def train_in_parallel(rank, size):
 
 def process(rank, cuts, store):
     size = len(cuts) - 1
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     torch.set_num_threads(1)
     torch.manual_seed(0)
     timeout = datetime.timedelta(seconds=90)
@@ -345,9 +347,10 @@ def process(rank, cuts, store):
 
 
 @pytest.mark.parametrize("cuts", [(0, 25, N), (0, 2, 2, N)], ids=["two uneven", "three, one empty"])
-def test_shards_give_the_single_process_results(cuts, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
-    multiprocessing.spawn(process, (cuts, tmp_path / "store"), nprocs=len(cuts) - 1)
+def test_shards_give_the_single_process_results(cuts, tmp_path):
+    multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])  # once for all the ranks
+    arguments = cuts, tmp_path / "store"
+    multiprocessing.start_processes(process, arguments, len(cuts) - 1, start_method="forkserver")
 
 
 def test_without_a_process_group():

@@ -4,7 +4,7 @@ import math
 import os
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -83,27 +83,39 @@ def tensor_core_dots(own, other, width):
     return torch.from_numpy(dots)
 
 
+def two_clusters(d, spread, radius):
+    """Close pairs with large norms cancel the most."""
+    sides = torch.arange(60)[:, None] % 2 * 2.0 - 1
+    noise = torch.randn(60, d, generator=torch.Generator().manual_seed(d))
+    points = (sides + spread * noise) * radius / d**0.5
+    return Pairs(points[None, :20], points[None, 20:], torch.ones(1, d))
+
+
+@cache
+def by_tensor_cores(clusters, width):
+    """The squared distances, and the sums of squared norms that they came from."""
+    own, other = (x[0] for x in product_form.standardise(two_clusters(*clusters)))
+    a, b = (torch.tensor(sum(halves(x))).square().sum(1).float() for x in (own, other))
+    norms = a[:, None] + b
+    return norms - 2 * tensor_core_dots(own, other, width), norms
+
+
 @pytest.mark.parametrize("kernel", ["gaussian", "exponential", "student", "triweight"])
 @pytest.mark.parametrize("d", [16, 32, 64, 128, 784, 4096])
 def test_pairs_that_tensor_cores_are_trusted_with_keep_the_promise(kernel, d):
     trusted = 0
     for spread in (0.01, 0.1, 0.4, 1, 10):
         for radius in (0.3, 1, 3, 30, 1000):
-            # Two clusters: close pairs with large norms cancel the most.
-            sides = torch.arange(60)[:, None] % 2 * 2.0 - 1
-            points = (sides + spread * torch.randn(60, d)) * radius / d**0.5
-            pairs = Pairs(points[None, :20], points[None, 20:], torch.ones(1, d))
-            own, other = (x[0] for x in product_form.standardise(pairs))
-            a, b = (torch.tensor(sum(halves(x))).square().sum(1).float() for x in (own, other))
-            form, norms = layout.layout_of(Sweep(KERNELS[kernel], pairs), True).form, a[:, None] + b
-            t = norms - 2 * tensor_core_dots(own, other, form.block)
+            pairs = two_clusters(d, spread, radius)
+            form = layout.layout_of(Sweep(KERNELS[kernel], pairs), True).form
+            t, norms = by_tensor_cores((d, spread, radius), form.block)
             error, margin, slack = backend.tensor_core_trust(KERNELS[kernel], torch.float32, form)
             sound = ~product_form.is_doubtful(
                 t, (norms + 1) * error, margin, slack, KERNELS[kernel].compact
             )
 
             exact = oracle.log_kernels(
-                points[:20].double(), points[20:].double(), kernel, torch.tensor(1.0)
+                pairs.queries[0].double(), pairs.samples[0].double(), kernel, torch.tensor(1.0)
             )
             exact -= oracle.log_peak(kernel, d)
             found = KERNELS[kernel].log_profile(t.double().clamp_min(0), d)
