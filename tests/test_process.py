@@ -167,6 +167,7 @@ def test_shared_samples_are_not_copied():
 def test_ctrl_c_stops_a_call_that_would_take_hours():
     script = """
         import multiprocessing, os, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         x = torch.randn(8_000_000, 4)
         expected = tp.log_density(x[:3000], x[:3000], 1.0)
         threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
