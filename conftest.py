@@ -7,6 +7,7 @@ import torch
 
 import torchparzen
 
+gc.set_threshold(50_000)  # compilers make many objects, and a collection walks all of torch's
 os.environ.setdefault("MPLBACKEND", "Agg")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -29,9 +30,3 @@ def _a_faster_interpreter():
 
             speed_up(monkeypatch)
         yield
-
-
-def pytest_collection_finish():
-    """Compilers make much garbage, and each collection would walk all that has been imported."""
-    gc.freeze()
-    gc.set_threshold(50_000)

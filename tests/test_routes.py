@@ -127,7 +127,7 @@ def test_a_module_reuses_its_order_but_never_a_stale_one(monkeypatch):
 
 @pytest.mark.parametrize(
     ("kernel", "tensors"),
-    [pytest.param(*rest, id=name) for name, *rest in conformance.hard_inputs(features=[2])],
+    [pytest.param(*rest, id=name) for name, *rest in conformance.hard_inputs(features=[4])],
 )
 def test_hard_inputs_when_pruned(kernel, tensors):
     with conformance.forcing("pruned"):

@@ -270,8 +270,7 @@ def test_long_operations_leave_the_main_thread_unless_it_is_watched(monkeypatch)
 def test_a_call_in_which_everything_counts_as_long(real_cache, monkeypatch):
     monkeypatch.setattr(_process, "LONG_OPERATION", 0)
     monkeypatch.setattr(threads, "LONG_WORK", 0)
-    case = conformance.Case("gaussian", "diagonal", torch.float32, d=2, n=700, method="pruned")
-    case.run("numba")
+    conformance.Case("gaussian", "diagonal", torch.float32, n=700, method="pruned").run("numba")
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])
