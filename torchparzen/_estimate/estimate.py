@@ -145,8 +145,8 @@ class Estimate:
             log_sum = log_sum.where(finite, -size)
         if not is_checked:
             log_sum = log_sum + self._nan_if_invalid()
-        elif x.is_cpu and readable(log_sum) and all_finite(log_sum):
-            return means
+        elif x.is_cpu and self.data.divided is None and readable(log_sum) and all_finite(log_sum):
+            return means  # not in a shard, as `elsewhere` must get a gradient in all or in none
         means = means.where(log_sum[..., None] > -math.inf, elsewhere)
         return means.masked_fill(log_sum.isnan()[..., None], math.nan)
 
