@@ -29,6 +29,7 @@ LEVELS = [(k + 0.4771) / 16 for k in range(16)]  # of quantiles; none is a round
 NORMAL_LOG_GAP = fmean(math.log(b - a) for a, b in pairwise(map(NormalDist().inv_cdf, LEVELS)))
 ORDINARY = 0.7  # the least ratio of a column's width to its deviation at which the rule holds
 ORDINARY_INFLATION = 4.0  # of a column's variance over what the others leave unexplained, at most
+THINNEST = 1e-5  # of a correlation that a window leaves out, so that it is never singular
 ROWS_TO_TILT = 10  # for each feature
 
 
@@ -113,8 +114,7 @@ def _tilt(data: Data, standard: Tensor, constant: Tensor) -> Tensor | None:
     products = wide.mT @ (wide / n if shares is None else wide * shares[..., None])
     norms = products.diagonal(dim1=-2, dim2=-1).clamp_min(0.5).sqrt()
     identity = torch.eye(d, dtype=wide.dtype, device=wide.device)
-    # Short of the whole correlation, which may be singular.
-    kept = (1 - identity) * (1 - torch.finfo(wide.dtype).eps ** 0.4)
+    kept = (1 - identity) * (1 - THINNEST)
     between = products / norms[..., None] / norms[..., None, :] * kept
     inflation = torch.linalg.inv_ex(identity + between)[0].diagonal(dim1=-2, dim2=-1).amax(-1)
     share = (inflation.log() / math.log(ORDINARY_INFLATION) - 1).clamp(0, 1)
