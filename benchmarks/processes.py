@@ -25,7 +25,8 @@ memory, start = status("VmRSS"), time.perf_counter()
 {statement}
 print(time.perf_counter() - start, status("VmHWM") - memory)
 """
-    output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | environment)
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | environment  # as users have it
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment)
     return map(float, output.split())
 
 
@@ -42,6 +43,7 @@ def start_up_and_memory():
         time, memory = how(*arguments, **environment)
         row(name, duration(time), f"{memory:.0f} MB")
 
+    measure("", "import torchparzen")  # writes its bytecode
     report("import, after torch", "", "import torchparzen")
     data = "import torchparzen as tp; x = torch.randn({}, {}, requires_grad={})".format
     report("first call, 100 × 100", data(100, 2, False), "tp.log_density(x, x)")

@@ -8,7 +8,7 @@ from sklearn.cluster import MeanShift
 
 import torchparzen as tp
 from benchmarks import exact
-from benchmarks.comparing import compare, comparison
+from benchmarks.comparing import Peer, compare, comparison
 from benchmarks.timing import duration, row, seconds, table
 
 ROWS = 20_000
@@ -66,6 +66,10 @@ def compare_modes(rows, h, kernel):
         for jobs in {1, torch.get_num_threads()}:
             name = f"MeanShift(bin_seeding=True, n_jobs={jobs})"
             others[name] = partial(by_sklearn, h=h, jobs=jobs)
+        # By default every row is a seed.
+        others["MeanShift"] = Peer(
+            lambda x: MeanShift(bandwidth=h, seeds=x).fit(rows).cluster_centers_, 100
+        )
     read = partial(heights, rows=rows, h=h, kernel=kernel)
     expected = read(climb(exact.double(CENTRES), exact.double(rows), h, kernel, 1e-9))
     compare(f"{kernel}, bandwidth {h}: {len(ours(rows))} modes", rows, expected, ours, others, read)

@@ -117,7 +117,6 @@ def speed():
 
 def fitting():
     table("`ParzenRegressor().fit` on ten features, five of them useless", "Rows", "Time")
-    ParzenRegressor().fit(*make_friedman1(300, noise=1, random_state=0))  # compiles
     for n in (1000, 5000, 20_000):
         X, y = make_friedman1(n, noise=1, random_state=0)
-        row(f"{n:,}", duration(seconds(partial(ParzenRegressor().fit, X, y), 0, warm=False)))
+        row(f"{n:,}", duration(seconds(partial(ParzenRegressor().fit, X, y), 0)))

@@ -127,7 +127,7 @@ def test_bad_log_weights_are_found_through_their_normalisation(n, row, cause):
         tp.log_density(0, torch.zeros(n), 1, log_weights=logs)
 
 
-@pytest.mark.parametrize("n", [2**14, 10**6])
+@pytest.mark.parametrize("n", [2**13, 2**14, 10**6])
 def test_many_single_precision_weights_sum_to_one(n):
     logs = torch.full((n,), -2.3).index_fill(0, torch.tensor(0), 0)
     found = tp.Parzen(torch.zeros(n), 1, log_weights=logs)._estimate.data.log_weights

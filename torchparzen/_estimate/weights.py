@@ -20,7 +20,7 @@ from torchparzen._inputs import require
 from torchparzen._tensors import converted, widest_float
 
 FAINT = -45.0  # the log share below which a weight is faint
-SOFTMAX_ROWS = 2**12  # beyond this many, the running sum in `log_softmax` loses float32 digits
+SOFTMAX_ROWS = 2**13  # beyond this many, the running sum in `log_softmax` loses float32 digits
 
 
 @dataclass(frozen=True)
